@@ -15,13 +15,13 @@ find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h PATHS "${jaxlib_dir}/include" NO_DEF
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/cpu/*.cc csrc/rocm/*.cc)
 # Of several copies of an inline function the linker keeps the first, so the order matters: the
 # files that need more of the processor come last.
-list(APPEND sources csrc/cpu/kernels/portable.cc)
+list(APPEND sources csrc/cpu/isa/portable.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  list(APPEND sources csrc/cpu/kernels/avx2.cc csrc/cpu/kernels/avx512.cc)
+  list(APPEND sources csrc/cpu/isa/avx2.cc csrc/cpu/isa/avx512.cc)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16)
-  set_source_files_properties(csrc/cpu/kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2}")
-  set_source_files_properties(csrc/cpu/kernels/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(csrc/cpu/isa/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(csrc/cpu/isa/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
 endif()
 
 nanobind_add_module(_native NOMINSIZE ${sources})

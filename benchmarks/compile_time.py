@@ -4,11 +4,11 @@ import os
 import tempfile
 import time
 
-from jax_mxmma._formats import BF16, FORMATS
-from jax_mxmma._problem import Problem
-from jax_mxmma._rocm.chips import CHIPS
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import BF16, FORMATS
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 PAIRS = [
     ("mxfp4", "mxfp4"),

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_mxmma as mx
-from jax_mxmma._formats import scaled_format
+from jax_mxmma._core.formats import scaled_format
 
 SHAPES = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (2048,) * 3, (8192,) * 3]
 FORMATS = [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("bfloat16", "mxfp4")]

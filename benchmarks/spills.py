@@ -13,13 +13,13 @@ import random
 import sys
 import time
 
-from jax_mxmma._formats import F32, FORMATS, I32
-from jax_mxmma._problem import Problem
-from jax_mxmma._rocm import assembly
-from jax_mxmma._rocm.chips import CHIPS
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.config import choose, make_plan
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import F32, FORMATS, I32
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.analysis import assembly
+from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.kernels.choosing import choose, make_plan
+from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # Batched, and ragged in every dimension, which takes the most registers. Largest first.
 EDGES = (4351, 2047, 1023, 511, 255, 63, 31, 15)

@@ -1,6 +1,7 @@
 """Block-scaled and 2:4-sparse matrix products for JAX."""
 
 from jax_mxmma._checkpoints import load, save
+from jax_mxmma._core.problems import UnsupportedError
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.mxarray import MXArray
@@ -8,7 +9,6 @@ from jax_mxmma._ops.quantize import dequantize, quantize
 from jax_mxmma._ops.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
-from jax_mxmma._problem import UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
 
 __all__ = [

@@ -13,10 +13,10 @@ import jax_mxmma
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
-    ("_formats", "_compat"),
-    ("_problem", "_packing"),
+    ("_core",),
     ("_rocm", "_native"),
     ("_backends",),
+    ("_rules",),
     ("_ops",),
     ("_checkpoints",),
     ("_commands", "nnx"),

@@ -13,7 +13,7 @@ from reference import SCALED, decode, unpack
 
 import jax_mxmma as mx
 from jax_mxmma._backends import xla_blocks
-from jax_mxmma._formats import SCALED_FORMATS
+from jax_mxmma._core.formats import SCALED_FORMATS
 
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")

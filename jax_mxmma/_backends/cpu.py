@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from jax_mxmma._backends import extension, xla_blocks
-from jax_mxmma._formats import E8M0, PLAIN_FORMATS, Element, Format
-from jax_mxmma._problem import Problem
+from jax_mxmma._core.formats import E8M0, PLAIN_FORMATS, Element, Format
+from jax_mxmma._core.problems import Problem
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 

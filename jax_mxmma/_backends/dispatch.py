@@ -6,10 +6,10 @@ import warnings
 import jax
 
 from jax_mxmma._backends import cpu, rocm, simulate, xla
-from jax_mxmma._packing import as_bytes
-from jax_mxmma._problem import Problem, UnsupportedError
-from jax_mxmma._rocm.chips import CHIPS
+from jax_mxmma._core.packing import as_bytes
+from jax_mxmma._core.problems import Problem, UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import CHIPS
 
 _SIMULATORS = {f"simulate:{chip}": chip for chip in CHIPS}
 IMPLEMENTATIONS = (None, "native", "xla", *_SIMULATORS)

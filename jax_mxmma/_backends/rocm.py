@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jax_mxmma._backends import extension
-from jax_mxmma._problem import Problem, UnsupportedError
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.config import KernelConfig, make_plan
+from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._rocm.kernels.choosing import make_plan
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 Run = Callable[[Kernel, jax.ShapeDtypeStruct], jax.Array]
 
@@ -54,7 +55,7 @@ def matmul(
 
 def launch(problem: Problem, chip: str, config: KernelConfig | None, run: Run) -> jax.Array:
     """Generates the kernel, has `run` fill its last buffer, and adds up any partial sums."""
-    from jax_mxmma._rocm.gemm import generate  # Needs the optional toolchain.
+    from jax_mxmma._rocm.kernels.gemm import generate  # Needs the optional toolchain.
 
     plan, kernel = make_plan(problem, chip, config), generate(problem, chip, config)
     if plan.split_k == 1:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jax_mxmma._backends import rocm
-from jax_mxmma._problem import Problem
+from jax_mxmma._core.problems import Problem
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernel import Kernel
 

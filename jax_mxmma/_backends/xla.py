@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma import _packing as packing
 from jax_mxmma._backends import xla_blocks
-from jax_mxmma._formats import Format
-from jax_mxmma._problem import Problem
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import Format
+from jax_mxmma._core.problems import Problem
 
 # Packed weights are expanded this many elements at a time, which bounds the workspace.
 _PANEL_ELEMENTS = 1 << 22

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma import _packing as packing
-from jax_mxmma._formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
-from jax_mxmma._packing import MANTISSA_BITS, MANTISSA_MASK
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
+from jax_mxmma._core.packing import MANTISSA_BITS, MANTISSA_MASK
 
 SCALE_RULES = ("floor", "ceil", "rceil", "even")
 

@@ -25,7 +25,7 @@ from jax_mxmma._checkpoints.tensors import (
     quantized,
     refused,
 )
-from jax_mxmma._formats import F32, SCALED_FORMATS
+from jax_mxmma._core.formats import F32, SCALED_FORMATS
 
 _WEIGHT = re.compile(".*weight")
 _SUFFIXES = ("", "_packed", "_scale", "_scale_2", "_global_scale")

@@ -18,7 +18,7 @@ from jax_mxmma._checkpoints.tensors import (
     quantized,
     refused,
 )
-from jax_mxmma._formats import BF16, F32, SCALED_FORMATS, U8
+from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS, U8
 
 MAGIC = b"GGUF"
 

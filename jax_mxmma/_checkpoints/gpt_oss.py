@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from jax_mxmma._checkpoints.tensors import Entry, Read, Tensor, among, needed, quantized
-from jax_mxmma._formats import E8M0, SCALED_FORMATS, U8
+from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, U8
 
 _FORMAT = SCALED_FORMATS["mxfp4"]
 _PART = re.compile(r"(.+[._])(?:blocks|scales)")

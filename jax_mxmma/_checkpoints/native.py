@@ -24,7 +24,7 @@ from jax_mxmma._checkpoints.tensors import (
     plain,
     quantized,
 )
-from jax_mxmma._formats import U8, scaled_format
+from jax_mxmma._core.formats import U8, scaled_format
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
 
 KEY = "jax_mxmma"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_mxmma._formats import U8, Format
+from jax_mxmma._core.formats import U8, Format
 from jax_mxmma._ops.mxarray import MXArray
 
 Read = Callable[[], MXArray | jax.Array]

@@ -19,7 +19,7 @@ from jax_mxmma._checkpoints.tensors import (
     quantized,
     refused,
 )
-from jax_mxmma._formats import SCALED_FORMATS, U8, Format
+from jax_mxmma._core.formats import SCALED_FORMATS, U8, Format
 
 KEY = "tensor_names"
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import jax
 
 from jax_mxmma._backends import cpu, rocm
-from jax_mxmma._problem import UnsupportedError
-from jax_mxmma._rocm import cache, compiler, linker
-from jax_mxmma._rocm.chips import CHIPS, find_chip
+from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._rocm.hardware.chips import CHIPS, find_chip
+from jax_mxmma._rocm.toolchain import cache, compiler, linker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,13 +4,13 @@ import argparse
 import re
 from pathlib import Path
 
-from jax_mxmma._formats import ALIASES, FORMATS, I32, PLAIN_FORMATS
+from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS
+from jax_mxmma._core.packing import round_up
+from jax_mxmma._core.problems import K_MULTIPLE, Problem
 from jax_mxmma._ops import checks
-from jax_mxmma._packing import round_up
-from jax_mxmma._problem import K_MULTIPLE, Problem
-from jax_mxmma._rocm.chips import CHIPS
-from jax_mxmma._rocm.compiler import compile_kernel
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jax_mxmma._rocm import gemm, report  # They need the `rocm` extra.
+    from jax_mxmma._rocm.analysis import report  # They need the `rocm` extra.
+    from jax_mxmma._rocm.kernels import gemm  # They need the `rocm` extra.
 
     problem, config = _problem(arguments), KernelConfig.parse(arguments.config)
     kernel = gemm.generate(problem, arguments.chip, config)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mxmma._backends.dispatch import IMPLEMENTATIONS
-from jax_mxmma._formats import BF16, F16, F32, I32, Element
+from jax_mxmma._core.formats import BF16, F16, F32, I32, Element
 from jax_mxmma._rocm.config import KernelConfig
 
 WIDE_FLOATS = (F32, BF16, F16)

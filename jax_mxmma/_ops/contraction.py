@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._ops import sharding
 from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._rules import sharding
 
 
 class Axes(NamedTuple):

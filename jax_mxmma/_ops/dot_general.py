@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._ops import checks, layer, operands, sharding
+from jax_mxmma._ops import checks, layer, operands
 from jax_mxmma._ops.contraction import Contraction
 from jax_mxmma._ops.matmul import multiply
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.product import Options
 from jax_mxmma._ops.recipes import ProductRecipe, Recipe, read_recipe
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.product import Options
 
 
 def dot_general(

@@ -14,17 +14,17 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_mxmma import _packing as packing
 from jax_mxmma._backends import xla
-from jax_mxmma._compat import ad
-from jax_mxmma._formats import F32, scaled_format
-from jax_mxmma._ops import sharding
+from jax_mxmma._core import packing
+from jax_mxmma._core.compat import ad
+from jax_mxmma._core.formats import F32, scaled_format
+from jax_mxmma._core.problems import K_MULTIPLE
 from jax_mxmma._ops.matmul import Keys, Roundings, multiply
-from jax_mxmma._ops.primitive import define_primitive
-from jax_mxmma._ops.product import Operand, Options, fold_shared_batches
 from jax_mxmma._ops.quantize import Rounding
 from jax_mxmma._ops.recipes import ProductRecipe, Recipe
-from jax_mxmma._problem import K_MULTIPLE
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.primitive import define_primitive
+from jax_mxmma._rules.product import Operand, Options, fold_shared_batches
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

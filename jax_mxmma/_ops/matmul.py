@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._ops import checks, operands, sharding
+from jax_mxmma._ops import checks, operands
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.product import NO_GRADIENT, Operand, Options, product
 from jax_mxmma._ops.quantize import Rounding
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.product import NO_GRADIENT, Operand, Options, product
 
 Roundings = tuple[Rounding | None, Rounding | None]
 Keys = tuple[jax.Array | None, jax.Array | None]

@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from jax_mxmma._formats import F32, SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._core.formats import F32, SCALED_FORMATS, Format, scaled_format
 from jax_mxmma._ops import checks
-from jax_mxmma._ops import sharding as sharding_rules
+from jax_mxmma._rules import sharding as sharding_rules
 
 _LEAVES = ("data", "scale", "global_scale")
 _Static = tuple[str, int | None, int]

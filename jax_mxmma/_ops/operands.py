@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mxmma import _packing as packing
-from jax_mxmma._formats import E8M0, PLAIN_FORMATS, SCALED_FORMATS, U8, Format, scaled_format
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import E8M0, PLAIN_FORMATS, SCALED_FORMATS, U8, Format, scaled_format
+from jax_mxmma._core.problems import K_MULTIPLE
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
-from jax_mxmma._ops.product import Operand, stored_length
 from jax_mxmma._ops.quantize import Rounding
-from jax_mxmma._problem import K_MULTIPLE
+from jax_mxmma._rules.product import Operand, stored_length
 
 # Bytes with no scale are far more likely to be packed data whose scale was forgotten.
 _PLAIN_DTYPES = [format.element.dtype for format in PLAIN_FORMATS.values() if format.element != U8]

@@ -11,13 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jax_mxmma import _packing as packing
 from jax_mxmma._backends import cpu, xla_blocks
-from jax_mxmma._formats import E8M0, SCALED_FORMATS, Format, scaled_format
-from jax_mxmma._ops import checks, sharding
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._ops import checks
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
-from jax_mxmma._ops.primitive import define_primitive
-from jax_mxmma._ops.product import NO_GRADIENT, Operand
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.primitive import define_primitive
+from jax_mxmma._rules.product import NO_GRADIENT, Operand
 
 
 def quantize(

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jax_mxmma._backends.xla_blocks import SCALE_RULES
-from jax_mxmma._formats import scaled_format
+from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._ops import checks
 
 

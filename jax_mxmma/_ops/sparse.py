@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma import _packing as packing
 from jax_mxmma._backends import xla_blocks
-from jax_mxmma._formats import PLAIN_FORMATS
-from jax_mxmma._ops import checks, sharding
-from jax_mxmma._ops.product import Operand, Options, product
-from jax_mxmma._problem import K_MULTIPLE
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import PLAIN_FORMATS
+from jax_mxmma._core.problems import K_MULTIPLE
+from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.product import Operand, Options, product
 
 _DTYPES = [format.element.dtype for format in PLAIN_FORMATS.values()]
 # Positions 0 and 1 in both halves of a byte: hardware wants even padding to have rising positions.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._formats import scaled_format
+from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import dequantize, quantize
 

@@ -15,7 +15,7 @@ import safetensors.numpy
 from checkpoint_files import DATA
 
 import jax_mxmma as mx
-from jax_mxmma._formats import SCALED_FORMATS
+from jax_mxmma._core.formats import SCALED_FORMATS
 
 
 def noise(rng, dtype, *shape):

@@ -6,8 +6,8 @@ import pytest
 from reference import random_buffers
 
 from jax_mxmma._backends import cpu, extension
-from jax_mxmma._formats import F32, FORMATS
-from jax_mxmma._problem import Problem
+from jax_mxmma._core.formats import F32, FORMATS
+from jax_mxmma._core.problems import Problem
 
 PROBLEM = Problem(FORMATS["mxfp4"], FORMATS["mxfp8_e4m3"], F32, 3, 5, 64)
 

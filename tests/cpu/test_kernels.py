@@ -10,8 +10,8 @@ import pytest
 from reference import PLAIN, SCALED, assert_product, decode, random_buffers, random_operand
 
 from jax_mxmma._backends import cpu, xla_blocks
-from jax_mxmma._formats import BF16, F16, F32, FORMATS, I32
-from jax_mxmma._problem import Problem
+from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, I32
+from jax_mxmma._core.problems import Problem
 
 COUNTED = ("mxfp4", "nvfp4", "mxfp6_e2m3", "mxint8")
 

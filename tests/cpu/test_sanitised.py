@@ -21,11 +21,11 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 
 
 def build(folder):
-    files = {path: [] for path in [*SOURCE.glob("cpu/*.cc"), SOURCE / "cpu/kernels/portable.cc"]}
+    files = {path: [] for path in [*SOURCE.glob("cpu/*.cc"), SOURCE / "cpu/isa/portable.cc"]}
     if platform.machine() == "x86_64":
-        files[SOURCE / "cpu/kernels/avx2.cc"] = AVX2
+        files[SOURCE / "cpu/isa/avx2.cc"] = AVX2
         software = ["-include", HERE / "sanitised/software_avx512.h"]
-        files[SOURCE / "cpu/kernels/avx512.cc"] = AVX2 + software
+        files[SOURCE / "cpu/isa/avx512.cc"] = AVX2 + software
     if "avx2" in cpu.instruction_sets():
         files[SOURCE / "cpu/dispatch.cc"] = ["-D__builtin_cpu_supports(feature)=true"]
     includes = ["-I", SOURCE, "-isystem", jax.ffi.include_dir()]

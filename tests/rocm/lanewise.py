@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_mxmma._rocm.chips import CHIPS
+from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator import simulate
 

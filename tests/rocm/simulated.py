@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 from reference import assert_product, random_buffers
 
-from jax_mxmma._formats import F32, FORMATS, I32
-from jax_mxmma._problem import Problem
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import F32, FORMATS, I32
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 
 

@@ -5,10 +5,10 @@ import re
 import pytest
 from simulated import make_problem
 
-from jax_mxmma._formats import BF16, F32
-from jax_mxmma._rocm import assembly
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import BF16, F32
+from jax_mxmma._rocm.analysis import assembly
+from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The tiles along M are no multiple of the four that run together.
 RAGGED = (8191 + 256, 8001, 2912)

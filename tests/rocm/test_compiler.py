@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from jax_mxmma._problem import UnsupportedError
-from jax_mxmma._rocm import assembly, cache, compiler, linker
-from jax_mxmma._rocm.compiler import CompileError, compile_kernel
+from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._rocm.toolchain import cache, compiler, linker
+from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 
 
 def store_kernel(value, chip="gfx950", wave_size=64, extra=""):
@@ -157,7 +158,7 @@ def test_the_child_process_imports_no_jax():
 def test_the_child_process_outlives_a_fork_and_ends_quietly_with_its_parent():
     program = f"""
 import os, sys
-from jax_mxmma._rocm import compiler
+from jax_mxmma._rocm.toolchain import compiler
 from jax_mxmma._rocm.kernel import Kernel
 compiler.compile_kernel({store_kernel(5)!r})
 child = compiler._child(os.getpid())._process
@@ -179,8 +180,8 @@ def test_without_the_toolchain_the_package_imports_and_names_the_extra():
 import sys
 sys.modules["flydsl"] = None
 from jax_mxmma._backends import rocm
-from jax_mxmma._formats import F32, FORMATS
-from jax_mxmma._problem import Problem
+from jax_mxmma._core.formats import F32, FORMATS
+from jax_mxmma._core.problems import Problem
 rocm.launch(Problem(FORMATS["mxfp4"], FORMATS["mxfp4"], F32, 32, 32, 128), "gfx950", None, None)
 """
     done = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated import make_problem
 
-from jax_mxmma._formats import SCALED_FORMATS
-from jax_mxmma._problem import UnsupportedError
-from jax_mxmma._rocm.chips import CHIPS
-from jax_mxmma._rocm.config import KernelConfig, choose, make_plan
+from jax_mxmma._core.formats import SCALED_FORMATS
+from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.kernels.choosing import choose, make_plan
 
 FLOATS = [*SCALED_FORMATS, "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 LARGE = make_problem("mxfp4", "mxfp4", 8192, 8192, 8192)
@@ -147,5 +148,5 @@ def test_every_problem_gets_a_complete_choice_that_chooses_itself(chip, a, b, sh
 
 
 def test_choosing_needs_no_toolchain():
-    code = "import sys, jax_mxmma._rocm.config; sys.exit('flydsl' in sys.modules)"
+    code = "import sys, jax_mxmma._rocm.kernels.choosing; sys.exit('flydsl' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -22,11 +22,11 @@ from reference import (
 import jax_mxmma as mx
 from jax_mxmma._backends import rocm
 from jax_mxmma._commands.selftest import error_bound
-from jax_mxmma._formats import F32, FORMATS
-from jax_mxmma._problem import Problem
-from jax_mxmma._rocm.chips import CHIPS
-from jax_mxmma._rocm.config import choose
-from jax_mxmma._rocm.instructions import INSTRUCTIONS
+from jax_mxmma._core.formats import F32, FORMATS
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
+from jax_mxmma._rocm.kernels.choosing import choose
 
 pytestmark = pytest.mark.device
 

@@ -6,10 +6,11 @@ import pytest
 from reference import SCALED, assert_product, decode, pack, random_buffers
 from simulated import check_product, make_problem, product
 
-from jax_mxmma._formats import BF16, F16, F32
-from jax_mxmma._rocm import gemm
-from jax_mxmma._rocm.config import KernelConfig, choose
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import BF16, F16, F32
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.kernels import gemm
+from jax_mxmma._rocm.kernels.choosing import choose
+from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]
@@ -164,7 +165,7 @@ def test_a_kernel_is_read_back_from_disk_until_the_generator_changes(monkeypatch
     assert from_disk(problem, "gfx950") == kernel
     with pytest.raises(ZeroDivisionError):
         from_disk(other, "gfx950")
-    monkeypatch.setattr(gemm, "_SOURCES", b"edited")
+    monkeypatch.setattr(gemm.cache, "_SOURCES", b"edited")
     with pytest.raises(ZeroDivisionError):
         from_disk(problem, "gfx950")
 

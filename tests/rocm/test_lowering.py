@@ -11,10 +11,10 @@ import pytest
 
 import jax_mxmma as mx
 from jax_mxmma._backends import extension, rocm
-from jax_mxmma._formats import F32, FORMATS
-from jax_mxmma._problem import Problem, UnsupportedError
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.gemm import generate
+from jax_mxmma._core.formats import F32, FORMATS
+from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 MXFP4 = FORMATS["mxfp4"]
 

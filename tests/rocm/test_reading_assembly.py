@@ -1,8 +1,8 @@
 import pytest
 
-from jax_mxmma._rocm import assembly
-from jax_mxmma._rocm.compiler import compile_kernel
+from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The main loop is entered in its middle, and one of its blocks lies after the program's end.
 LOOPS = """
@@ -65,7 +65,7 @@ def test_a_loop_with_no_matrix_instruction_is_not_a_main_loop():
     ],
 )
 def test_kinds(text, kind):
-    assert assembly.Instruction(text).kind == kind
+    assert assembly.Line(text).kind == kind
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_kinds(text, kind):
 )
 def test_a_wait_needs_the_oldest_loads(wait, expected):
     loop = ["buffer_load_b32 v0", wait, "v_wmma_f32 v1", "s_waitcnt lgkmcnt(0)", "v_wmma_f32 v1"]
-    assert assembly.least_overlap([*map(assembly.Instruction, loop)]) == expected
+    assert assembly.least_overlap([*map(assembly.Line, loop)]) == expected
 
 
 @pytest.mark.parametrize(("chip", "wave_size"), [("gfx950", 64), ("gfx1201", 32)])

@@ -3,11 +3,13 @@ import re
 import pytest
 from simulated import make_problem
 
-from jax_mxmma._rocm import assembly, plan
-from jax_mxmma._rocm.compiler import compile_kernel
-from jax_mxmma._rocm.config import KernelConfig, choose
-from jax_mxmma._rocm.gemm import generate
-from jax_mxmma._rocm.report import describe
+from jax_mxmma._rocm.analysis import assembly
+from jax_mxmma._rocm.analysis.report import describe
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.kernels import plan
+from jax_mxmma._rocm.kernels.choosing import choose
+from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 SMALL_TILES = KernelConfig(tile_m=32, tile_n=32, stages=2)
 

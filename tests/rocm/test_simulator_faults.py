@@ -8,9 +8,11 @@ import pytest
 from reference import random_buffers
 from simulated import check_product, make_problem
 
-from jax_mxmma._rocm import emit, staging, tile
-from jax_mxmma._rocm.config import KernelConfig, make_plan
-from jax_mxmma._rocm.gemm import build, generate
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._rocm.kernels import staging
+from jax_mxmma._rocm.kernels.choosing import make_plan
+from jax_mxmma._rocm.kernels.gemm import build, generate
 from jax_mxmma._rocm.simulator import MAX_BYTES, SimulationError, simulate
 
 PROBLEM = make_problem("bfloat16", "bfloat16", 40, 56, 320)
@@ -112,14 +114,16 @@ def test_a_descriptor_that_reaches_past_its_buffer(chip, monkeypatch):
 
 @BOTH_PIPELINES
 def test_a_descriptor_that_ends_inside_an_access(chip, monkeypatch):
-    tamper(monkeypatch, tile.Buffer, "at", lambda pointer, size, flags: [pointer, size - 2, flags])
+    tamper(
+        monkeypatch, tile.Descriptor, "at", lambda pointer, size, flags: [pointer, size - 2, flags]
+    )
     with pytest.raises(SimulationError, match="not every chip checks"):
         run(chip)
 
 
 @BOTH_PIPELINES
 def test_a_descriptor_with_the_wrong_flags(chip, monkeypatch):
-    tamper(monkeypatch, tile.Buffer, "at", lambda pointer, size, _: [pointer, size, 0])
+    tamper(monkeypatch, tile.Descriptor, "at", lambda pointer, size, _: [pointer, size, 0])
     with pytest.raises(SimulationError, match="flags"):
         run(chip)
 

@@ -3,10 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jax_mxmma._formats import BF16, E2M1, E4M3, E8M0, F16
-from jax_mxmma._rocm import emit, tile
-from jax_mxmma._rocm.instructions import INSTRUCTIONS
-from jax_mxmma._rocm.layout import Layout, interleave
+from jax_mxmma._core.formats import BF16, E2M1, E4M3, E8M0, F16
+from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
+from jax_mxmma._rocm.hardware.layout import Layout, interleave
+from jax_mxmma._rocm.ir import emit, tile
 
 CDNA4 = {row.mnemonic: row for row in INSTRUCTIONS["cdna4"]}
 SCALED = CDNA4["v_mfma_scale_f32_16x16x128_f8f6f4"]

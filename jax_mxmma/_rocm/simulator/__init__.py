@@ -10,7 +10,7 @@ from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator import matrix_ops, memory_ops, register_ops  # noqa: F401
 from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.machine import Machine
-from jax_mxmma._rocm.simulator.memory import Buffer, Pointer
+from jax_mxmma._rocm.simulator.memory import GlobalMemory, Pointer
 from jax_mxmma._rocm.simulator.program import Program, parse
 from jax_mxmma._rocm.simulator.targets import TARGETS
 
@@ -67,10 +67,10 @@ def simulate(
     program = parse(kernel.mlir, kernel.name)
     _check_launch(kernel, program)
     sources = [
-        Buffer(f"argument {number}", array.ravel().view(np.uint8))
+        GlobalMemory(f"argument {number}", array.ravel().view(np.uint8))
         for number, array in enumerate(inputs)
     ]
-    output = Buffer("the output", np.zeros(kernel.buffer_bytes[-1], np.uint8), is_output=True)
+    output = GlobalMemory("the output", np.zeros(kernel.buffer_bytes[-1], np.uint8), is_output=True)
     arguments = [Pointer(buffer) for buffer in (*sources, output)]
     places = np.stack(np.unravel_index(chosen, kernel.grid, order="F"), axis=1)
     lds_bytes = max(sum(program.lds_bytes.values()), 1)

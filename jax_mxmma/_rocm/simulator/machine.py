@@ -17,7 +17,7 @@ from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator import scalars
 from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.memory import Lanes, Lds, Queues
-from jax_mxmma._rocm.simulator.program import Block, Op, Program, Value
+from jax_mxmma._rocm.simulator.program import Block, Op, Program, Variable
 from jax_mxmma._rocm.simulator.targets import TARGETS
 
 # Called with the machine, the operation and its operands; returns its result, or a list of them.
@@ -63,7 +63,7 @@ class Machine:
             name: Lds(f"@{name}", size, self.queues) for name, size in program.lds_bytes.items()
         }
         self.lanes = Lanes(workgroups, np.ones(self.shape, bool))
-        self._values: dict[Value, Any] = {}
+        self._values: dict[Variable, Any] = {}
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         values = self._values

@@ -77,7 +77,7 @@ def _check_range(
 
 
 @dataclasses.dataclass(frozen=True)
-class Access:
+class Transfer:
     """Each row's `address` of pieces of `unit` bytes, and whether they passed the range check."""
 
     address: np.ndarray
@@ -85,7 +85,7 @@ class Access:
     enabled: np.ndarray
 
 
-class Buffer:
+class GlobalMemory:
     """One argument of the kernel."""
 
     def __init__(self, name: str, data: np.ndarray, *, is_output: bool = False) -> None:
@@ -95,7 +95,7 @@ class Buffer:
         # Zeroed pages take no memory until they are touched.
         self.written = np.zeros(data.size, bool) if is_output else None
 
-    def read(self, lanes: Lanes, access: Access) -> np.ndarray:
+    def read(self, lanes: Lanes, access: Transfer) -> np.ndarray:
         if self.written is not None:
             raise SimulationError("the kernel reads its output buffer")
         rows = np.zeros(access.address.shape, f"u{access.unit}")
@@ -104,7 +104,7 @@ class Buffer:
             self.bytes_read += starts.size * access.unit
         return rows.view(np.uint8)
 
-    def write(self, lanes: Lanes, access: Access, rows: np.ndarray) -> None:
+    def write(self, lanes: Lanes, access: Transfer, rows: np.ndarray) -> None:
         if self.written is None:
             raise SimulationError(f"the kernel writes to {self.name}, which is an input")
         if not (starts := self._starts(lanes, access)).size:
@@ -120,7 +120,7 @@ class Buffer:
         pieces = rows.reshape(len(rows), -1, access.unit)
         _windows(self.data, access.unit)[starts] = pieces[access.enabled]
 
-    def _starts(self, lanes: Lanes, access: Access) -> np.ndarray:
+    def _starts(self, lanes: Lanes, access: Transfer) -> np.ndarray:
         address, size = access.address, self.data.size
         outside = access.enabled & ((address < 0) | (address > size - access.unit))
         _check_range(lanes, outside, address, self.name, size)
@@ -253,7 +253,7 @@ class Lds:
 class Pointer:
     """A pointer or a buffer descriptor. Offsets are int64 values, in bytes."""
 
-    memory: Buffer | Lds
+    memory: GlobalMemory | Lds
     offset: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((1, 1, 1, 1), np.int64))
     # Of a descriptor: loads from here on give zero, and stores are dropped.
     num_records: np.ndarray | None = None

@@ -7,7 +7,7 @@ import numpy as np
 from jax_mxmma._rocm.simulator import banks, scalars
 from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.machine import Machine, handles
-from jax_mxmma._rocm.simulator.memory import DS, LOADS, Access, Buffer, Lds, Pointer
+from jax_mxmma._rocm.simulator.memory import DS, LOADS, GlobalMemory, Lds, Pointer, Transfer
 from jax_mxmma._rocm.simulator.program import Op, Type
 
 
@@ -88,9 +88,9 @@ def _describe(
 
 def _buffer_access(
     machine: Machine, descriptor: Pointer, offset: np.ndarray, scalar_offset: np.ndarray, size: int
-) -> tuple[Buffer, Access]:
+) -> tuple[GlobalMemory, Transfer]:
     """Applies the range check to each dword. Where chips would disagree on it, this stops."""
-    assert isinstance(descriptor.memory, Buffer) and descriptor.num_records is not None
+    assert isinstance(descriptor.memory, GlobalMemory) and descriptor.num_records is not None
     _require_uniform(machine, scalar_offset, "the scalar offset")
     unit = min(size, 4)
     offset = offset.astype(np.int64) + np.arange(0, size, unit)
@@ -103,7 +103,7 @@ def _buffer_access(
         "scalar offset, which not every chip checks",
     )
     pick = machine.lanes.pick
-    return descriptor.memory, Access(pick(descriptor.offset + offset), unit, pick(enabled))
+    return descriptor.memory, Transfer(pick(descriptor.offset + offset), unit, pick(enabled))
 
 
 @handles("rocdl.raw.ptr.buffer.load")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._rocm.mlir import ir
+from jax_mxmma._rocm.ir.mlir import ir
 from jax_mxmma._rocm.simulator import scalars
 from jax_mxmma._rocm.simulator.errors import SimulationError
 
@@ -30,7 +30,7 @@ class Type:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Value:
+class Variable:
     type: Type
     # The bits of a constant, shaped like any other value.
     constant: np.ndarray | None = None
@@ -39,13 +39,13 @@ class Value:
 @dataclasses.dataclass(slots=True)
 class Op:
     name: str
-    operands: tuple[Value, ...]
-    results: tuple[Value, ...]
+    operands: tuple[Variable, ...]
+    results: tuple[Variable, ...]
     attributes: dict[str, Any]
     regions: tuple["Block", ...]
     location: str
     # Values that nothing later in the block needs.
-    last_uses: tuple[Value, ...] = ()
+    last_uses: tuple[Variable, ...] = ()
 
     @property
     def type(self) -> Type:
@@ -54,11 +54,11 @@ class Op:
 
 @dataclasses.dataclass
 class Block:
-    arguments: tuple[Value, ...]
+    arguments: tuple[Variable, ...]
     ops: list[Op]
-    yields: tuple[Value, ...]
+    yields: tuple[Variable, ...]
     # The values of enclosing blocks that it uses.
-    captures: set[Value]
+    captures: set[Variable]
 
 
 @dataclasses.dataclass
@@ -76,14 +76,14 @@ def parse(mlir: str, name: str) -> Program:
             module = ir.Module.parse(mlir)
         except ir.MLIRError as error:
             raise SimulationError(f"kernel {name} is not valid MLIR: {error}") from None
-        reader = _Reader()
+        parser = _Parser()
         (gpu_module,) = module.body.operations
         members = {
             member.attributes["sym_name"].value: member.operation
             for member in gpu_module.regions[0].blocks[0].operations
         }
-        body = reader.block(members.pop(name).regions[0])
-        lds = {symbol: reader.attributes(op)["global_type"].bytes for symbol, op in members.items()}
+        body = parser.block(members.pop(name).regions[0])
+        lds = {symbol: parser.attributes(op)["global_type"].bytes for symbol, op in members.items()}
         return Program(body, lds)
 
 
@@ -120,9 +120,9 @@ def _constant(value: Any, type: Type) -> np.ndarray:
     return codes.reshape(1, 1, 1, -1)
 
 
-class _Reader:
+class _Parser:
     def __init__(self) -> None:
-        self._values: dict[Any, Value] = {}
+        self._values: dict[Any, Variable] = {}
         # MLIR interns types and attributes, so each is converted once.
         self._type = functools.cache(lambda type: _type(str(type)))
         self._attribute = functools.cache(_attribute)
@@ -144,8 +144,8 @@ class _Reader:
             needed |= used
         return Block(arguments, ops, terminator.operands, needed - local)
 
-    def _define(self, values: Iterable[Any]) -> tuple[Value, ...]:
-        defined = {value: Value(self._type(value.type)) for value in values}
+    def _define(self, values: Iterable[Any]) -> tuple[Variable, ...]:
+        defined = {value: Variable(self._type(value.type)) for value in values}
         self._values.update(defined)
         return tuple(defined.values())
 

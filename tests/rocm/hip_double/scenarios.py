@@ -19,13 +19,13 @@ from hip_double import Hip
 from reference import assert_product, random_buffers
 
 from jax_mxmma._backends import extension, rocm
-from jax_mxmma._formats import BF16, FORMATS
-from jax_mxmma._problem import Problem
-from jax_mxmma._rocm.compiler import compile_kernel
+from jax_mxmma._core.formats import BF16, FORMATS
+from jax_mxmma._core.problems import Problem
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.gemm import generate
 from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 BUILD = Path(os.environ["HIP_DOUBLE_BUILD"])
 STREAM = 0x5712EA0

@@ -1,0 +1,162 @@
+// Kernels for AVX-512 with VNNI. One set is tuned for Intel; the other, for AMD, also needs BF16.
+// portable.cc describes the float primitives and avx2.cc the integer ones.
+
+#define MXMMA_LANES 16
+#include "cpu/isa/x86.h"
+
+namespace mxmma::cpu {
+namespace {
+
+constexpr int kFloatStrip = 12;
+constexpr int kIntegerStrip = 6;
+constexpr int kQuantizeStreams = 1;
+constexpr int kMaxStreamRows = 10;
+constexpr int kMaxIntegerStreamRows = 8;
+
+MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MXMMA_INLINE Words Widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+MXMMA_INLINE Floats Permute(Floats x, Ints from) { return _mm512_permutexvar_ps((__m512i)from, x); }
+
+// Four perfect shuffles transpose a square of 16.
+MXMMA_INLINE void Transpose(const void* square, int stride, Floats* columns) {
+  const Ints zip = (LaneIndex() >> 1) + (LaneIndex() & 1) * kLanes;
+  Floats rows[5][kLanes];
+  MXMMA_UNROLL
+  for (int i = 0; i < kLanes; ++i)
+    rows[0][i] = Load<Floats>(static_cast<const float*>(square) + i * stride);
+  MXMMA_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    MXMMA_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      rows[round + 1][i] = _mm512_permutex2var_ps(rows[round][i / 2], (__m512i)(zip + i % 2 * 8),
+                                                  rows[round][i / 2 + 8]);
+    }
+  }
+  MXMMA_UNROLL
+  for (int i = 0; i < kLanes; ++i) Store(columns + i, rows[4][i]);
+}
+
+MXMMA_INLINE Run ShortsToFloats(SignedCodes x) {
+  return {{ToFloats((Ints)_mm512_cvtepi16_epi32((__m256i)x))}};
+}
+MXMMA_INLINE Run HalvesToFloats(Codes x) { return {{_mm512_cvtph_ps((__m256i)x)}}; }
+MXMMA_INLINE Halves FloatsToHalves(Floats x) {
+  return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+constexpr int NibbleSource(int i) { return i % 2 * 8 + i / 2; }
+struct NibbleDecoder {
+  static constexpr int kBits = 4;
+  static constexpr float factor = 1;
+
+  explicit NibbleDecoder(const Format& format) : values(Load<Floats>(format.values)) {}
+
+  MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
+    const Words codes = (Words)Splat<Vector<uint64_t, 8>>(Load<uint64_t>(data + run * kRun / 2));
+    return {{Permute(values, (Ints)(codes >> (Words)((LaneIndex() >> 1) * 4)))}};
+  }
+
+  Floats values;
+};
+
+constexpr int KeptSource(int i) { return i; }
+MXMMA_INLINE Floats GatherKept(Floats low, Floats high, Ints positions) {
+  return _mm512_permutex2var_ps(low, (__m512i)((positions & 3) | (LaneIndex() >> 1) * 4), high);
+}
+
+MXMMA_INLINE Bytes Saturate(const Ints (&x)[2]) {
+  return (Bytes)_mm256_set_m128i(_mm512_cvtsepi32_epi8((__m512i)x[1]),
+                                 _mm512_cvtsepi32_epi8((__m512i)x[0]));
+}
+
+using Dot = Ints;
+constexpr bool kDotsAreShort = false;
+
+MXMMA_INLINE Dot AddDot(Dot dot, Ints unsigned_bytes, Ints signed_bytes) {
+  return (Dot)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}
+MXMMA_INLINE Dot StartDot(Ints unsigned_bytes, Ints signed_bytes) {
+  return AddDot(Dot{}, unsigned_bytes, signed_bytes);
+}
+MXMMA_INLINE Ints FinishDot(Dot dot) { return dot; }
+
+// Scales as exponents. AMD's processors apply those on their adders, which leaves the multipliers
+// to the dot products.
+struct PowersOfTwo {
+  static MXMMA_INLINE Floats Prepare(Floats scales) { return _mm512_getexp_ps(scales); }
+  static MXMMA_INLINE Floats AddScaled(Floats sum, Floats x, Floats a, float b) {
+    return sum + _mm512_scalef_ps(x, a + b);
+  }
+};
+
+MXMMA_INLINE Ints SumQuads(const Dot (&dots)[4]) {
+  auto fold = [](Dot a, Dot b) {
+    return (__m512i)((Ints)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b) +
+                     (Ints)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b));
+  };
+  const __m512i first = fold(dots[0], dots[1]), second = fold(dots[2], dots[3]);
+  return (Ints)_mm512_unpacklo_epi64(first, second) + (Ints)_mm512_unpackhi_epi64(first, second);
+}
+
+MXMMA_INLINE Ints RepeatTable(const void* table) {
+  return (Ints)_mm512_broadcast_i32x4(Load<__m128i>(table));
+}
+MXMMA_INLINE Ints LookUp(Ints table, Ints codes) {
+  return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
+MXMMA_INLINE Ints SplatWord(const uint8_t* word) { return Splat<Ints>(Load<int32_t>(word)); }
+MXMMA_INLINE Ints RepeatBytes(const uint8_t* bytes) { return RepeatTable(bytes); }
+
+template <int kBits>
+MXMMA_INLINE Ints ByteCodes(const uint8_t* data, int count) {
+  using Shorts = Vector<uint16_t, 2 * kLanes>;
+  const int size = count * kBits / 8;
+  const __m512i bytes = size == 64   ? Load<__m512i>(data)
+                        : size == 32 ? _mm512_zextsi256_si512(Load<__m256i>(data))
+                                     : _mm512_maskz_loadu_epi8((uint64_t{1} << size) - 1, data);
+  if constexpr (kBits == 8) {
+    return (Ints)bytes;
+  } else if constexpr (kBits == 4) {
+    const Shorts pairs = (Shorts)_mm512_cvtepu8_epi16(_mm512_castsi512_si256(bytes));
+    return (Ints)((pairs | pairs << 4) & 0x0f0f);
+  } else {
+    // Twelve bytes go to each quarter of the vector, and then two codes to each short.
+    static constexpr uint8_t kPairs[16] = {0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11};
+    const Ints quarters = (Ints)Permute((Floats)bytes, LaneIndex() - (LaneIndex() >> 2));
+    const Shorts pairs =
+        (Shorts)LookUp(quarters, RepeatTable(kPairs)) >> (Shorts)Splat<Ints>(4 << 16);
+    return (Ints)((pairs & 0x3f) | (pairs << 2 & 0x3f00));
+  }
+}
+
+}  // namespace
+}  // namespace mxmma::cpu
+
+#include "cpu/routes/bfloat16.h"
+#include "cpu/routes/quantize.h"
+#include "cpu/routes/store.h"
+#include "cpu/routes/x86_routes.h"
+
+namespace mxmma::cpu {
+namespace {
+
+using IntelRoutes = Routes</*kStreams=*/4, AnyScales>;
+using AmdRoutes = Routes</*kStreams=*/1, PowersOfTwo>;
+
+Route ChooseWithBfloat16(const Product& product) {
+  using Arithmetic = Bfloat16Arithmetic;
+  if (!Arithmetic::Holds(product.a) || !Arithmetic::Holds(product.b) || product.out.is_integer())
+    return AmdRoutes::WithFloat32(product);
+  const bool decodes_quickly = Arithmetic::HasTable(product.b) && !product.sparse;
+  return AmdRoutes::Choose(product, FloatRoute<Arithmetic>::kRoute,
+                           decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
+}
+
+}  // namespace
+
+const InstructionSet kAvx512 = {"avx512",    kLanes,  512 << 10, IntelRoutes::WithFloat32,
+                                StoreResult, Quantize};
+const InstructionSet kAvx512Bf16 = {"avx512_bf16",      kLanes,      512 << 10,
+                                    ChooseWithBfloat16, StoreResult, Quantize};
+
+}  // namespace mxmma::cpu

@@ -1,0 +1,94 @@
+// The general route: both operands become floats, with their scales applied.
+//
+// Rows of `a` lie across the lanes and elements of `b` are broadcast. So the weights, usually the
+// larger operand, are decoded straight into L1 and never transposed.
+
+#pragma once
+
+#include "cpu/routes/decode.h"
+
+namespace mxmma::cpu {
+namespace {
+
+// Each 32-bit word holds one element.
+struct Float32Arithmetic {
+  static constexpr int kPerWord = 1;
+  static constexpr int kHeadroom = 0;
+  static MXMMA_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats sum) { return Fma(a, b, sum); }
+  // Gives the elements times 2^raise, which is at most the headroom, in rows `stride` words apart.
+  static void Decode(const Matrix& x, int rows, int k, int /*raise*/, float* out, int stride) {
+    DecodeRows(x, rows, k, out, stride);
+  }
+};
+
+template <typename Arithmetic>
+struct FloatRoute {
+  // 256 products of bytes sum exactly in a float.
+  static constexpr int kTileWords = 256;
+  static constexpr int kChunk = kTileWords * Arithmetic::kPerWord;
+  // No sum takes more terms than this before it is set aside. That keeps the worst case for
+  // K = 8192 to 161 roundings, which is under 1e-5.
+  static constexpr int kChainWords = 128 / Arithmetic::kPerWord;
+  using Tile = Floats[kTileWords];
+
+  template <int kRows>
+  static void Decode(const Matrix& x, int rows, int k, int raise, float (&out)[kRows][kTileWords]) {
+    Arithmetic::Decode(x, rows, k, raise, out[0], kTileWords);
+    for (int row = rows; row < kRows; ++row)
+      std::memset(out[row], 0, k / Arithmetic::kPerWord * sizeof(float));
+  }
+
+  static void Pack(const Product&, const Matrix& a, int m, int k, void* tile) {
+    alignas(64) float rows[kLanes][kTileWords];
+    Decode(a, m, k, Arithmetic::kHeadroom, rows);
+    for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) {
+      Transpose(&rows[0][i], kTileWords, static_cast<Floats*>(tile) + i);
+    }
+  }
+
+  using Strip = float[kFloatStrip][kTileWords];
+
+  template <int kTiles>
+  static void MultiplyTiles(const Tile* tiles, const Strip& strip, int words, Sums sums,
+                            bool integers) {
+    PrefetchSums<kFloatStrip, kTiles>(sums);
+    Floats total[kFloatStrip][kTiles], chain[kFloatStrip][kTiles];
+    for (int64_t start = 0;; start += kChainWords) {
+      const int64_t end = Min<int64_t>(start + kChainWords, words);
+      ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] = Floats{}; });
+      int64_t i = start;
+      do {
+        ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+          chain[n][t] =
+              Arithmetic::MultiplyAdd(tiles[t][i], Splat<Floats>(strip[n][i]), chain[n][t]);
+        });
+      } while (++i < end);
+      if (start) ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
+      if (end == words) break;
+      ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { total[n][t] = chain[n][t]; });
+      // The chains need every register, so the totals must stay in memory.
+      asm("" : "+m"(total));
+    }
+    ForEachSum<kFloatStrip, kTiles>(
+        [&](int n, int t) { chain[n][t] /= uint64_t{1} << Arithmetic::kHeadroom; });
+    AddToSums(sums, chain, integers);
+  }
+
+  static void Multiply(const Product& product, const void* panel, int m, const Matrix& b, int n,
+                       int k, Sums sums) {
+    alignas(64) Strip strip;
+    Decode(b, n, k, 0, strip);
+    for (int i = 0; i < m; i += 2 * kLanes) {
+      (m - i > kLanes ? MultiplyTiles<2>
+                      : MultiplyTiles<1>)(static_cast<const Tile*>(panel) + i / kLanes, strip,
+                                          k / Arithmetic::kPerWord, {sums.At(i, 0), sums.stride},
+                                          product.out.is_integer());
+    }
+  }
+
+  static constexpr Route kRoute = {kLanes, kFloatStrip, kChunk,  sizeof(Tile),
+                                   false,  Pack,        Multiply};
+};
+
+}  // namespace
+}  // namespace mxmma::cpu

@@ -1,0 +1,1 @@
+"""What every layer shares: formats, packing, recipes and problems."""

@@ -1,0 +1,130 @@
+"""From float32 to element codes to packed bytes and back, in plain JAX operations."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_mxmma._core.formats import Element
+
+MANTISSA_BITS = 23
+MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
+EXPONENT_BIAS = 127
+INFINITY_BITS = 0xFF << MANTISSA_BITS
+
+
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    """`abs(x)` as integers of the same order, with NaN above infinity."""
+    return lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """For exponents from -126 to 127; -127 gives zero."""
+    return from_bits((exponent + EXPONENT_BIAS) << MANTISSA_BITS)
+
+
+def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    """`x * 2**exponent`, in integers because XLA flushes subnormal floats such as 2^-127."""
+    magnitude = magnitude_bits(x)
+    renormalised = magnitude_bits(magnitude.astype(jnp.float32)) - (149 << MANTISSA_BITS)
+    normal = jnp.where(magnitude > MANTISSA_MASK, magnitude, renormalised)
+    field = (normal >> MANTISSA_BITS) + exponent
+    mantissa = normal & MANTISSA_MASK
+    subnormal = (mantissa | (MANTISSA_MASK + 1)) >> jnp.clip(1 - field, 0, 31)
+    scaled = jnp.where(field < 0xFF, (field << MANTISSA_BITS) | mantissa, INFINITY_BITS)
+    scaled = jnp.where(field > 0, scaled, subnormal)
+    scaled = jnp.where((magnitude == 0) | (magnitude >= INFINITY_BITS), magnitude, scaled)
+    return from_bits(scaled | (lax.bitcast_convert_type(x, jnp.int32) ^ magnitude))
+
+
+def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -> jax.Array:
+    """The codes of finite values, saturated.
+
+    Rounds to nearest even, or away from zero where the fraction of a step exceeds `threshold`.
+    """
+    negative = lax.bitcast_convert_type(x, jnp.int32) < 0
+    smallest = -element.largest - 1 if element.is_integer else -element.largest
+    magnitude = jnp.abs(jnp.clip(x, smallest, element.largest))
+    exponent = (magnitude_bits(magnitude) >> MANTISSA_BITS) - EXPONENT_BIAS
+    exponent = jnp.clip(exponent, element.min_exponent, element.max_exponent)
+    steps = magnitude * power_of_two(element.mantissa_bits - exponent)
+    if threshold is None:
+        code = jnp.round(steps).astype(jnp.int32)
+    else:
+        code = steps.astype(jnp.int32) + (steps - jnp.floor(steps) > threshold).astype(jnp.int32)
+    # A value that rounds up to the next power of two carries into the exponent field.
+    code += (exponent - element.min_exponent) << element.mantissa_bits
+    negated = -code if element.is_integer else code | (1 << (element.bits - 1))
+    return jnp.where(negative, negated, code).astype(jnp.uint8)
+
+
+def decode(data: jax.Array, element: Element) -> jax.Array:
+    """The values of stored elements: int32 for integers, otherwise float32."""
+    wide = jnp.int32 if element.is_integer else jnp.float32
+    if data.dtype != jnp.uint8 or element.bits == 8:
+        return lax.bitcast_convert_type(data, element.dtype).astype(wide)
+    code = unpack(data, element.bits).astype(jnp.int32)
+    sign_bit = 1 << (element.bits - 1)
+    if element.is_integer:
+        return (code ^ sign_bit) - sign_bit if element.is_signed else code
+    magnitude = code & (sign_bit - 1)
+    binade = jnp.maximum((magnitude >> element.mantissa_bits) - 1, 0)
+    steps = (magnitude - (binade << element.mantissa_bits)).astype(jnp.float32)
+    value = steps * power_of_two(binade + element.min_exponent - element.mantissa_bits)
+    return jnp.where(code >= sign_bit, -value, value)
+
+
+def pack(codes: jax.Array, bits: int) -> jax.Array:
+    """Joins codes into one little-endian string of bits along the last axis."""
+    return _regroup(codes, bits, 8)
+
+
+def unpack(data: jax.Array, bits: int) -> jax.Array:
+    return _regroup(data, 8, bits)
+
+
+def as_bytes(data: jax.Array) -> jax.Array:
+    """Packs an array of a 4-bit dtype into bytes, and leaves any other as it is."""
+    if jax.dtypes.itemsize_bits(data.dtype) >= 8:
+        return data
+    return lax.bitcast_convert_type(split_last(data, 2), jnp.uint8)
+
+
+def split_last(x: jax.Array, size: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def merge_last(x: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def pad_last(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
+    """Extends the last axis to `size` with bytes of `fill`, or with zeros of a wider type."""
+    if x.shape[-1] == size:
+        return x
+    widths = [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])]
+    if jax.dtypes.itemsize_bits(x.dtype) != 8:
+        return jnp.pad(x, widths)
+    return jnp.pad(x.view(jnp.uint8), widths, constant_values=fill).view(x.dtype)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _regroup(fields: jax.Array, bits: int, new_bits: int) -> jax.Array:
+    if bits == new_bits:
+        return fields
+    word_bits = math.lcm(bits, new_bits)
+    groups = split_last(fields, word_bits // bits).astype(jnp.uint32)
+    word = sum(
+        (groups[..., i : i + 1] << i * bits for i in range(1, groups.shape[-1])), groups[..., :1]
+    )
+    shape = (*word.shape[:-1], word_bits // new_bits)
+    shifts = lax.broadcasted_iota(jnp.uint32, shape, word.ndim - 1) * new_bits
+    return merge_last((word >> shifts) & ((1 << new_bits) - 1)).astype(jnp.uint8)

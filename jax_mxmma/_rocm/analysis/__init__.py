@@ -1,0 +1,1 @@
+"""What can be counted in a kernel without a GPU."""

@@ -1,0 +1,104 @@
+"""Describes a kernel by what can be counted without a GPU."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jax_mxmma._core.formats import E8M0_BIAS
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.analysis import assembly
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT
+from jax_mxmma._rocm.kernels.choosing import choose, make_plan
+from jax_mxmma._rocm.kernels.gemm import build, generate
+from jax_mxmma._rocm.kernels.plan import OUT, Plan
+from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain.compiler import compile_kernel
+
+_REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal blocks.
+
+
+def describe(problem: Problem, chip: str, config: KernelConfig | None = None) -> str:
+    plan, chosen = make_plan(problem, chip, config), choose(problem, chip, config)
+    text = compile_kernel(generate(problem, chip, config)).assembly
+    used = assembly.resources(text)
+    lines = {
+        "configuration": str(chosen),
+        "launch": f"{plan.workgroups} workgroups of {plan.threads} threads, "
+        f"for the {plan.chip.units} units of {chip}",
+        "registers": f"{used.vector_registers} vector ({used.accumulation_registers} of them "
+        f"accumulation), {used.scalar_registers} scalar",
+        "spills": f"{used.spills} registers, {used.scratch_bytes} bytes of scratch a lane",
+        "LDS": f"{used.lds_bytes} of {plan.chip.lds_bytes} bytes",
+        "occupancy": _occupancy(plan, used),
+        **_instruction_mix(text),
+        "bank conflicts": _bank_conflicts(plan, chosen),
+        "roofline": _roofline(plan),
+    }
+    return "\n".join(f"{label:<16}{line}" for label, line in lines.items())
+
+
+def _occupancy(plan: Plan, used: assembly.Resources) -> str:
+    chip, waves = plan.chip, plan.threads // plan.wave_size
+    block = chip.simd_register_bytes // (4 * plan.wave_size) // _REGISTER_BLOCKS
+    simd_waves = _REGISTER_BLOCKS // math.ceil(used.vector_registers / block)
+    limits = {
+        "wave slots": chip.simd_waves * SIMDS_PER_UNIT // waves,
+        "registers": simd_waves * SIMDS_PER_UNIT // waves,
+        "LDS": chip.unit_lds_bytes // used.lds_bytes,
+    }
+    workgroups = min(limits.values())
+    causes = " and ".join(name for name, limit in limits.items() if limit == workgroups)
+    return (
+        f"workgroups a unit: {workgroups}, waves a SIMD: {workgroups * waves / SIMDS_PER_UNIT:g}, "
+        f"limited by {causes}"
+    )
+
+
+def _instruction_mix(text: str) -> dict[str, str]:
+    loop = assembly.main_loop(text)
+    mix = assembly.mix(loop or assembly.instructions(text))
+    counts = ", ".join(f"{mix[kind]} {kind}" for kind in assembly.KINDS if mix[kind])
+    ratio = (mix.total() - mix["matrix"]) / mix["matrix"]
+    lines = {
+        "main loop": counts if loop else f"none for so short a K; the whole kernel has {counts}",
+        "": f"{ratio:.2f} other instructions for each matrix instruction",
+    }
+    if loop:
+        overlap = assembly.least_overlap(loop)
+        lines["prefetch"] = f"at least {overlap} matrix instructions between a load and its wait"
+    return lines
+
+
+def _bank_conflicts(plan: Plan, chosen: KernelConfig) -> str:
+    """Every workgroup uses LDS alike, so one that goes round the loop once stands for all."""
+    problem = plan.problem
+    sample = dataclasses.replace(
+        problem,
+        m=min(problem.m, plan.tile_m),
+        n=min(problem.n, plan.tile_n),
+        k=min(problem.k, max(3, plan.stages + 1) * plan.tile_k + problem.k % plan.tile_k),
+        out=plan.out,
+        a_batch=(),
+        b_batch=(),
+    )
+    kernel = build(make_plan(sample, plan.chip.name, dataclasses.replace(chosen, split_k=1)))
+    inputs = [np.full(size, E8M0_BIAS, np.uint8) for size in kernel.buffer_bytes[:OUT]]
+    cycles = simulate(kernel, inputs).bank_conflicts
+    return f"{cycles} cycles lost, in one simulated workgroup with K={sample.k}"
+
+
+def _roofline(plan: Plan) -> str:
+    chip, problem = plan.chip, plan.problem
+    products = math.prod(problem.out_shape) * problem.k
+    cycles = products * plan.feeding.cycles_per_product / (chip.units * SIMDS_PER_UNIT)
+    microseconds = {
+        "matrix instructions": cycles / (chip.clock_ghz * 1e3),
+        "memory": sum(problem.buffer_bytes) / (chip.memory_tb_per_s * 1e6),
+    }
+    cause, least = max(microseconds.items(), key=lambda item: item[1])
+    return (
+        f"an estimate from peak rates, not a measurement: at least {least:.4g} us, "
+        f"at most {2e-6 * products / least:.5g} TFLOP/s, bound by {cause}"
+    )

@@ -1,0 +1,1 @@
+"""Facts as data: chips, their matrix instructions, and which lane holds what."""

@@ -1,0 +1,79 @@
+"""The table of chips. Figures are from AMD's ISA guides and white papers unless marked."""
+
+import dataclasses
+
+from jax_mxmma._core.problems import UnsupportedError
+
+KIB = 1024
+SIMDS_PER_UNIT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    name: str
+    family: str  # Names its rows in the instruction table.
+    units: int  # What one workgroup runs on: a compute unit, or a pair of them from RDNA on.
+    dies: int  # Workgroups are dealt to the dies in turn, and each die has its own L2 cache.
+    clock_ghz: float
+    memory_tb_per_s: float
+    wave_sizes: tuple[int, ...]  # The default comes first.
+    registers: int  # The most that one lane can use, accumulation registers included.
+    simd_register_bytes: int
+    simd_waves: int
+    lds_bytes: int  # The most that one workgroup can use.
+    unit_lds_bytes: int
+    lds_banks: int
+    largest_tile: int  # In elements of the result: what 256 threads manage without spilling.
+    # The lanes whose 16-byte LDS reads are served together, as a basis under XOR, where they are
+    # not simply consecutive. Measured by the HipKittens project.
+    wide_read_basis: tuple[int, ...] = ()
+    has_accumulation_registers: bool = False  # Half of `registers`, of no use to the vector ALU.
+    buffer_flags: int = 0  # The last word of a descriptor for raw, range-checked access.
+    loads_to_lds: bool = False  # Whether 16 bytes a lane can bypass the registers.
+    converts_mx: bool = False  # Whether one instruction scales FP4, FP6 or FP8 to bfloat16.
+
+
+_DWORD_FORMAT = 7 << 12 | 4 << 15
+_CHECK_RAW_OFFSET = 3 << 28 | 1 << 24
+
+_GFX1201 = Chip(
+    "gfx1201", "rdna4", units=32, dies=1, clock_ghz=2.97, memory_tb_per_s=0.64,
+    wave_sizes=(32, 64), registers=256, simd_register_bytes=192 * KIB, simd_waves=16,
+    lds_bytes=64 * KIB, unit_lds_bytes=128 * KIB, lds_banks=32, largest_tile=128 * 128,
+    buffer_flags=_DWORD_FORMAT | _CHECK_RAW_OFFSET,
+)  # fmt: skip
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip(
+            "gfx942", "cdna3", units=304, dies=8, clock_ghz=2.1, memory_tb_per_s=5.3,
+            wave_sizes=(64,), registers=512, simd_register_bytes=128 * KIB, simd_waves=8,
+            lds_bytes=64 * KIB, unit_lds_bytes=64 * KIB, lds_banks=32, largest_tile=128 * 256,
+            wide_read_basis=(1, 2, 20),
+            has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT,
+        ),
+        Chip(
+            "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,
+            wave_sizes=(64,), registers=512, simd_register_bytes=128 * KIB, simd_waves=8,
+            lds_bytes=160 * KIB, unit_lds_bytes=160 * KIB, lds_banks=64, largest_tile=256 * 256,
+            wide_read_basis=(1, 2, 12, 20), buffer_flags=_DWORD_FORMAT,
+            has_accumulation_registers=True, loads_to_lds=True, converts_mx=True,
+        ),
+        # Half a gfx1201. Its clock and bandwidth are the RX 9060 XT's.
+        dataclasses.replace(
+            _GFX1201, name="gfx1200", units=16, clock_ghz=3.13, memory_tb_per_s=0.32
+        ),
+        _GFX1201,
+        Chip(
+            "gfx1250", "cdna5", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=23.3,
+            wave_sizes=(32,), registers=1024, simd_register_bytes=128 * KIB, simd_waves=16,
+            lds_bytes=320 * KIB, unit_lds_bytes=320 * KIB, lds_banks=64, largest_tile=128 * 256,
+        ),
+    )
+}  # fmt: skip
+
+
+def find_chip(name: str) -> Chip:
+    if name not in CHIPS:
+        raise UnsupportedError(f"there are no kernels for {name!r}, only for {', '.join(CHIPS)}")
+    return CHIPS[name]

@@ -1,0 +1,1 @@
+"""What kernels are written in: MLIR values, tiles, LDS and expansion."""

@@ -1,0 +1,206 @@
+"""Expands stored elements, in registers and exactly, to the bfloat16 or int8 of an instruction.
+
+Each function takes the words that a lane read for several steps along K, and gives those of one
+`step`. What the steps have in common is built only once, as all pure operations are.
+"""
+
+from jax_mxmma._core.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    E8M0_NAN,
+    F16,
+    F32,
+    U8,
+    Element,
+    Format,
+)  # fmt: skip
+from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.ir import emit
+from jax_mxmma._rocm.ir.emit import Value
+from jax_mxmma._rocm.kernels.feeding import MX_BLOCK, TERMS
+
+_CONVERSIONS = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
+_BF16_NAN = 0x7FC0
+_TOP_HALF = 0xFFFF0000
+_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+
+
+def plain(chip: Chip, element: Element, words: Value, step: int, steps: int) -> list[Value]:
+    """Terms whose sum is the operand."""
+    if element.is_integer:
+        per_word = max(1, steps // words.length)  # A step of a wave64 may take half a word.
+        terms = _to_int8(element, emit.part(words, step // per_word, steps // per_word))
+        return [emit.part(term, step % per_word, per_word) for term in terms]
+    if element in (F32, F16):
+        words = emit.part(words, step, steps)
+        typed = emit.bitcast(words, emit.vector(32 * words.length // element.bits, element.name))
+        return _split(emit.convert("extf", typed, "f32"), TERMS[element])
+    to_bf16 = _convert if chip.converts_mx else _multiply
+    return [to_bf16(element, words, emit.constant(1.0, "f32"), step, steps)]
+
+
+def scaled(chip: Chip, format: Format, words: Value, scales: Value, step: int, steps: int) -> Value:
+    """32 elements times their scales. E8M0 ones must be moderate or NaN: see `bands`."""
+    element = format.element
+    to_bf16 = _look_up if element == E2M1 else _multiply
+    if format.scale == E4M3:
+        values, factor = _decode(E4M3, emit.concatenate([scales]))
+        scale = emit.element(values, step * MX_BLOCK // steps // format.block) * factor
+        if chip.converts_mx:
+            one = emit.constant(1.0, "f32")
+            values = emit.concatenate(_convert_pairs(element, "f32", words, one, step, steps))
+            return _truncate(_times(values, scale))
+        return to_bf16(element, words, scale, step, steps)
+    assert format.scale == E8M0
+    if chip.converts_mx and element in _CONVERSIONS:
+        to_bf16 = _convert
+    result = to_bf16(element, words, power_of_two(scales + format.shift), step, steps)
+    if step:
+        return result
+    # One NaN is enough to reach every sum that the block is part of.
+    first, *rest = emit.elements(result)
+    return emit.from_elements([emit.select(emit.equal(scales, E8M0_NAN), _BF16_NAN, first), *rest])
+
+
+def power_of_two(biased_exponent: Value) -> Value:
+    return emit.bitcast(biased_exponent << F32.mantissa_bits, "f32")
+
+
+def _convert(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
+    """With the instructions made for it, which read only the exponent of `scale`."""
+    if element.bits == 6:
+        name = f"rocdl.cvt.scalef32.pk32.bf16.{_CONVERSIONS[element]}"
+        whole = emit.pure(name, "vector<32xbf16>", words, scale)
+        return emit.part(emit.bitcast(whole, "vector<16xi32>"), step, steps)
+    pairs = _convert_pairs(element, "bf16", words, scale, step, steps)
+    return emit.from_elements([emit.bitcast(pair, "i32") for pair in pairs])
+
+
+def _convert_pairs(
+    element: Element, scalar: str, words: Value, scale: Value, step: int, steps: int
+) -> list[Value]:
+    name = f"rocdl.cvt.scalef32.pk.{scalar}.{_CONVERSIONS[element]}"
+    per_word = 16 // element.bits
+    count = per_word * words.length // steps
+    pairs = []
+    for pair in range(step * count, (step + 1) * count):
+        word, at = divmod(pair, per_word)
+        pick: dict[str, str | int] = (
+            {"srcSelIndex": at} if per_word == 4 else {"srcLoHiSel": "true" if at else "false"}
+        )
+        pairs += [emit.pure(name, emit.vector(2, scalar), emit.element(words, word), scale, **pick)]
+    return pairs
+
+
+def _look_up(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
+    """FP4 has eight magnitudes, so one byte permutation finds half of each of four results."""
+    magnitudes = [scale * float(value) for value in element.values()[:8]]
+    table = emit.elements(_truncate(emit.from_elements(magnitudes)))
+    low, high = (
+        [_permute(table[at], table[at + 1], order) for at in (0, 2)]
+        for order in (0x06040200, 0x07050301)
+    )
+    count = 2 * words.length // steps
+    pairs = []
+    for half in range(step * count, (step + 1) * count):
+        word = emit.element(words, half // 2)
+        codes = _permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
+        index, signs = codes & 7 * _EACH_BYTE, codes << 4 & 0x80 * _EACH_BYTE
+        lows, highs = _permute(low[0], low[1], index), _permute(high[0], high[1], index) ^ signs
+        pairs += [_permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
+    return emit.from_elements(pairs)
+
+
+def _multiply(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
+    """Through float32, for any type on any chip."""
+    if element.bits == 6:
+        words = _spread_fp6(words)
+    values, factor = _decode(element, emit.part(words, step, steps))
+    return _truncate(_times(values, scale * factor))
+
+
+def _times(values: Value, scale: Value) -> Value:
+    """Gives packed multiplications a whole pair of registers for `scale`.
+
+    LLVM would pair it with any neighbour, and then wait for a load that is in flight to that.
+    """
+    return values * emit.from_elements([scale, emit.opaque(scale)] * (values.length // 2))
+
+
+def _decode(element: Element, words: Value) -> tuple[Value, float]:
+    """Four elements a word as float32, and the power of two that they still lack.
+
+    Two small floats at a time become float16 by a move of their bits, subnormals included.
+    """
+    if element.is_integer:
+        codes = emit.bitcast(words, emit.vector(4 * words.length, "i8"))
+        return emit.convert("sitofp", codes, "f32"), 1.0
+    bits, gap = element.bits, F16.mantissa_bits - element.mantissa_bits
+    halves = []
+    for at in (0, bits):
+        magnitude = _moved(words, gap - at) & ((1 << bits - 1) - 1 << gap) * _EACH_HALF
+        if element == E4M3:  # Its one NaN carries into the top bit of the exponent.
+            magnitude |= magnitude + 0x80 * _EACH_HALF & 0x4000 * _EACH_HALF
+        pair = magnitude | _moved(words, 16 - bits - at) & 0x8000 * _EACH_HALF
+        halves.append(emit.bitcast(pair, emit.vector(2 * words.length, "f16")))
+    factor = 2.0 ** (element.min_exponent - F16.min_exponent)
+    return emit.convert("extf", _zip(*halves), "f32"), factor
+
+
+def _spread_fp6(words: Value) -> Value:
+    """From four codes in every three bytes to two in the low bits of every half word."""
+    source, groups = emit.elements(words), []
+    for bit in range(0, 32 * words.length, 24):
+        word, at = divmod(bit, 32)
+        groups.append(source[word] >> at | (source[word + 1] << 32 - at if at > 8 else 0))
+    packed = emit.from_elements(groups)
+    return packed & 0xFFF | packed << 4 & 0xFFF0000
+
+
+def _split(values: Value, terms: int) -> list[Value]:
+    """Peels off eight bits of precision at a time."""
+    result = [_truncate(values)]
+    for term in range(1, terms):
+        bits = emit.bitcast(values, emit.vector(values.length, "i32"))
+        values = values - emit.bitcast(bits & _TOP_HALF, values.type)
+        if term == 1:  # Infinity less itself is NaN.
+            values = emit.select(emit.equal(bits << 16, 0), 0, values)
+        result.append(_truncate(values))
+    return result
+
+
+def _truncate(values: Value) -> Value:
+    """The top halves of float32 values, two to a word."""
+    words = emit.elements(emit.bitcast(values, emit.vector(values.length, "i32")))
+    pairs = zip(words[::2], words[1::2], strict=True)
+    return emit.from_elements([_permute(even, odd, 0x07060302) for even, odd in pairs])
+
+
+def _to_int8(element: Element, words: Value) -> list[Value]:
+    if element == U8:  # 255 = 127 + 127 + 1
+        half = words >> 1 & 0x7F * _EACH_BYTE
+        return [half, half, words & _EACH_BYTE]
+    nibbles = [words & 0xF * _EACH_BYTE, words >> 4 & 0xF * _EACH_BYTE]
+    if element.is_signed:
+        nibbles = [each | (each & 8 * _EACH_BYTE) * 0x1E for each in nibbles]
+    pairs = zip(*map(emit.elements, nibbles), strict=True)
+    orders = (0x05010400, 0x07030602)
+    return [emit.from_elements([_permute(x, y, order) for x, y in pairs for order in orders])]
+
+
+def _permute(first: Value, second: Value, order: emit.Int) -> Value:
+    """Each byte of `order` picks one of the eight bytes of `first` and `second`."""
+    return emit.intrinsic("llvm.amdgcn.perm", "i32", second, first, emit.constant(order))
+
+
+def _zip(even: Value, odd: Value) -> Value:
+    positions = [at + start for at in range(even.length) for start in (0, even.length)]
+    return emit.shuffle(even, odd, positions)
+
+
+def _moved(words: Value, places: int) -> Value:
+    return words << places if places >= 0 else words >> -places

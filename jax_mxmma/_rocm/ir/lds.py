@@ -1,0 +1,98 @@
+"""Tiles in LDS, and the swizzle that keeps their reads clear of bank conflicts."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.layout import Layout, interleave
+
+ALIGNMENT = 256  # Of a tile. A swizzle flips only lower bits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """How a wave reads fragments from a tile: fragment `step` is the next `layout.columns`."""
+
+    layout: Layout
+    bits: int
+    # In memory, `ways` steps take turns, `unit` columns at a time.
+    unit: int = 1
+    ways: int = 1
+
+    @property
+    def run_bytes(self) -> int:
+        return self.layout.run * self.bits // 8
+
+    @property
+    def width(self) -> int:
+        """The bytes that a lane reads at once."""
+        return min(16, self.run_bytes & -self.run_bytes)
+
+    def lane_byte(self, lane: Any) -> Any:
+        return self._column(self.layout.first_column(lane)) // self.layout.run * self.run_bytes
+
+    def piece_bytes(self, step: int) -> list[int]:
+        """What each of a fragment's reads adds to `lane_byte`."""
+        columns = [step * self.layout.columns + start for start in self.layout.run_starts]
+        starts = [self._column(column) * self.bits // 8 for column in columns]
+        return [start + at for start in starts for at in range(0, self.run_bytes, self.width)]
+
+    def _column(self, column: Any) -> Any:
+        return interleave(column, self.layout.columns, self.unit, self.ways)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedTile:
+    """Rows of bytes. Each set bit of a row's number flips some bits of the addresses in it."""
+
+    start: int
+    row_bytes: int
+    flips: tuple[int, ...]
+
+    def swizzle(self, row: Any) -> Any:
+        result = 0
+        for bit, flip in enumerate(self.flips):
+            if flip:
+                result = result ^ (row >> bit & 1) * flip
+        return result
+
+    def address(self, row: Any, byte: Any) -> Any:
+        return (row * self.row_bytes + byte + self.start) ^ self.swizzle(row)
+
+
+@functools.cache
+def choose_flips(chip: Chip, access: Access, row_bytes: int, granule: int) -> tuple[int, ...]:
+    """Picks, bit by bit, the flips of whole `granule`s that leave the fewest conflicts."""
+    layout = access.layout
+    phases = _phases(chip, layout.lanes * len(layout.turns), access.width)
+    # CDNA's narrow reads have 32 banks, however many its wide ones have.
+    banks = chip.lds_banks if access.width > 4 or not chip.wide_read_basis else 32
+    pieces = np.array(access.piece_bytes(0))[:, None, None]
+
+    def conflicts(flips: tuple[int, ...]) -> int:
+        tile = SharedTile(0, row_bytes, flips)
+        slot = max(4, access.width)
+        slots = tile.address(layout.row(phases), access.lane_byte(phases) + pieces) // slot
+        first, second = slots[..., :, None], slots[..., None, :]
+        return int(((first != second) & ((first - second) % (4 * banks // slot) == 0)).sum())
+
+    bits = layout.lanes.bit_length() - 1
+    choices = range(0, min(row_bytes & -row_bytes, ALIGNMENT), max(granule, access.width))
+    flips = (0,) * bits
+    for bit in range(bits):
+        flips = min(((*flips[:bit], flip, *flips[bit + 1 :]) for flip in choices), key=conflicts)
+    return flips
+
+
+def _phases(chip: Chip, wave_size: int, width: int) -> np.ndarray:
+    """Each row is a set of lanes that the LDS serves together."""
+    lanes = np.arange(wave_size)
+    if width < 16 or not chip.wide_read_basis:
+        return lanes.reshape(-1, min(32, 4 * chip.lds_banks // max(4, width)))
+    phase = np.zeros(1, int)
+    for vector in chip.wide_read_basis:
+        phase = np.concatenate([phase, phase ^ vector])
+    return np.unique(np.sort(lanes[:, None] ^ phase), axis=0)

@@ -1,0 +1,305 @@
+"""The tile layer: fragments in registers, and the instructions that read, multiply and write them.
+
+A fragment takes its layout from the instruction that consumes or produces it. Memory has only a
+shape, so a tile may be written one way and read another.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jax_mxmma._core.formats import (
+    BF16,
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    F16,
+    F32,
+    I4,
+    I8,
+    I32,
+    U4,
+    U8,
+    Element,
+)  # fmt: skip
+from jax_mxmma._rocm.hardware.instructions import Input, Instruction
+from jax_mxmma._rocm.hardware.layout import Layout
+from jax_mxmma._rocm.ir import emit
+from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.ir.lds import Access, SharedTile
+
+MLIR_TYPES = {
+    E2M1: "f4E2M1FN", E2M3: "f6E2M3FN", E3M2: "f6E3M2FN", E4M3: "f8E4M3FN", E5M2: "f8E5M2",
+    E8M0: "f8E8M0FNU", BF16: "bf16", F16: "f16", F32: "f32",
+    I4: "i4", U4: "i4", I8: "i8", U8: "i8", I32: "i32",
+}  # fmt: skip
+MASKED = -(1 << 31)  # An offset beyond every buffer: a load gives zeros, a store does nothing.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fragment:
+    """A wave's piece of a matrix. Inputs are `i32` words; accumulators have their own type."""
+
+    value: Value
+    element: Element | None  # `None` for the positions of sparse values.
+    layout: Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Descriptor:
+    """A range-checked window on global memory."""
+
+    value: Value
+
+    @classmethod
+    def at(cls, pointer: Value, size: Int, flags: int) -> "Descriptor":
+        stride, records = emit.constant(0, "i16"), emit.constant(emit.widen(size), "i64")
+        operands = pointer, stride, records, emit.constant(flags)
+        return cls(emit.pure("rocdl.make.buffer.rsrc", emit.BUFFER, *operands))
+
+    def load(self, size: int, lane_offset: Value, wave_offset: Int) -> Value:
+        operands = self.value, lane_offset, emit.constant(wave_offset)
+        return emit.op("rocdl.raw.ptr.buffer.load", emit.bytes_type(size), *operands)
+
+    def load_to_lds(self, size: int, lane_offset: Value, wave_offset: Int, target: Value) -> None:
+        """Lane `l` writes at `target + l * size`. Only `wait_for_loads` waits for it."""
+        numbers = map(emit.constant, (size, lane_offset, wave_offset, 0))
+        emit.op("rocdl.raw.ptr.buffer.load.async.lds", None, self.value, target, *numbers)
+
+    def store(self, value: Value, lane_offset: Value) -> None:
+        operands = value, self.value, lane_offset, emit.constant(0)
+        emit.op("rocdl.raw.ptr.buffer.store", None, *operands)
+
+
+def wait_for_loads(in_flight: int) -> None:
+    """Waits for all but the wave's newest `in_flight` loads, or as many as the counter holds."""
+    emit.op("amdgpu.memory_counter_wait", None, load=min(in_flight, 62))
+
+
+def wait_for_reads() -> None:
+    emit.op("amdgpu.memory_counter_wait", None, ds=0)
+
+
+def barrier() -> None:
+    """Finishes the wave's reads and writes of LDS, and waits for the other waves."""
+    emit.op("amdgpu.lds_barrier", None)
+
+
+def keep_order() -> None:
+    """Stops LLVM's scheduler from moving any instruction across this point."""
+    emit.op("rocdl.sched.barrier", None, mask="#rocdl<sched_group_mask none>")
+
+
+def load_shared(pointer: Value, size: int) -> Value:
+    return emit.op("llvm.load", emit.bytes_type(size), pointer, alignment=f"{size} : i64")
+
+
+def store_shared(value: Value, pointer: Value) -> None:
+    emit.op("llvm.store", None, value, pointer, alignment=f"{4 * value.length} : i64")
+
+
+def addresses(
+    tile: SharedTile, access: Access, lane: Value, first_row: Int, step: int
+) -> list[Value]:
+    """Where this lane finds its pieces of the fragment at `first_row` and `step`."""
+    row, byte = access.layout.row(lane) + first_row, access.lane_byte(lane)
+    return [emit.shared(tile.address(row, byte + piece)) for piece in access.piece_bytes(step)]
+
+
+def read(tile: SharedTile, access: Access, pointers: Sequence[Value], offset: int) -> Value:
+    """The registers of the fragment that lies `offset` bytes past `addresses`."""
+    layout = access.layout
+    rows = range(0, layout.rows, layout.lanes)
+    starts = [offset + row * tile.row_bytes for row in rows]
+    pieces = [load_shared(emit.offset(at, to), access.width) for to in starts for at in pointers]
+    return emit.concatenate(pieces) if pieces[1:] else emit.convert("extui", pieces[0], "i32")
+
+
+def zeros(instruction: Instruction) -> Fragment:
+    element, layout = instruction.accumulator, instruction.result
+    value = emit.constant(0, emit.vector(layout.count, MLIR_TYPES[element]))
+    return Fragment(value, element, layout)
+
+
+def mma(
+    instruction: Instruction, a: Fragment, b: Fragment, c: Fragment, *, clamp: bool = False
+) -> Fragment:
+    _check(instruction, a, b, c)
+    flags = {"unsignedA": a.element in (U4, U8), "unsignedB": b.element in (U4, U8), "clamp": clamp}
+    units = {name: "unit" for name, is_set in flags.items() if is_set}
+    return _multiply(instruction, a, b, c, **units)
+
+
+def scaled_mma(
+    instruction: Instruction,
+    a: Fragment,
+    a_scale: Fragment,
+    b: Fragment,
+    b_scale: Fragment,
+    c: Fragment,
+    *,
+    selector: int = 0,
+) -> Fragment:
+    """`selector` picks a byte of the scale registers, where an instruction takes only one."""
+    _check(instruction, a, b, c)
+    _check_side(instruction, "a's scale", a_scale, instruction.scale, instruction.a)
+    _check_side(instruction, "b's scale", b_scale, instruction.scale, instruction.b)
+    scales = _typed(a_scale), _typed(b_scale)
+    if instruction.op == "scaled_mfma":
+        return _multiply(instruction, a, b, c, *scales, scalesIdxA=selector, scalesIdxB=selector)
+    return _multiply(instruction, a, b, c, *scales, a_first_scale_lane=0, b_first_scale_lane=0)
+
+
+def sparse_mma(
+    instruction: Instruction,
+    a: Fragment,
+    index: Fragment,
+    b: Fragment,
+    c: Fragment,
+    *,
+    clamp: bool = False,
+    reuse: tuple[bool, bool] = (False, False),
+) -> Fragment:
+    _check(instruction, a, b, c)
+    _check_side(instruction, "a's index", index, None, instruction.a)
+    bits = 2 * index.layout.count
+    if instruction.op == "sparse_mfma":
+        type = emit.vector(32 // bits, f"i{bits}") if bits < 32 else "i32"
+        return _multiply(instruction, a, b, c, emit.bitcast(index.value, type))
+    # amdgpu.sparse_wmma loses the signs of integers and the top half of a 64-bit index, and its
+    # attributes for signs, clamp and reuse abort LLVM.
+    if c.element == I32 or bits == 64 or any(reuse):
+        return _swmmac(instruction, a, index, b, c, clamp, reuse)
+    wave = {"wave64": "unit"} if instruction.wave_size == 64 else {}
+    return _multiply(instruction, a, b, c, emit.bitcast(index.value, emit.vector(4, "i8")), **wave)
+
+
+def write(
+    buffer: Descriptor,
+    fragments: Sequence[Fragment],
+    element: Element,
+    lane: Value,
+    row_length: int,
+    first_column: int,
+    columns: Int | None,
+) -> None:
+    """Stores accumulators whose runs interleave along the rows of `buffer`.
+
+    If `columns` is given, only so many exist. Rows that do not exist lie beyond the buffer.
+    """
+    layout, size = fragments[0].layout, element.bits // 8
+    pooled = layout.widened(len(fragments))
+    # No store may straddle the end of a row.
+    width = math.gcd(pooled.run, 16 // size, row_length)
+    lane_column = pooled.first_column(lane)
+    # A row beyond the buffer could wrap round to an offset inside it.
+    last_row = ((1 << 31) - 1) // (row_length * size)
+    row = emit.minimum(layout.row(lane), last_row) if last_row < layout.rows else layout.row(lane)
+    lane_offset = (row * row_length + lane_column) * size
+    for index, start in enumerate(pooled.run_starts):
+        runs = [emit.part(each.value, index, len(layout.run_starts)) for each in fragments]
+        values = _rounded(emit.concatenate(runs), element)
+        for piece in range(pooled.run // width):
+            column = first_column + start + piece * width
+            offset = lane_offset + column * size
+            if columns is not None:
+                offset = emit.select(emit.less(lane_column + column, columns), offset, MASKED)
+            data = emit.part(values, piece, pooled.run // width)
+            buffer.store(emit.bitcast(data, emit.bytes_type(width * size)), offset)
+
+
+def _rounded(value: Value, element: Element) -> Value:
+    if value.scalar == MLIR_TYPES[element]:
+        return value
+    return emit.convert("truncf", emit.convert("extf", value, "f32"), MLIR_TYPES[element])
+
+
+def _typed(fragment: Fragment) -> Value:
+    assert fragment.element
+    length, scalar = (
+        32 * fragment.value.length // fragment.element.bits,
+        MLIR_TYPES[fragment.element],
+    )
+    return emit.bitcast(fragment.value, emit.vector(length, scalar) if length > 1 else scalar)
+
+
+def _multiply(
+    instruction: Instruction,
+    a: Fragment,
+    b: Fragment,
+    c: Fragment,
+    *sides: Value,
+    **attributes: str | int,
+) -> Fragment:
+    m, n, k = instruction.shape
+    operands = _typed(a), _typed(b), c.value, *sides
+    name = f"amdgpu.{instruction.op}"
+    return dataclasses.replace(
+        c, value=emit.op(name, c.value.type, *operands, m=m, n=n, k=k, **attributes)
+    )
+
+
+def _swmmac(
+    instruction: Instruction,
+    a: Fragment,
+    index: Fragment,
+    b: Fragment,
+    c: Fragment,
+    clamp: bool,
+    reuse: tuple[bool, bool],
+) -> Fragment:
+    def operand(fragment: Fragment) -> Value:
+        if fragment.element in (F16, BF16):
+            return _typed(fragment)
+        return emit.bitcast(fragment.value, emit.bytes_type(4 * fragment.value.length))
+
+    def flag(is_set: bool) -> Value:
+        return emit.constant(int(is_set), "i1")
+
+    name = instruction.mnemonic.removeprefix("v_").replace("_", ".")
+    is_integer = c.element == I32
+    signs = [fragment.element in (I4, I8) for fragment in (a, b)]
+    if index.value.length == 1:
+        flags = {"signA": signs[0], "signB": signs[1], "clamp": clamp}
+        flags |= {"reuseA": reuse[0], "reuseB": reuse[1]}
+        attributes = {key: "true" for key, is_set in flags.items() if is_set}
+        operands = [operand(a), operand(b), c.value, emit.bitcast(index.value, "i32")]
+        value = emit.op(f"rocdl.{name}", c.value.type, *operands, **attributes)
+    else:  # The rocdl operations take only 32 bits of index too.
+        operands = [operand(a), operand(b), c.value, emit.bitcast(index.value, "i64")]
+        operands += map(flag, reuse)
+        if is_integer:
+            operands = [flag(signs[0]), operands[0], flag(signs[1]), *operands[1:], flag(clamp)]
+        value = emit.intrinsic(f"llvm.amdgcn.{name}", c.value.type, *operands)
+    return dataclasses.replace(c, value=value)
+
+
+def _check(instruction: Instruction, a: Fragment, b: Fragment, c: Fragment) -> None:
+    accumulators = {instruction.accumulator: instruction.result}
+    expected = {"a": instruction.a.layouts, "b": instruction.b.layouts, "c": accumulators}
+    for (name, layouts), fragment in zip(expected.items(), (a, b, c), strict=True):
+        if fragment.element is None or fragment.element not in layouts:
+            types = " or ".join(element.name for element in layouts)
+            raise _mismatch(instruction, name, _type_name(fragment.element), types)
+        if fragment.layout != layouts[fragment.element]:
+            raise _mismatch(instruction, name, fragment.layout, layouts[fragment.element])
+
+
+def _check_side(
+    instruction: Instruction, name: str, side: Fragment, element: Element | None, input: Input
+) -> None:
+    if side.element != element:
+        raise _mismatch(instruction, name, _type_name(side.element), _type_name(element))
+    if side.layout != input.side:
+        raise _mismatch(instruction, name, side.layout, input.side)
+
+
+def _type_name(element: Element | None) -> str:
+    return element.name if element else "positions"
+
+
+def _mismatch(instruction: Instruction, name: str, found: object, expected: object) -> TypeError:
+    return TypeError(f"{name} holds {found}, but {instruction.mnemonic} takes {expected}")

@@ -1,0 +1,163 @@
+"""Chooses a plan for a product: its instruction, its tiles and its split of K."""
+
+import dataclasses
+
+from jax_mxmma._core.formats import F32
+from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import Chip, find_chip
+from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
+from jax_mxmma._rocm.kernels.feeding import Feeding, find_feeding
+from jax_mxmma._rocm.kernels.plan import OUT, Plan
+
+_THREADS, _MAX_THREADS = 256, 1024
+# A workgroup reaches its rows through 32-bit offsets, whose top bit marks a masked lane.
+_MAX_SPAN = 1 << 31
+
+
+def choose(problem: Problem, chip: str, config: KernelConfig | None = None) -> KernelConfig:
+    """Fills in the fields of `config` that are `None`."""
+    plan = make_plan(problem, chip, config)
+    names = [field.name for field in dataclasses.fields(KernelConfig)]
+    fields = {name: getattr(plan, name) for name in names if name != "instruction"}
+    return KernelConfig(instruction=plan.feeding.instruction.mnemonic, **fields)
+
+
+def make_plan(problem: Problem, chip_name: str, config: KernelConfig | None = None) -> Plan:
+    """The largest tile that fits and still gives every unit work; failing that, a split of K."""
+    chip, config = find_chip(chip_name), config or KernelConfig()
+    feeding = _choose_feeding(problem, chip, config)
+    plans = [
+        _fill(problem, chip, feeding, config, *tile) for tile in _tiles(problem, chip, feeding)
+    ]
+    fitting = [plan for plan in plans if not _obstacle(plan)]
+    if not fitting:
+        given = f" with {config}" if str(config) else ""
+        raise UnsupportedError(f"no kernel for {chip.name}{given}: {_obstacle(plans[-1])}")
+    # Tiles below 64x64 are only for what fits in no other way.
+    usual = [plan for plan in fitting if plan in plans[:-2]] or fitting[:1]
+    plan = next((plan for plan in usual if plan.workgroups >= chip.units), usual[-1])
+    if config.split_k is None and not plan.clamp:
+        # A part of fewer than 512 elements would spend longer on its partial sums.
+        parts = min(-(-chip.units // plan.workgroups), problem.k // 512, plan.tiles[2])
+        split = dataclasses.replace(plan, split_k=max(1, parts))
+        plan = plan if _obstacle(split) else split
+    return plan
+
+
+def _choose_feeding(problem: Problem, chip: Chip, config: KernelConfig) -> Feeding:
+    wave_size = config.wave_size or chip.wave_sizes[0]
+    if wave_size not in chip.wave_sizes:
+        raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
+    rows = [row for row in INSTRUCTIONS[chip.family] if row.wave_size == wave_size]
+    feedings = [feeding for row in rows if (feeding := find_feeding(row, problem))]
+    product = f"{problem.a.name} by {'sparse ' * problem.sparse}{problem.b.name} on {chip.name}"
+    if config.instruction:
+        chosen = [
+            feeding for feeding in feedings if feeding.instruction.mnemonic == config.instruction
+        ]
+    else:
+        chosen = [feeding for feeding in feedings if feeding.instruction.accumulator.bits == 32]
+    if not chosen:
+        known = ", ".join(feeding.instruction.mnemonic for feeding in feedings) or "none"
+        culprit = config.instruction or "the instruction table"
+        raise UnsupportedError(f"{culprit} cannot multiply {product}; those that can: {known}")
+    # Unscaled instructions win a tie, as they read no scales.
+    return min(
+        chosen,
+        key=lambda feeding: (
+            feeding.expansions,
+            feeding.cycles_per_product,
+            feeding.instruction.block,
+        ),
+    )
+
+
+def _tiles(problem: Problem, chip: Chip, feeding: Feeding) -> list[tuple[int, int]]:
+    """Candidates for `(tile_m, tile_n)`, largest first."""
+    largest = chip.largest_tile
+    if feeding.expansions:  # Expanded elements need registers too, and float32 the most.
+        is_wide = F32 in (problem.a.element, problem.b.element)
+        largest = min(largest // 2, 64 * 128 if is_wide else 128 * 128)
+    sizes = [(256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (32, 32)]
+    n, m, _ = feeding.instruction.shape
+    return [
+        (max(m, min(tile_m, _ceil2(problem.m))), max(n, min(tile_n, _ceil2(problem.n))))
+        for tile_m, tile_n in sizes
+        if tile_m * tile_n <= largest
+    ]
+
+
+def _fill(
+    problem: Problem, chip: Chip, feeding: Feeding, config: KernelConfig, tile_m: int, tile_n: int
+) -> Plan:
+    """Completes a plan around one tile."""
+    n, m, _ = feeding.instruction.shape
+    tile_m = config.tile_m or max(tile_m, m * (config.waves_m or 1))
+    tile_n = config.tile_n or max(tile_n, n * (config.waves_n or 1))
+    waves = _THREADS // feeding.instruction.wave_size
+    # Waves take about square parts, but leave no two to expand the same weights.
+    is_split = (
+        tile_m >= max(2 * m, tile_n // 2) and not feeding.a.is_expanded < feeding.b.is_expanded
+    )
+    waves_m = config.waves_m or max(1, min(tile_m // m, max(1 + is_split, waves * n // tile_n)))
+    waves_n = config.waves_n or max(1, min(waves // waves_m, tile_n // n))
+    # A row of the wider operand is a 128-byte cache line; of the weights, if they dominate. But no
+    # swizzle keeps longer rows of FP6 clear of bank conflicts.
+    bits = max(feeding.a.element.bits, feeding.b.element.bits)
+    if tile_m == 16 and not feeding.a.is_expanded and feeding.a.element.bits != 6:
+        bits = problem.b.element.bits
+    line = min(1024 // _ceil2(bits), _ceil2(problem.k))
+    tile_k = config.tile_k or max(line, feeding.smallest_tile_k)
+    split_k = min(config.split_k or 1, -(-problem.k // tile_k))
+    plan = Plan(
+        problem, chip, feeding, tile_m, tile_n, tile_k, waves_m, waves_n, config.stages or 2,
+        split_k, bool(config.clamp), bool(config.reuse),
+    )  # fmt: skip
+    if config.stages:
+        return plan
+    if chip.loads_to_lds:
+        # Small tiles need more loads in flight to fill the memory system. Each stage is another
+        # copy of the loop's code, which expansion makes long.
+        deep = dataclasses.replace(plan, stages=3 if feeding.expansions else 4)
+        is_bound = tile_m <= 64 and plan.tiles[2] >= 16
+        return deep if is_bound and not _obstacle(deep) else plan
+    return dataclasses.replace(plan, stages=1) if _obstacle(plan) else plan
+
+
+def _obstacle(plan: Plan) -> str | None:
+    """Why no kernel can be built from `plan`."""
+    problem, chip, instruction = plan.problem, plan.chip, plan.feeding.instruction
+    name = instruction.mnemonic
+    if plan.clamp and not instruction.can_clamp:
+        return f"{name} cannot clamp"
+    if plan.clamp and plan.split_k > 1:
+        return "clamp needs split_k=1"
+    if plan.reuse and (plan.feeding.expansions or not instruction.can_reuse):
+        return f"{name} takes no reuse hints for these types"
+    if plan.tile_k < plan.feeding.smallest_tile_k:
+        return f"tile_k is {plan.tile_k}, and {name} needs {plan.feeding.smallest_tile_k} or more"
+    if 0 in plan.fragments:
+        part = f"{plan.tile_m // plan.waves_m}x{plan.tile_n // plan.waves_n}"
+        return f"a wave's part of the tile is {part}, less than one {name}"
+    if plan.threads > _MAX_THREADS:
+        return f"a workgroup has {plan.threads} threads, over the limit of {_MAX_THREADS}"
+    if plan.accumulator_registers > plan.lane_registers // 2:
+        count = plan.accumulator_registers
+        return f"accumulators take {count} registers, over half of a lane's {plan.lane_registers}"
+    if chip.loads_to_lds and plan.stages < 2:
+        return "loads straight to LDS need two stages or more"
+    if plan.lds_bytes > chip.lds_bytes:
+        return f"tiles take {plan.lds_bytes} bytes of LDS, over the limit of {chip.lds_bytes}"
+    rows = [min(plan.tile_m, problem.m)] * 2 + [min(plan.tile_n, problem.n)] * 2
+    spans = [count * size for count, size in zip(rows, problem.row_bytes[:OUT], strict=True)]
+    spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
+    if max(spans) >= _MAX_SPAN or max(problem.m, problem.n, problem.k) >= _MAX_SPAN:
+        return "a dimension reaches 2**31, or the rows of one tile span 2 GiB"
+    if plan.workgroups * plan.threads >= 1 << 32:
+        return f"{plan.workgroups} workgroups are more than one launch can have"
+    return None
+
+
+def _ceil2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

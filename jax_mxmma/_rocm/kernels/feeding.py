@@ -1,0 +1,107 @@
+"""How a problem's operands reach an instruction: as they are stored, or expanded in registers.
+
+The problem's `b` is the instruction's `a`. Only that one can be sparse, and it leaves each lane
+with consecutive elements of a result row, which makes for wide stores.
+"""
+
+import dataclasses
+import math
+
+from jax_mxmma._core.formats import BF16, E8M0, F16, F32, I8, U8, Element, Format
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.hardware.instructions import Input, Instruction
+from jax_mxmma._rocm.hardware.layout import Layout
+
+READ_BYTES = 16
+MX_BLOCK = 32
+# Types that take a sum of several bfloat16 or int8 terms to stay exact.
+TERMS = {F32: 3, F16: 2, U8: 3}
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """One operand, from its stored format to the type that the instruction is given."""
+
+    format: Format
+    element: Element
+    input: Input
+    is_expanded: bool
+
+    @property
+    def layout(self) -> Layout:
+        return self.input.layouts[self.element]
+
+    @property
+    def terms(self) -> int:
+        return TERMS.get(self.format.element, 1) if self.is_expanded else 1
+
+    @property
+    def steps_per_read(self) -> int:
+        """How many instructions it takes to use up a lane's 16 bytes, or its 32 scaled elements."""
+        count = MX_BLOCK if self.format.scale else 8 * READ_BYTES // self.format.element.bits
+        return max(1, count // self.layout.count)
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether some scales are too extreme to fold into the expanded elements."""
+        return self.is_expanded and self.format.scale == E8M0
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeding:
+    instruction: Instruction
+    a: Feed  # The problem's `a`.
+    b: Feed
+
+    @property
+    def expansions(self) -> int:
+        return self.a.is_expanded + self.b.is_expanded
+
+    @property
+    def cycles_per_product(self) -> float:
+        """What one SIMD spends in matrix instructions for each `a[m, k] * b[n, k]`."""
+        instruction = self.instruction
+        is_slow = any(feed.element.bits in instruction.slow_bits for feed in (self.a, self.b))
+        cycles = instruction.cycles * (2 if is_slow else 1) * self.a.terms * self.b.terms
+        return cycles / math.prod(instruction.shape)
+
+    @property
+    def merged_steps(self) -> int:
+        """How many instructions along K have to take turns in memory for every read to be wide.
+
+        That renumbers k, which is harmless if each lane has the same single run of both operands.
+        """
+        feeds = (self.a, self.b)
+        single_runs = all(feed.layout.run == feed.layout.count for feed in feeds)
+        if not single_runs or self.a.layout.turns != self.b.layout.turns:
+            return 1
+        return max(feed.steps_per_read for feed in feeds)
+
+    @property
+    def smallest_tile_k(self) -> int:
+        """A row of a tile is whole reads, whole 16-byte loads of data and whole words of scales."""
+        sizes = [self.instruction.shape[2] * self.merged_steps]
+        for feed in (self.a, self.b):
+            bits = feed.format.element.bits * feed.layout.columns // self.instruction.shape[2]
+            sizes += [128 // math.gcd(bits, 128), 4 * feed.format.block]
+        return max(32, *sizes)
+
+
+def find_feeding(instruction: Instruction, problem: Problem) -> Feeding | None:
+    if instruction.is_sparse != problem.sparse:
+        return None
+    a = _feed(instruction, instruction.b, problem.a)
+    b = _feed(instruction, instruction.a, problem.b)
+    return Feeding(instruction, a, b) if a and b else None
+
+
+def _feed(instruction: Instruction, input: Input, format: Format) -> Feed | None:
+    if instruction.scale:
+        # A plain operand gets scales of one.
+        same_scales = (format.scale or E8M0) == instruction.scale
+    else:
+        same_scales = format.scale is None
+    if same_scales and format.element in input.layouts:
+        return Feed(format, format.element, input, is_expanded=False)
+    target = I8 if format.element.is_integer and not format.scale else BF16
+    return Feed(format, target, input, is_expanded=True) if target in input.layouts else None

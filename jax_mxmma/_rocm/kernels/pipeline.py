@@ -1,0 +1,202 @@
+"""The loop along K, which overlaps loads from global memory with reads of LDS and products."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels.staging import Loader
+from jax_mxmma._rocm.kernels.wave import Registers, Wave
+
+Item = TypeVar("Item")
+Fetch = Callable[[Loader, int], None]  # Starts one of a loader's loads.
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The tiles along K that one workgroup sums, from `first` up to `end`.
+
+    If K is ragged the last tile goes first, so that the loop sees only whole ones. Turns beyond
+    the end get tiles of zeros, which cost no memory traffic.
+    """
+
+    plan: Plan
+    first: Int
+    end: Int
+
+    @property
+    def turns(self) -> int:
+        return -(-self.plan.tiles[2] // self.plan.split_k)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.plan.problem.k % self.plan.tile_k != 0
+
+    def at(self, turn: Int) -> tuple[Int, Value | None]:
+        """The whole tile for `turn`, and whether it exists, if that is in doubt."""
+        is_certain = isinstance(turn, int) and turn < self.plan.tiles[2] // self.plan.split_k
+        exists = None if is_certain else emit.less(turn, self.end - self.first)
+        return self.first + turn - int(self.is_ragged), exists
+
+    def load(self, loader: Loader, turn: Int) -> list[Value]:
+        if turn == 0 and self.is_ragged:
+            return loader.load_ragged(self.end - 1)
+        return loader.load(*self.at(turn))
+
+
+def accumulate(wave: Wave, loaders: Sequence[Loader], span: Span) -> Registers:
+    loop = _straight_to_lds if wave.plan.chip.loads_to_lds else _through_registers
+    return loop(wave, loaders, span)
+
+
+def _straight_to_lds(wave: Wave, loaders: Sequence[Loader], span: Span) -> Registers:
+    """Each turn's products run without a pause, and the rest is spread between them.
+
+    products   |------ first third ------|----- second third -----|----- last third -----|
+    LDS reads  | the rest of this tile   |                        | the next tile's start |
+    loads                                | the tile `stages` ahead, over this one         |
+    barriers                             ^ this tile is read      ^ the next has arrived
+    """
+    stages, count = wave.plan.stages, len(wave.products)
+    third, two_thirds = count // 3, count - count // 3
+    early = [read for read, use in wave.first_uses.items() if use <= third]
+    late = [read for read in wave.first_uses if read not in early]
+    loads = [(loader, load) for loader in loaders for load in range(loader.stream.loads)]
+    # Reads end early in their third, so that nothing waits for the last of them.
+    late_at = _spread(late, 0, third * 3 // 4)
+    early_at = _spread(early, two_thirds, third * 3 // 4)
+    loads_at = _spread(loads, third, count - third)
+
+    def start_load(first_thread: Value, turn: Int, stage: int, loader: Loader, load: int) -> None:
+        loader.load_to_lds(load, *span.at(turn), stage, first_thread)
+
+    def turn(registers: Registers, stage: int, fetch: Fetch | None, behind: int | None) -> None:
+        """`behind` counts the whole tiles in flight after the next one, if there is a next."""
+        following, started = {}, 0
+        tile.wait_for_reads()  # One wait here spares LLVM one for each fragment.
+        for position in range(count + 1):
+            for read in late_at[position]:
+                registers.fragments[read] = wave.read(read, stage)
+            if fetch is not None:
+                if position == third:
+                    tile.barrier()
+                for loader, load in loads_at[position]:
+                    fetch(loader, load)
+                    started += 1
+            if behind is not None:
+                if position == two_thirds:
+                    tile.wait_for_loads(behind * len(loads) + started)
+                    tile.barrier()
+                for read in early_at[position]:
+                    following[read] = wave.read(read, (stage + 1) % stages)
+            if position < count:
+                wave.multiply(position, registers)
+            tile.keep_order()
+        registers.fragments = following
+
+    def body(index: Value, state: list[Value]) -> list[Value]:
+        # Or LLVM keeps the target of every load in a scalar register of its own, and spills.
+        first_thread = emit.pinned(wave.first_thread)
+        carried = registers.unflatten(state)
+        for stage in range(stages):
+            later = index * stages + (stage + stages)
+            fetch = functools.partial(start_load, first_thread, later, stage)
+            turn(carried, stage, fetch, stages - 2)
+        return carried.flatten()
+
+    ahead, first_thread = min(stages, span.turns), emit.pinned(wave.first_thread)
+    ragged = [span.load(loader, 0) for loader in loaders] if span.is_ragged else []
+    for stage in range(int(span.is_ragged), ahead):
+        for loader, load in loads:
+            start_load(first_thread, stage, stage, loader, load)
+    for loader, parts in zip(loaders, ragged, strict=False):
+        loader.store(parts, 0)
+    tile.wait_for_loads((ahead - 1) * len(loads))
+    tile.barrier()
+    registers = wave.start()
+    for read in early:
+        value = wave.read(read, 0)
+        # Or LLVM carries narrow scales round the loop as they are, and widens them inside it.
+        is_narrow = wave.plan.streams[read.buffer].access.width < 4
+        registers.fragments[read] = emit.opaque(value) if is_narrow else value
+    trips = span.turns // stages if span.turns > stages else 0
+    registers = registers.unflatten(emit.repeat(trips, body, registers.flatten()))
+    left = span.turns - trips * stages
+    for stage in range(left):
+        turn(registers, stage, None, ahead - stage - 2 if stage + 1 < left else None)
+    tile.wait_for_loads(0)
+    return registers
+
+
+def _through_registers(wave: Wave, loaders: Sequence[Loader], span: Span) -> Registers:
+    """A tile is loaded during one turn, written to LDS in the next and multiplied in the third."""
+    stages = wave.plan.stages
+    per_step = len(wave.products) // wave.plan.fragments[2]
+    reads_before = collections.defaultdict(list)
+    for read, use in wave.first_uses.items():
+        reads_before[max(0, use - per_step)].append(read)
+
+    def load(turn: Int) -> list[Value]:
+        return [part for loader in loaders for part in span.load(loader, turn)]
+
+    def store(parts: list[Value], stage: int) -> None:
+        for loader in loaders:
+            loader.store(parts[: loader.stream.loads], stage)
+            parts = parts[loader.stream.loads :]
+
+    def multiply(registers: Registers, stage: int) -> None:
+        for position in range(len(wave.products)):
+            for read in reads_before[position]:
+                registers.fragments[read] = wave.read(read, stage)
+            wave.multiply(position, registers)
+            # Reuse hints hold for this order only. And LLVM would start every read at once.
+            if wave.plan.reuse or (position + 1) % per_step == 0:
+                tile.keep_order()
+        registers.fragments = {}
+
+    def turn(
+        registers: Registers, stage: int, parts: list[Value], fetch: Int | None
+    ) -> list[Value]:
+        if stages == 1:
+            multiply(registers, stage)
+            tile.barrier()
+        store(parts, (stage + 1) % stages)
+        parts = [] if fetch is None else load(fetch)
+        tile.keep_order()  # Or LLVM sinks the loads to the end of the turn, to save registers.
+        if stages > 1:
+            multiply(registers, stage)
+        tile.barrier()
+        return parts
+
+    def body(index: Value, state: list[Value]) -> list[Value]:
+        loaded, carried = state[: len(parts)], registers.unflatten(state[len(parts) :])
+        for stage in range(stages):
+            loaded = turn(carried, stage, loaded, index * stages + (stage + 2))
+        return loaded + carried.flatten()
+
+    store(load(0), 0)
+    parts = load(1) if span.turns > 1 else []
+    tile.barrier()
+    registers = wave.start()
+    trips = span.turns // stages if span.turns > max(2, stages) else 0
+    state = emit.repeat(trips, body, parts + registers.flatten())
+    parts, registers = state[: len(parts)], registers.unflatten(state[len(parts) :])
+    for index in range(trips * stages, span.turns):
+        if index + 1 < span.turns:
+            fetch = index + 2 if index + 2 < span.turns else None
+            parts = turn(registers, index % stages, parts, fetch)
+        else:
+            multiply(registers, index % stages)
+    return registers
+
+
+def _spread(items: Sequence[Item], start: int, length: int) -> dict[int, list[Item]]:
+    """What falls at each position, if `items` are spaced evenly over `length` of them."""
+    at = collections.defaultdict(list)
+    for index, item in enumerate(items):
+        at[start + index * length // len(items)].append(item)
+    return at

@@ -1,0 +1,163 @@
+"""Every size that follows from a problem, a feeding and a choice of tiles."""
+
+import dataclasses
+import functools
+import math
+
+from jax_mxmma._core.formats import F32, I32, Element
+from jax_mxmma._core.problems import Problem
+from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
+from jax_mxmma._rocm.hardware.layout import Layout
+from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, SharedTile, choose_flips
+from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
+
+A, A_SIDE, B, B_SIDE, OUT = range(5)  # The kernel's arguments.
+SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a register.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """One input buffer on its way through LDS, a tile at a time."""
+
+    rows: int
+    row_bytes: int
+    granule: int  # The bytes that a thread loads at once.
+    loads: int  # By each thread, for one tile.
+    stage_bytes: int
+    access: Access
+    steps_per_read: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    chip: Chip
+    feeding: Feeding
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    waves_m: int
+    waves_n: int
+    stages: int
+    split_k: int
+    clamp: bool = False
+    reuse: bool = False
+
+    @property
+    def name(self) -> str:
+        problem = self.problem
+        return f"{'sparse_' * problem.sparse}matmul_{problem.a.name}_{problem.b.name}"
+
+    @property
+    def wave_size(self) -> int:
+        return self.feeding.instruction.wave_size
+
+    @property
+    def threads(self) -> int:
+        return self.waves_m * self.waves_n * self.wave_size
+
+    @property
+    def tiles(self) -> tuple[int, int, int]:
+        """How many there are along M, N and K."""
+        problem = self.problem
+        return (
+            -(-problem.m // self.tile_m),
+            -(-problem.n // self.tile_n),
+            -(-problem.k // self.tile_k),
+        )
+
+    @property
+    def workgroups(self) -> int:
+        return math.prod(self.problem.batch) * self.tiles[0] * self.tiles[1] * self.split_k
+
+    @property
+    def fragments(self) -> tuple[int, int, int]:
+        """How many instructions span a wave's part of a tile along M, N and K."""
+        n, m, k = self.feeding.instruction.shape
+        return self.tile_m // self.waves_m // m, self.tile_n // self.waves_n // n, self.tile_k // k
+
+    @property
+    def lane_registers(self) -> int:
+        """How many a lane can have while the whole workgroup is on one unit."""
+        lanes_per_simd = max(self.wave_size, self.threads // SIMDS_PER_UNIT)
+        return min(self.chip.registers, self.chip.simd_register_bytes // 4 // lanes_per_simd)
+
+    @property
+    def accumulator_registers(self) -> int:
+        bits = self.tile_m * self.tile_n * self.feeding.instruction.accumulator.bits
+        return bits // 32 // self.threads
+
+    @property
+    def reserved_registers(self) -> int:
+        """Left to itself, LLVM shuffles large accumulators between the two kinds of register."""
+        is_large = self.accumulator_registers >= 128 and self.chip.has_accumulation_registers
+        return self.accumulator_registers if is_large else 0
+
+    @property
+    def out(self) -> Element:
+        """What the kernel writes: partial sums keep their 32 bits."""
+        return self.problem.out if self.split_k == 1 or self.problem.out == I32 else F32
+
+    @property
+    def buffer_bytes(self) -> tuple[int, ...]:
+        out_elements = self.split_k * math.prod(self.problem.out_shape)
+        return (*self.problem.buffer_bytes[:OUT], out_elements * self.out.bits // 8)
+
+    @property
+    def fragments_per_store(self) -> int:
+        """How many neighbours along N pool their runs, so that a lane stores 16 bytes."""
+        run_bits = self.feeding.instruction.result.run * self.out.bits
+        return min(self.fragments[1], max(1, 128 // run_bits))
+
+    @functools.cached_property
+    def streams(self) -> dict[int, Stream]:
+        """By argument, leaving out the empty ones. Scales come first, as they do in LDS."""
+        row_bytes = dataclasses.replace(self.problem, k=self.tile_k).row_bytes
+        # Any order of K will do if both operands share it. Ours merges several steps, so that a
+        # lane's scales, or its short runs of elements, lie next to each other in memory.
+        has_selector = self.feeding.instruction.op == "scaled_mfma"
+        merged = (
+            min(SCALE_SELECTOR, self.fragments[2]) if has_selector else self.feeding.merged_steps
+        )
+
+        def stream(buffer: int, granule: int, access: Access, steps: int) -> Stream:
+            rows = self.tile_m if buffer < B else self.tile_n
+            loads = -(-rows * row_bytes[buffer] // (granule * self.threads))
+            stage_bytes = -(-loads * granule * self.threads // ALIGNMENT) * ALIGNMENT
+            return Stream(rows, row_bytes[buffer], granule, loads, stage_bytes, access, steps)
+
+        sides, data = {}, {}
+        for buffer, feed in ((A, self.feeding.a), (B, self.feeding.b)):
+            steps = min(merged, feed.steps_per_read)
+            layout = feed.layout.widened(steps)
+            unit = self.feeding.instruction.block if has_selector else layout.run
+            access = Access(layout, feed.format.element.bits, unit, merged // steps)
+            data[buffer] = stream(buffer, 16, access, steps)
+            if row_bytes[buffer + 1]:
+                sides[buffer + 1] = stream(buffer + 1, 4, _side_access(feed, merged), merged)
+        return sides | data
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.stages * sum(stream.stage_bytes for stream in self.streams.values())
+
+    @functools.cached_property
+    def shared_tiles(self) -> dict[int, SharedTile]:
+        """The first stage of each stream. Its other stages follow it."""
+        tiles, start = {}, 0
+        for buffer, stream in self.streams.items():
+            # On their way through registers, the halves of 16 bytes can trade places too.
+            granule = stream.granule if self.chip.loads_to_lds else min(8, stream.granule)
+            flips = choose_flips(self.chip, stream.access, stream.row_bytes, granule)
+            tiles[buffer] = SharedTile(start, stream.row_bytes, flips)
+            start += self.stages * stream.stage_bytes
+        return tiles
+
+
+def _side_access(feed: Feed, steps: int) -> Access:
+    if feed.input.side:
+        return Access(feed.input.side.widened(steps), 8 if feed.format.scale else 2)
+    # The instruction takes no scales, so each lane gets those of the blocks that it expands.
+    layout = feed.layout
+    blocks = layout.count * steps // feed.format.block
+    return Access(Layout(layout.lanes, layout.turns, blocks, blocks), 8)

@@ -1,0 +1,77 @@
+"""Moves a workgroup's rows of one input buffer into LDS, a tile at a time."""
+
+import math
+
+from jax_mxmma._rocm.hardware.layout import interleave
+from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.plan import B, Plan
+
+
+class Loader:
+    """Threads fill LDS in order, as loads straight to LDS must, so the swizzle is in the source."""
+
+    def __init__(self, plan: Plan, buffer: int, thread: Value, first_row: Value, rows: Int) -> None:
+        """`first_row` points to the workgroup's first row, and `rows` of its rows exist."""
+        self.stream = stream = plan.streams[buffer]
+        self._flags = plan.chip.buffer_flags
+        self._first_row = first_row
+        self._row_bytes = plan.problem.row_bytes[buffer]
+        self._size = rows * self._row_bytes
+        self._load_bytes = plan.threads * stream.granule
+        shared, result = plan.shared_tiles[buffer], plan.feeding.instruction.result
+        self._thread_target = emit.shared(thread * stream.granule + shared.start)
+        self._start = shared.start
+        self._sources = []
+        self._is_swapped: dict[int, Value] = {}
+        for load in range(stream.loads):
+            position = thread * stream.granule + load * self._load_bytes
+            row = position // stream.row_bytes
+            byte = position % stream.row_bytes ^ shared.swizzle(row) & -stream.granule
+            if any(flip % stream.granule for flip in shared.flips):
+                self._is_swapped[load] = emit.less(0, shared.swizzle(row) % stream.granule)
+            if buffer >= B:  # Gives neighbouring accumulators neighbouring runs of the result.
+                row = interleave(row, result.columns, result.run, plan.fragments_per_store)
+            offset = emit.select(emit.less(row, rows), row * self._row_bytes + byte, tile.MASKED)
+            self._sources.append((offset, byte))
+
+    def load_to_lds(
+        self, load: int, index: Int, exists: Value | None, stage: int, first_thread: Value
+    ) -> None:
+        """Starts one load of the whole tile `index`, or of zeros unless it `exists`."""
+        place = self._start + self._place(load, stage)
+        target = emit.shared(first_thread * self.stream.granule + place)
+        offsets = self._sources[load][0], index * self.stream.row_bytes
+        self._buffer(exists).load_to_lds(self.stream.granule, *offsets, target)
+
+    def load(self, index: Int, exists: Value | None) -> list[Value]:
+        """This thread's part of the whole tile `index`, or zeros unless it `exists`."""
+        buffer, start = self._buffer(exists), index * self.stream.row_bytes
+        return [buffer.load(self.stream.granule, offset, start) for offset, _ in self._sources]
+
+    def load_ragged(self, index: Int) -> list[Value]:
+        """The same for a tile in which the rows may end. Zeros follow them, not the next row."""
+        granule, start = self.stream.granule, index * self.stream.row_bytes
+        size = math.gcd(granule, self._row_bytes)
+        buffer, parts = self._buffer(None), []
+        for offset, byte in self._sources:
+            pieces = []
+            for at in range(0, granule, size):
+                exists = emit.less(byte + at, self._row_bytes - start)
+                pieces += [buffer.load(size, emit.select(exists, offset + at, tile.MASKED), start)]
+            parts.append(emit.bitcast(emit.concatenate(pieces), emit.bytes_type(granule)))
+        return parts
+
+    def store(self, parts: list[Value], stage: int) -> None:
+        for load, part in enumerate(parts):
+            if load in self._is_swapped:
+                swapped = emit.shuffle(part, part, (2, 3, 0, 1))
+                part = emit.select(self._is_swapped[load], swapped, part)
+            tile.store_shared(part, emit.offset(self._thread_target, self._place(load, stage)))
+
+    def _place(self, load: int, stage: int) -> int:
+        return stage * self.stream.stage_bytes + load * self._load_bytes
+
+    def _buffer(self, exists: Value | None) -> tile.Descriptor:
+        size = self._size if exists is None else emit.select(exists, self._size, 0)
+        return tile.Descriptor.at(self._first_row, size, self._flags)

@@ -1,0 +1,1 @@
+"""From a kernel's text to a linked code object, through a cache."""

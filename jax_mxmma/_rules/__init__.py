@@ -1,0 +1,1 @@
+"""The primitives, and their batching, derivatives and sharding."""
