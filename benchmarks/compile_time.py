@@ -5,7 +5,7 @@ import tempfile
 import time
 
 from jax_mxmma._core.formats import BF16, FORMATS
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
@@ -19,12 +19,12 @@ PAIRS = [
 ]
 SHAPES = [(1, 8192, 8192), (8192, 8192, 8192), (5000, 3001, 2880)]
 PROBLEMS = [
-    *(Problem(FORMATS[a], FORMATS[b], BF16, *shape) for a, b in PAIRS for shape in SHAPES),
-    *(Problem(*[FORMATS["bfloat16"]] * 2, BF16, *shape, sparse=True) for shape in SHAPES),
+    *(Matmul(FORMATS[a], FORMATS[b], BF16, *shape) for a, b in PAIRS for shape in SHAPES),
+    *(Matmul(*[FORMATS["bfloat16"]] * 2, BF16, *shape, sparse=True) for shape in SHAPES),
 ]
 
 
-def seconds(problem: Problem, chip: str) -> float:
+def seconds(problem: Matmul, chip: str) -> float:
     generate.cache_clear()
     start = time.perf_counter()
     compile_kernel(generate(problem, chip))
@@ -34,7 +34,7 @@ def seconds(problem: Problem, chip: str) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAX_MXMMA_CACHE_DIR"] = folder
-        first = seconds(Problem(FORMATS["mxfp4"], FORMATS["mxfp4"], BF16, *[4096] * 3), "gfx950")
+        first = seconds(Matmul(FORMATS["mxfp4"], FORMATS["mxfp4"], BF16, *[4096] * 3), "gfx950")
         print(f"The first kernel, which also starts the compiler: {first:.2f} s\n")
         print(f"| slowest of {len(PROBLEMS)} | new, s | cached, ms |\n|---|--:|--:|")
         for chip in CHIPS:

@@ -14,7 +14,7 @@ import sys
 import time
 
 from jax_mxmma._core.formats import F32, FORMATS, I32
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels.choosing import choose, make_plan
@@ -37,7 +37,7 @@ def types():
 def one_problem_for_each_kernel(chip, fields):
     found = {}
     for m, n, k in SHAPES:
-        problem = Problem(m=m, n=n, k=k, **BATCHES, **fields)
+        problem = Matmul(m=m, n=n, k=k, **BATCHES, **fields)
         plan = make_plan(problem, chip)
         kind = plan.tile_m, plan.tile_n, plan.tile_k, plan.stages, plan.split_k > 1, k < 512
         found.setdefault(kind, problem)

@@ -1,12 +1,14 @@
 """Block-scaled and 2:4-sparse matrix products for JAX."""
 
+from jax_mxmma import _old_names
 from jax_mxmma._checkpoints import load, save
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.dot_general import dot_general
+from jax_mxmma._ops.freeze import freeze
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import dequantize, quantize
-from jax_mxmma._ops.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
 from jax_mxmma._rocm.config import KernelConfig
@@ -22,6 +24,7 @@ __all__ = [
     "densify",
     "dequantize",
     "dot_general",
+    "freeze",
     "load",
     "quantize",
     "quantize_tree",
@@ -30,3 +33,5 @@ __all__ = [
     "sparse_matmul",
     "sparsify",
 ]
+
+_old_names.register()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jax_mxmma._commands import info, kernel, selftest
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from jax_mxmma._core.messages import either
+from jax_mxmma._core.recipes import Recipe, read_recipe
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.recipes import Recipe, read_recipe
 
 __all__ = ["DotGeneral", "Linear", "convert"]
 
@@ -43,7 +44,7 @@ class DotGeneral(nnx.Module):
             if rngs is None or not streams:
                 raise ValueError(
                     f"rngs is {rngs!r}, but recipe {recipe!r} rounds or rotates at random; "
-                    f"expected an nnx.Rngs with a stream called {checks.either(_STREAMS)}"
+                    f"expected an nnx.Rngs with a stream called {either(_STREAMS)}"
                 )
             self.keys = nnx.RngStream(jax.random.split(rngs[streams[0]](), stack), tag="rounding")
 

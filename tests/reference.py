@@ -111,18 +111,25 @@ def assert_product(actual, a, b, tolerance=1e-5):
 
 
 def random_buffers(rng, problem):
-    """The four input buffers of a canonical problem, and the float64 values of `a` and `b`."""
+    """The inputs of a `Matmul` by name, and the float64 values of `a` and `b`."""
+    buffers = {}
 
-    def operand(format, shape, sparse):
+    def operand(name, format, shape, sparse):
         stored_shape = (*shape[:-1], shape[-1] // 2) if sparse else shape
-        data, side = random_operand(rng, format, stored_shape)
+        data, scale = random_operand(rng, format, stored_shape)
+        buffers[name] = pack(data.view(np.uint8), 4) if format in ("int4", "uint4") else data
+        if scale is not None:
+            buffers[f"{name}_scale"] = scale
         if sparse:
-            side = random_index(rng, shape)
-        values = densify(data, side) if sparse else decode(format, data, side)
-        if format in ("int4", "uint4"):
-            data = pack(data.view(np.uint8), 4)
-        return data, np.zeros((*shape[:-1], 0), np.uint8) if side is None else side, values
+            buffers[f"{name}_index"] = random_index(rng, shape)
+        return densify(data, buffers[f"{name}_index"]) if sparse else decode(format, data, scale)
 
-    *a, a_values = operand(problem.a.name, (*problem.a_batch, problem.m, problem.k), False)
-    *b, b_values = operand(problem.b.name, (*problem.b_batch, problem.n, problem.k), problem.sparse)
-    return (*a, *b), a_values, b_values
+    a = operand("a", problem.a.name, (*problem.a_batch, problem.m, problem.k), False)
+    b = operand("b", problem.b.name, (*problem.b_batch, problem.n, problem.k), problem.sparse)
+    return buffers, a, b
+
+
+def named(a, a_scale, b, b_scale):
+    """The arguments of `scaled_matmul`, as the inputs of a `Matmul`."""
+    buffers = {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}
+    return {name: buffer for name, buffer in buffers.items() if buffer is not None}

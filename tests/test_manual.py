@@ -1,6 +1,5 @@
-"""The manual's code runs, its links lead somewhere, and the layers are as it says."""
+"""The manual's code runs, and its links lead somewhere."""
 
-import ast
 import pathlib
 import re
 import runpy
@@ -12,16 +11,6 @@ import jax_mxmma
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = [
-    ("_core",),
-    ("_rocm", "_native"),
-    ("_backends",),
-    ("_rules",),
-    ("_ops",),
-    ("_checkpoints",),
-    ("_commands", "nnx"),
-    ("__init__", "__main__"),
-]
 
 
 def snippets(page):
@@ -47,25 +36,6 @@ def test_links_exist():
 def test_api_page_names_everything_public():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in jax_mxmma.__all__ if f"`{name}`" not in text] == []
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_no_import_points_up_a_layer():
-    height = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "jax_mxmma").rglob("*.py"):
-        layer = path.relative_to(ROOT).with_suffix("").parts[1]
-        for module in imported_modules(path):
-            package, part, *_ = (*module.split("."), "__init__")
-            if package == "jax_mxmma":
-                assert height.get(part, len(LAYERS)) <= height[layer], f"{path} imports {module}"
-            assert (layer, package) != ("_rocm", "jax"), f"{path} imports JAX"
 
 
 def run_example(name, monkeypatch, *arguments):

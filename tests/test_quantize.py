@@ -14,6 +14,7 @@ from reference import SCALED, decode, unpack
 import jax_mxmma as mx
 from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core.formats import SCALED_FORMATS
+from jax_mxmma._core.rounding import Rounding
 
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")
@@ -32,8 +33,8 @@ def quantize(request):
     """`(data, scale)` from the platform's kernel, and from the plain JAX operations."""
     if request.param == "platform":
         return lambda x, format, rule="floor": tuple(mx.quantize(x, format, scale_rule=rule))
-    jitted = jax.jit(xla_blocks.quantize, static_argnums=(1, 2))
-    return lambda x, format, rule="floor": jitted(x, SCALED_FORMATS[format], rule, jnp.zeros(0))
+    jitted = jax.jit(xla_blocks.quantize, static_argnums=1)
+    return lambda x, format, rule="floor": jitted(x, Rounding(SCALED_FORMATS[format], rule), None)
 
 
 @pytest.mark.parametrize("format", [name for name in GFLOAT if name != "mxint8"])

@@ -24,16 +24,17 @@ constexpr int kDecodeCost = 2;
 
 }  // namespace
 
-Matrix View(const Format& format, int64_t k, bool sparse, const uint8_t* data,
-            const uint8_t* side) {
-  Matrix view = {&format, data, side, 0, 0, sparse};
+Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers) {
+  // Kernels prefetch scales without asking whether there are any, so those point at real memory.
+  const uint8_t* scales = format.block ? buffers.scales : buffers.data;
+  Matrix view = {&format, buffers.data, scales, buffers.index, 0, 0, sparse ? k / 8 : 0};
   view.row_bytes = view.DataBytes(k);
-  view.side_row_bytes = view.SideBytes(k);
+  view.scale_row_bytes = view.ScaleBytes(k);
   return view;
 }
 
 Driver::Driver(const InstructionSet& set, const Product& product, std::vector<BatchAxis> batch,
-               Buffers buffers, int64_t max_threads)
+               ProductBuffers buffers, int64_t max_threads)
     : set_(set),
       product_(product),
       batch_(std::move(batch)),
@@ -109,8 +110,8 @@ void Driver::RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) con
     a_stride *= axis->a;
     b_stride *= axis->b;
   }
-  Matrix a = View(product_.a, product_.k, false, buffers_.a, buffers_.a_side).At(a_row);
-  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b, buffers_.b_side).At(b_row);
+  Matrix a = View(product_.a, product_.k, false, buffers_.a).At(a_row);
+  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(b_row);
 
   Sums sums = {reinterpret_cast<float*>(workspace.sums.get()), SumsStride()};
   std::memset(sums.data, 0, SumsBytes(n));

@@ -12,11 +12,15 @@
 
 namespace mxmma::cpu {
 
-struct Buffers {
-  const uint8_t* a;
-  const uint8_t* a_side;
-  const uint8_t* b;
-  const uint8_t* b_side;
+struct OperandBuffers {
+  const uint8_t* data = nullptr;
+  const uint8_t* scales = nullptr;
+  const uint8_t* index = nullptr;
+};
+
+struct ProductBuffers {
+  OperandBuffers a;
+  OperandBuffers b;
   uint8_t* out;
 };
 
@@ -28,9 +32,8 @@ struct BatchAxis {
   int64_t size() const { return a == 1 ? b : a; }
 };
 
-// An operand's whole buffer, with rows of `k` elements.
-Matrix View(const Format& format, int64_t k, bool sparse, const uint8_t* data = nullptr,
-            const uint8_t* side = nullptr);
+// A whole operand, with rows of `k` elements.
+Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers = {});
 
 class Driver {
  public:
@@ -45,7 +48,7 @@ class Driver {
   };
 
   Driver(const InstructionSet& set, const Product& product, std::vector<BatchAxis> batch,
-         Buffers buffers, int64_t max_threads);
+         ProductBuffers buffers, int64_t max_threads);
 
   int64_t threads() const { return threads_; }
   int64_t units() const { return matrices_ * bands_ * units_per_band_; }
@@ -65,7 +68,7 @@ class Driver {
   const InstructionSet& set_;
   Product product_;
   std::vector<BatchAxis> batch_;
-  Buffers buffers_;
+  ProductBuffers buffers_;
   Route route_;
   int64_t matrices_ = 1;
   int64_t threads_;

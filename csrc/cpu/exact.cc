@@ -32,13 +32,13 @@ double Value(const Format& format, const uint8_t* data, int i) {
 }
 
 void DecodeRow(Matrix row, int k, double* values) {
-  if (!row.sparse) {
+  if (!row.is_sparse()) {
     for (int i = 0; i < k; ++i) values[i] = Value(*row.format, row.data, i) * row.Scale(i);
     return;
   }
   std::fill_n(values, k, 0.0);
   for (int i = 0; i < k / 2; ++i) {
-    int position = row.side[i / 4] >> i % 4 * 2 & 3;
+    int position = row.index[i / 4] >> i % 4 * 2 & 3;
     values[i / 2 * 4 + position] += Value(*row.format, row.data, i);
   }
 }

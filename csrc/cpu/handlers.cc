@@ -10,48 +10,100 @@
 #include <string_view>
 #include <vector>
 
+#include "buffers.h"
 #include "cpu/dispatch.h"
 #include "cpu/driver.h"
 #include "cpu/parallel.h"
 
 namespace ffi = xla::ffi;
 
+using mxmma::cpu::Element;
+using mxmma::cpu::Rounding;
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(Element, ffi::StructMember<int32_t>("bits"),
+                                      ffi::StructMember<int32_t>("exponent_bits"),
+                                      ffi::StructMember<int32_t>("min_count"),
+                                      ffi::StructMember<int32_t>("max_count"));
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(Rounding, ffi::StructMember<int32_t>("mantissa_bits"),
+                                      ffi::StructMember<int32_t>("min_exponent"),
+                                      ffi::StructMember<int32_t>("max_exponent"),
+                                      ffi::StructMember<int32_t>("largest_code"),
+                                      ffi::StructMember<int32_t>("scale_carry"));
+
 namespace mxmma::cpu {
 namespace {
 
 using Integers = ffi::Span<const int64_t>;
+using Factors = std::initializer_list<int64_t>;
 using Table = ffi::Span<const float>;
 
+[[noreturn]] void Refuse(const std::string& message) { throw std::invalid_argument(message); }
+
 void Require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+  if (!condition) Refuse(message);
 }
 
-void RequireBytes(const char* name, const ffi::AnyBuffer& buffer,
-                  std::initializer_list<int64_t> factors) {
-  using Type = ffi::DataType;
-  // The FFI counts a whole byte for each element of a narrower type.
-  for (auto type : {Type::S1, Type::S2, Type::S4, Type::U1, Type::U2, Type::U4, Type::F4E2M1FN}) {
-    Require(buffer.element_type() != type, "elements narrower than a byte must come as bytes");
-  }
-  int64_t expected = 1;
-  for (int64_t factor : factors) {
-    Require(!__builtin_mul_overflow(expected, factor, &expected), "the sizes overflow");
-  }
-  if (buffer.size_bytes() != static_cast<size_t>(expected)) {
-    throw std::invalid_argument(std::string(name) + " has " + std::to_string(buffer.size_bytes()) +
-                                " bytes; expected " + std::to_string(expected));
-  }
-}
+// Hands out the buffers by name, each to a kernel that says how much of it it will touch.
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : attributes_(attributes), buffers_(Checked(ReadBuffers(operands, results, attributes))) {}
 
-uint8_t* Bytes(const ffi::AnyBuffer& buffer) {
-  return static_cast<uint8_t*>(buffer.untyped_data());
-}
+  template <typename T>
+  T Attribute(std::string_view name) const {
+    return Checked(attributes_.get<T>(name));
+  }
 
-const InstructionSet& FindInstructionSet(std::string_view name) {
+  bool Has(std::string_view name) const { return Find(name) != buffers_.end(); }
+  const uint8_t* Input(std::string_view name, Factors bytes) { return Take(name, false, bytes); }
+  uint8_t* Output(std::string_view name, Factors bytes) { return Take(name, true, bytes); }
+
+  // A buffer that no kernel took is part of a problem that we would compute wrongly.
+  void RequireAllTaken() const {
+    if (!buffers_.empty()) Refuse("no kernel takes " + std::string(buffers_[0].name));
+  }
+
+ private:
+  template <typename T>
+  static T Checked(ffi::ErrorOr<T> value) {
+    if (value.has_error()) Refuse(value.error().message());
+    return std::move(*value);
+  }
+
+  std::vector<Buffer>::const_iterator Find(std::string_view name) const {
+    return std::find_if(buffers_.begin(), buffers_.end(),
+                        [name](const Buffer& buffer) { return buffer.name == name; });
+  }
+
+  uint8_t* Take(std::string_view name, bool is_output, Factors factors) {
+    const auto found = Find(name);
+    if (found == buffers_.end() || found->is_output != is_output) {
+      Refuse(std::string(name) + " is missing");
+    }
+    int64_t bytes = 1;
+    for (int64_t factor : factors) {
+      Require(!__builtin_mul_overflow(bytes, factor, &bytes), "the sizes overflow");
+    }
+    if (found->bytes != bytes) {
+      Refuse(std::string(name) + " has " + std::to_string(found->bytes) + " bytes; expected " +
+             std::to_string(bytes));
+    }
+    auto* data = static_cast<uint8_t*>(found->data);
+    buffers_.erase(found);
+    return data;
+  }
+
+  ffi::Dictionary attributes_;
+  std::vector<Buffer> buffers_;
+};
+
+const InstructionSet& FindInstructionSet(const Call& call) {
+  const auto name = call.Attribute<std::string_view>("instruction_set");
   for (const InstructionSet* set : InstructionSets()) {
     if (name == set->name) return *set;
   }
-  throw std::invalid_argument("this processor cannot run the " + std::string(name) + " kernels");
+  Refuse("this processor cannot run the " + std::string(name) + " kernels");
 }
 
 bool IsWideFloat(Element type) {
@@ -65,8 +117,11 @@ bool IsNarrow(Element type) {
          type.exponent_bits <= Min(5, type.bits - 1);
 }
 
-// `table` holds the value of each code, if elements are narrow, and then that of each scale byte.
-void ReadFormat(Element element, int32_t block, Table table, Format& format) {
+void ReadFormat(const Call& call, const std::string& operand, Format& format) {
+  const auto element = call.Attribute<Element>(operand + "_element");
+  const auto block = call.Attribute<int32_t>(operand + "_block");
+  // The value of each code, if elements are narrow, and then that of each scale byte.
+  const auto table = call.Attribute<Table>(operand + "_table");
   Require(IsWideFloat(element) || IsNarrow(element), "no kernel reads this element type");
   Require(block == 0 || (IsNarrow(element) && (block == kStep || block == kStep / 2)),
           "no kernel reads this block size");
@@ -91,12 +146,21 @@ void ReadFormat(Element element, int32_t block, Table table, Format& format) {
   }
 }
 
-ffi::Future Matmul(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer a_side, ffi::AnyBuffer b,
-                   ffi::AnyBuffer b_side, ffi::Result<ffi::AnyBuffer> out, Element a_element,
-                   int32_t a_block, Table a_table, Integers a_shape, Element b_element,
-                   int32_t b_block, Table b_table, Integers b_shape, Element out_element,
-                   bool sparse, std::string_view instruction_set) {
+OperandBuffers TakeOperand(Call& call, const std::string& name, const Matrix& view,
+                           int64_t matrices, int64_t rows) {
+  auto take = [&](const char* suffix, int64_t row_bytes) {
+    return row_bytes ? call.Input(name + suffix, {matrices, rows, row_bytes}) : nullptr;
+  };
+  return {take("", view.row_bytes), take("_scale", view.scale_row_bytes),
+          take("_index", view.index_row_bytes)};
+}
+
+ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
+  const auto out_element = call.Attribute<Element>("out_element");
+  const bool sparse = call.Attribute<bool>("sparse");
   // Shapes are (*batch, rows, k), in elements.
+  const auto a_shape = call.Attribute<Integers>("a_shape");
+  const auto b_shape = call.Attribute<Integers>("b_shape");
   const size_t rank = a_shape.size();
   Require(rank >= 2 && b_shape.size() == rank, "the operands' ranks differ");
   int64_t a_matrices = 1, b_matrices = 1, matrices = 1;
@@ -117,24 +181,21 @@ ffi::Future Matmul(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer a_side
       {}, {}, out_element, a_shape[rank - 2], b_shape[rank - 2], a_shape[rank - 1], sparse};
   Require(b_shape[rank - 1] == product.k && product.k % kStep == 0,
           "K must be one multiple of 32 in both operands");
-  ReadFormat(a_element, a_block, a_table, product.a);
-  ReadFormat(b_element, b_block, b_table, product.b);
-  Require(!sparse || (b_block == 0 && b_element.bits != 6), "sparse elements must be plain");
-  const bool integers = a_element.is_integer() && b_element.is_integer() && !a_block && !b_block;
+  ReadFormat(call, "a", product.a);
+  ReadFormat(call, "b", product.b);
+  const Format &a = product.a, &b = product.b;
+  Require(!sparse || (b.block == 0 && b.bits != 6), "sparse elements must be plain");
+  const bool integers = a.is_integer() && b.is_integer() && !a.block && !b.block;
   Require(integers ? out_element.is_integer() && out_element.bits == 32 : IsWideFloat(out_element),
           "the result's type does not suit the operands");
 
-  const Matrix a_view = View(product.a, product.k, false),
-               b_view = View(product.b, product.k, sparse);
-  RequireBytes("a", a, {a_matrices, product.m, a_view.row_bytes});
-  RequireBytes("a_side", a_side, {a_matrices, product.m, a_view.side_row_bytes});
-  RequireBytes("b", b, {b_matrices, product.n, b_view.row_bytes});
-  RequireBytes("b_side", b_side, {b_matrices, product.n, b_view.side_row_bytes});
-  RequireBytes("out", *out, {matrices, product.m, product.n, out_element.bits / 8});
-
-  Buffers buffers = {Bytes(a), Bytes(a_side), Bytes(b), Bytes(b_side), Bytes(*out)};
-  return RunInParallel<Driver>(pool, FindInstructionSet(instruction_set), product, std::move(batch),
-                               buffers, pool.num_threads());
+  ProductBuffers buffers = {
+      TakeOperand(call, "a", View(a, product.k, false), a_matrices, product.m),
+      TakeOperand(call, "b", View(b, product.k, sparse), b_matrices, product.n),
+      call.Output("out", {matrices, product.m, product.n, out_element.bits / 8})};
+  call.RequireAllTaken();
+  return RunInParallel<Driver>(pool, FindInstructionSet(call), product, std::move(batch), buffers,
+                               pool.num_threads());
 }
 
 struct QuantizeJob {
@@ -161,90 +222,54 @@ struct QuantizeJob {
   int64_t max_threads;
 };
 
-ffi::Future Quantize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Buffer<ffi::U32> seeds,
-                     ffi::Result<ffi::AnyBuffer> data, ffi::Result<ffi::AnyBuffer> scale,
-                     Element input, Element element, Rounding rounding,
-                     std::string_view instruction_set) {
+ffi::Future Quantize(ffi::ThreadPool& pool, Call& call) {
+  const auto input = call.Attribute<Element>("input"), element = call.Attribute<Element>("element");
+  const auto rounding = call.Attribute<Rounding>("rounding");
+  const auto blocks = call.Attribute<int64_t>("blocks");
   Require(IsWideFloat(input) && IsNarrow(element) && (element.bits == 8 || !element.is_integer()),
           "no kernel converts between these types");
   Require(0 <= rounding.mantissa_bits && rounding.mantissa_bits < element.bits &&
               -64 < rounding.min_exponent && rounding.min_exponent <= rounding.max_exponent &&
               rounding.max_exponent < 64,
           "the rounding is out of range");
-  const int64_t blocks = scale->size_bytes(), seed_count = seeds.element_count();
   Require(blocks > 0, "there is nothing to quantise");
-  Require(seed_count == 0 || seed_count == blocks, "seeds must be empty, or one for each block");
-  RequireBytes("x", x, {blocks, kStep * input.bits / 8});
-  RequireBytes("data", *data, {blocks, kStep * element.bits / 8});
-  RequireBytes("scale", *scale, {blocks});
-  return RunInParallel<QuantizeJob>(pool, QuantizeJob{FindInstructionSet(instruction_set),
-                                                      {input, element, rounding},
-                                                      blocks,
-                                                      Bytes(x),
-                                                      seed_count ? seeds.typed_data() : nullptr,
-                                                      Bytes(*data),
-                                                      Bytes(*scale),
-                                                      pool.num_threads()});
+  const uint8_t* seeds = call.Has("seeds") ? call.Input("seeds", {blocks, 4}) : nullptr;
+  const QuantizeJob job = {FindInstructionSet(call),
+                           {input, element, rounding},
+                           blocks,
+                           call.Input("x", {blocks, kStep * input.bits / 8}),
+                           reinterpret_cast<const uint32_t*>(seeds),
+                           call.Output("data", {blocks, kStep * element.bits / 8}),
+                           call.Output("scale", {blocks}),
+                           pool.num_threads()};
+  call.RequireAllTaken();
+  return RunInParallel<QuantizeJob>(pool, job);
 }
 
 // Turns a failed check into an XLA error.
 template <auto kHandler>
-constexpr auto kChecked = [](auto... arguments) {
+ffi::Future Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
   try {
-    return kHandler(std::move(arguments)...);
+    Call call(operands, results, attributes);
+    return kHandler(pool, call);
   } catch (const std::invalid_argument& error) {
     ffi::Promise promise;
     ffi::Future future(promise);
     promise.SetError(ffi::Error::InvalidArgument(std::string("jax_mxmma: ") + error.what()));
     return future;
   }
-};
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
 
 }  // namespace
 }  // namespace mxmma::cpu
 
-using mxmma::cpu::Element;
-using mxmma::cpu::Rounding;
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuMatmul, mxmma::cpu::Handle<mxmma::cpu::Matmul>,
+                              mxmma::cpu::Binding());
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(Element, ffi::StructMember<int32_t>("bits"),
-                                      ffi::StructMember<int32_t>("exponent_bits"),
-                                      ffi::StructMember<int32_t>("min_count"),
-                                      ffi::StructMember<int32_t>("max_count"));
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(Rounding, ffi::StructMember<int32_t>("mantissa_bits"),
-                                      ffi::StructMember<int32_t>("min_exponent"),
-                                      ffi::StructMember<int32_t>("max_exponent"),
-                                      ffi::StructMember<int32_t>("largest_code"),
-                                      ffi::StructMember<int32_t>("scale_carry"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuMatmul, mxmma::cpu::kChecked<mxmma::cpu::Matmul>,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Attr<Element>("a_element")
-                                  .Attr<int32_t>("a_block")
-                                  .Attr<mxmma::cpu::Table>("a_table")
-                                  .Attr<mxmma::cpu::Integers>("a_shape")
-                                  .Attr<Element>("b_element")
-                                  .Attr<int32_t>("b_block")
-                                  .Attr<mxmma::cpu::Table>("b_table")
-                                  .Attr<mxmma::cpu::Integers>("b_shape")
-                                  .Attr<Element>("out_element")
-                                  .Attr<bool>("sparse")
-                                  .Attr<std::string_view>("instruction_set"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuQuantize, mxmma::cpu::kChecked<mxmma::cpu::Quantize>,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::Buffer<ffi::U32>>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Attr<Element>("input")
-                                  .Attr<Element>("element")
-                                  .Attr<Rounding>("rounding")
-                                  .Attr<std::string_view>("instruction_set"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuQuantize, mxmma::cpu::Handle<mxmma::cpu::Quantize>,
+                              mxmma::cpu::Binding());

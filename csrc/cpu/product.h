@@ -39,31 +39,36 @@ struct Format : Element {
 struct Matrix {
   const Format* format;
   const uint8_t* data;
-  const uint8_t* side;  // Scale bytes, or the index if sparse.
+  const uint8_t* scales;
+  const uint8_t* index;  // Two bits for each kept element of a sparse operand.
+  // The rows of a buffer that the operand lacks have no bytes.
   int64_t row_bytes;
-  int64_t side_row_bytes;
-  bool sparse;
+  int64_t scale_row_bytes;
+  int64_t index_row_bytes;
 
-  int64_t DataBytes(int64_t k) const { return k * format->bits >> (sparse ? 4 : 3); }
-  int64_t SideBytes(int64_t k) const {
-    return sparse ? k >> 3 : format->block ? k >> __builtin_ctz(format->block) : 0;
+  bool is_sparse() const { return index_row_bytes != 0; }
+  int64_t DataBytes(int64_t k) const { return k * format->bits >> (is_sparse() ? 4 : 3); }
+  int64_t ScaleBytes(int64_t k) const {
+    return format->block ? k >> __builtin_ctz(format->block) : 0;
   }
+  int64_t IndexBytes(int64_t k) const { return is_sparse() ? k >> 3 : 0; }
 
   Matrix At(int64_t row, int64_t k = 0) const {
     return {format,
             data + row * row_bytes + DataBytes(k),
-            side + row * side_row_bytes + SideBytes(k),
+            scales + row * scale_row_bytes + ScaleBytes(k),
+            index + row * index_row_bytes + IndexBytes(k),
             row_bytes,
-            side_row_bytes,
-            sparse};
+            scale_row_bytes,
+            index_row_bytes};
   }
 
   Matrix EveryNthRow(int64_t n) const {
-    return {format, data, side, n * row_bytes, n * side_row_bytes, sparse};
+    return {format, data, scales, index, n * row_bytes, n * scale_row_bytes, n * index_row_bytes};
   }
 
   // The scale of element k of the first row.
-  float Scale(int k) const { return format->block ? format->scales[side[SideBytes(k)]] : 1.0f; }
+  float Scale(int k) const { return format->block ? format->scales[scales[ScaleBytes(k)]] : 1.0f; }
 };
 
 struct Product {

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "buffers.h"
 #include "hip.h"
 
 namespace mxmma::rocm {
@@ -61,7 +62,6 @@ struct CallSite {
   std::string label;
   std::array<uint32_t, 3> grid;
   uint32_t threads;
-  std::vector<int64_t> buffer_bytes;
 
   ffi::Error Labelled(const ffi::Error& error) const {
     return error.success() ? error : ffi::Error(*error.errc(), label + ": " + error.message());
@@ -85,7 +85,8 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::Rem
                                                     std::string_view code_object,
                                                     std::string_view name, std::string_view chip,
                                                     ffi::Span<const int64_t> grid, int64_t threads,
-                                                    ffi::Span<const int64_t> buffer_bytes) {
+                                                    std::string_view, std::string_view,
+                                                    ffi::Span<const int64_t>) {
   auto site = std::make_unique<CallSite>();
   site->label = "jax_mxmma kernel " + std::string(name) + " for " + std::string(chip);
   auto refuse = [&](const char* reason) {
@@ -100,7 +101,6 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::Rem
   site->kernel = &Kernel::Get(code_object, name);
   std::copy(grid.begin(), grid.end(), site->grid.begin());
   site->threads = static_cast<uint32_t>(threads);
-  site->buffer_bytes.assign(buffer_bytes.begin(), buffer_bytes.end());
   return site;
 }
 
@@ -110,49 +110,16 @@ ffi::Error Initialize(CallSite* site, ffi::RemainingArgs, ffi::RemainingRets, ff
   return function.has_error() ? site->Labelled(function.error()) : ffi::Error::Success();
 }
 
-// XLA packs these, but `size_bytes` counts a byte for each element.
-bool IsNarrowerThanAByte(ffi::DataType type) {
-  using T = ffi::DataType;
-  return type == T::S1 || type == T::S2 || type == T::S4 || type == T::U1 || type == T::U2 ||
-         type == T::U4 || type == T::F4E2M1FN;
-}
-
-// The kernel's bounds are compiled in, so a buffer of another size must never reach it.
-ffi::ErrorOr<std::vector<void*>> Addresses(const CallSite& site, ffi::RemainingArgs operands,
-                                           ffi::AnyBuffer result) {
-  auto refuse = [](std::string reason) {
-    return ffi::Unexpected(ffi::Error::InvalidArgument(std::move(reason)));
-  };
-  const size_t count = operands.size() + 1;
-  if (count != site.buffer_bytes.size()) {
-    return refuse("got " + std::to_string(count) + " buffers; expected " +
-                  std::to_string(site.buffer_bytes.size()));
-  }
-  std::vector<void*> addresses(count);
-  for (size_t i = 0; i < count; ++i) {
-    ffi::ErrorOr<ffi::AnyBuffer> buffer = i + 1 < count ? operands.get<ffi::AnyBuffer>(i) : result;
-    if (buffer.has_error()) return ffi::Unexpected(buffer.error());
-    if (IsNarrowerThanAByte(buffer->element_type())) {
-      return refuse("buffer " + std::to_string(i) + " has a type narrower than a byte");
-    }
-    if (static_cast<int64_t>(buffer->size_bytes()) != site.buffer_bytes[i]) {
-      return refuse("buffer " + std::to_string(i) + " has " + std::to_string(buffer->size_bytes()) +
-                    " bytes; expected " + std::to_string(site.buffer_bytes[i]));
-    }
-    addresses[i] = buffer->untyped_data();
-  }
-  return addresses;
-}
-
 // Only enqueues, which is what makes it safe to capture in a command buffer.
 ffi::Error Execute(hip::Stream stream, CallSite* site, ffi::RemainingArgs operands,
-                   ffi::Result<ffi::AnyBuffer> result, ffi::Dictionary) {
-  ffi::ErrorOr<std::vector<void*>> addresses = Addresses(*site, operands, *result);
-  if (addresses.has_error()) return site->Labelled(addresses.error());
+                   ffi::RemainingRets results, ffi::Dictionary attributes) {
+  // The kernel's bounds are compiled in, so a buffer of another size must never reach it.
+  ffi::ErrorOr<std::vector<Buffer>> buffers = ReadBuffers(operands, results, attributes);
+  if (buffers.has_error()) return site->Labelled(buffers.error());
   ffi::ErrorOr<hip::Function> function = site->kernel->OnCurrentDevice();
   if (function.has_error()) return site->Labelled(function.error());
   std::vector<void*> arguments;
-  for (void*& address : *addresses) arguments.push_back(&address);
+  for (Buffer& buffer : *buffers) arguments.push_back(&buffer.data);
   return site->Labelled(
       hip::Launch(*function, site->grid, site->threads, stream, arguments.data()));
 }
@@ -175,6 +142,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaRocmInstantiate, Instantiate,
                                   .Attr<std::string_view>("chip")
                                   .Attr<ffi::Span<const int64_t>>("grid")
                                   .Attr<int64_t>("threads")
+                                  .Attr<std::string_view>("inputs")
+                                  .Attr<std::string_view>("outputs")
                                   .Attr<ffi::Span<const int64_t>>("buffer_bytes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
@@ -186,7 +155,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaRocmExecute, Execute,
                                   .Ctx<ffi::PlatformStream<hip::Stream>>()
                                   .Ctx<ffi::State<CallSite>>()
                                   .RemainingArgs()
-                                  .Ret<ffi::AnyBuffer>()
+                                  .RemainingRets()
                                   .Attrs(),
                               {ffi::Traits::kCmdBufferCompatible});
 

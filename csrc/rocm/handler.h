@@ -4,7 +4,8 @@
 //   name, chip    the kernel's symbol, and what it was compiled for
 //   grid          int64[3], in workgroups
 //   threads       int64, in a workgroup
-//   buffer_bytes  int64[], the size of each operand and then of the result
+//
+// Its arguments are the addresses of the buffers, as buffers.h lists them.
 
 #ifndef JAX_MXMMA_CSRC_ROCM_HANDLER_H_
 #define JAX_MXMMA_CSRC_ROCM_HANDLER_H_

@@ -4,13 +4,15 @@ import functools
 import os
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._backends import extension, xla_blocks
-from jax_mxmma._core.formats import E8M0, PLAIN_FORMATS, Element, Format
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._backends import extension
+from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._core.formats import Element, Format
+from jax_mxmma._core.problem import Problem
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Quantize
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 
@@ -29,15 +31,11 @@ def instruction_set() -> str:
     return name
 
 
-def matmul(
-    problem: Problem, a: jax.Array, a_side: jax.Array, b: jax.Array, b_side: jax.Array
-) -> jax.Array:
-    result = jax.ShapeDtypeStruct(problem.out_shape, problem.out.dtype)
-    call = jax.ffi.ffi_call(extension.MATMUL_TARGET, result)
-    return call(a, a_side, b, b_side, **matmul_attributes(problem))
+def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
+    return _call(extension.MATMUL_TARGET, problem, buffers, matmul_attributes(problem))
 
 
-def matmul_attributes(problem: Problem) -> dict[str, Any]:
+def matmul_attributes(problem: Matmul) -> dict[str, Any]:
     return {
         "a_element": _describe(problem.a.element),
         "a_block": _block(problem.a),
@@ -53,33 +51,34 @@ def matmul_attributes(problem: Problem) -> dict[str, Any]:
     }
 
 
-def quantize(
-    x: jax.Array, format: Format, scale_rule: str, seeds: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """`xla_blocks.quantize`, bit for bit, of float32, bfloat16 or float16."""
-    if x.size == 0:
-        return xla_blocks.quantize(x, format, scale_rule, seeds)
-    *rows, k = x.shape
-    results = (
-        jax.ShapeDtypeStruct((*rows, format.row_bytes(k)), format.storage_dtype),
-        jax.ShapeDtypeStruct((*rows, format.blocks(k)), E8M0.dtype),
-    )
+def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
+    format = problem.rounding.format
     element = format.element
-    data, scale = jax.ffi.ffi_call(extension.QUANTIZE_TARGET, results)(
-        x,
-        seeds,
-        input=_describe(PLAIN_FORMATS[x.dtype.name].element),
-        element=_describe(element),
-        rounding={
+    attributes = {
+        "blocks": np.int64(problem.outputs["scale"].nbytes),
+        "input": _describe(problem.input),
+        "element": _describe(element),
+        "rounding": {
             "mantissa_bits": np.int32(element.mantissa_bits),
             "min_exponent": np.int32(element.min_exponent + format.shift),
             "max_exponent": np.int32(element.max_exponent + format.shift),
             "largest_code": np.int32(np.argmax(element.values() == element.largest)),
-            "scale_carry": np.int32(xla_blocks.scale_carry(format, scale_rule)),
+            "scale_carry": np.int32(problem.rounding.scale_carry),
         },
-        instruction_set=instruction_set(),
-    )
-    return data, scale
+        "instruction_set": instruction_set(),
+    }
+    return _call(extension.QUANTIZE_TARGET, problem, buffers, attributes)
+
+
+LOWERINGS: dict[type[Problem], Lowering] = {
+    Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse"),
+    Quantize: Lowering(quantize, "input shape rounding format scale_rule stochastic"),
+}
+
+
+def _call(target: str, problem: Problem, buffers: Arrays, attributes: dict[str, Any]) -> Arrays:
+    inputs, outputs = problem.inputs.values(), problem.outputs.values()
+    return extension.call(target, inputs, outputs, buffers, attributes)
 
 
 def _describe(element: Element) -> dict[str, np.int32]:

@@ -1,10 +1,16 @@
-"""Registers the compiled handlers with XLA, which keeps them until their platform starts."""
+"""Calls the compiled handlers. XLA keeps their registrations until their platform starts."""
 
 import importlib
 import pkgutil
 import sys
+from collections.abc import Collection
+from typing import Any
 
 import jax
+import numpy as np
+
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core.problem import Buffer
 
 MATMUL_TARGET = "jax_mxmma_cpu_matmul"
 QUANTIZE_TARGET = "jax_mxmma_cpu_quantize"
@@ -19,3 +25,30 @@ jax.ffi.register_ffi_target(MATMUL_TARGET, native.cpu_handlers()["matmul"], plat
 jax.ffi.register_ffi_target(QUANTIZE_TARGET, native.cpu_handlers()["quantize"], platform="cpu")
 jax.ffi.register_ffi_type("jax_mxmma_rocm_kernel", native.rocm_state_type(), platform="ROCM")
 jax.ffi.register_ffi_target(ROCM_TARGET, native.rocm_stages(), platform="ROCM")
+
+
+def call(
+    target: str,
+    inputs: Collection[Buffer],
+    outputs: Collection[Buffer],
+    arrays: Arrays,
+    attributes: dict[str, Any],
+) -> Arrays:
+    types = result_types(outputs)
+    results = jax.ffi.ffi_call(target, [*types.values()])(
+        *(arrays[x.name] for x in inputs), **buffer_attributes(inputs, outputs), **attributes
+    )
+    return dict(zip(types, results, strict=True))
+
+
+def buffer_attributes(inputs: Collection[Buffer], outputs: Collection[Buffer]) -> dict[str, Any]:
+    """What csrc/buffers.h expects."""
+    return {
+        "inputs": " ".join(x.name for x in inputs),
+        "outputs": " ".join(x.name for x in outputs),
+        "buffer_bytes": np.array([x.nbytes for x in (*inputs, *outputs)], np.int64),
+    }
+
+
+def result_types(outputs: Collection[Buffer]) -> dict[str, jax.ShapeDtypeStruct]:
+    return {x.name: jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs}

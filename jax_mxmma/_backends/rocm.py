@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from jax_mxmma._backends import extension
-from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernel import Kernel
-from jax_mxmma._rocm.kernels.choosing import make_plan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
-
-Run = Callable[[Kernel, jax.ShapeDtypeStruct], jax.Array]
 
 
 def devices() -> list[jax.Device]:
@@ -38,31 +37,27 @@ def target_chip() -> str:
     )
 
 
-def matmul(
-    problem: Problem,
-    a: jax.Array,
-    a_side: jax.Array,
-    b: jax.Array,
-    b_side: jax.Array,
-    config: KernelConfig | None,
-) -> jax.Array:
-    def run(kernel: Kernel, result: jax.ShapeDtypeStruct) -> jax.Array:
-        call = jax.ffi.ffi_call(extension.ROCM_TARGET, result)
-        return call(a, a_side, b, b_side, **attributes(kernel))
+def lowerings(
+    chip: Callable[[], str], launch: Callable[[Kernel, Arrays], Arrays]
+) -> dict[type[Problem], Lowering]:
+    """Those of the generated kernels, on a GPU or in the simulator."""
 
-    return launch(problem, target_chip(), config, run)
+    def matmul(problem: Matmul, buffers: Arrays, config: KernelConfig | None) -> Arrays:
+        from jax_mxmma._rocm.kernels import gemm  # Needs the optional toolchain.
+
+        outputs = launch(gemm.generate(problem, chip(), config), buffers)
+        if "out" in outputs:
+            return outputs
+        # One by one, because XLA may reorder a reduction from one compilation to the next.
+        total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
+        return {"out": total.astype(problem.out.dtype)}
+
+    return {Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse clamp")}
 
 
-def launch(problem: Problem, chip: str, config: KernelConfig | None, run: Run) -> jax.Array:
-    """Generates the kernel, has `run` fill its last buffer, and adds up any partial sums."""
-    from jax_mxmma._rocm.kernels.gemm import generate  # Needs the optional toolchain.
-
-    plan, kernel = make_plan(problem, chip, config), generate(problem, chip, config)
-    if plan.split_k == 1:
-        return run(kernel, jax.ShapeDtypeStruct(problem.out_shape, problem.out.dtype))
-    sums = run(kernel, jax.ShapeDtypeStruct((plan.split_k, *problem.out_shape), plan.out.dtype))
-    # One by one, because XLA may reorder a reduction from one compilation to the next.
-    return functools.reduce(jax.lax.add, jax.numpy.unstack(sums)).astype(problem.out.dtype)
+def launch(kernel: Kernel, buffers: Arrays) -> Arrays:
+    target = extension.ROCM_TARGET
+    return extension.call(target, kernel.inputs, kernel.outputs, buffers, attributes(kernel))
 
 
 def attributes(kernel: Kernel) -> dict[str, object]:
@@ -73,5 +68,7 @@ def attributes(kernel: Kernel) -> dict[str, object]:
         "chip": kernel.chip,
         "grid": np.array(kernel.grid, np.int64),
         "threads": np.int64(kernel.threads),
-        "buffer_bytes": np.array(kernel.buffer_bytes, np.int64),
     }
+
+
+LOWERINGS = lowerings(target_chip, launch)

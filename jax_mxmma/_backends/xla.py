@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_mxmma._backends import xla_blocks
+from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import Format
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.problem import Problem
+from jax_mxmma._core.products import Matmul, TransposedMatmul
+from jax_mxmma._core.rounding import Quantize
 
 # Packed weights are expanded this many elements at a time, which bounds the workspace.
 _PANEL_ELEMENTS = 1 << 22
@@ -20,55 +22,67 @@ _MIN_PANEL_ROWS = 128
 _ROW_PEAK = 50
 
 
-def matmul(
-    problem: Problem, a: jax.Array, a_side: jax.Array, b: jax.Array, b_side: jax.Array
-) -> jax.Array:
+def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
     is_scaled = problem.a.scale or problem.b.scale
     if is_scaled:
-        a, a_shift = _shifted_rows(a, a_side, problem.a)
+        a, a_shift = _shifted_rows(buffers, "a", problem.a)
     else:
-        a = packing.decode(a, problem.a.element)
+        a = packing.decode(buffers["a"], problem.a.element)
 
-    def panel_product(b: jax.Array, b_side: jax.Array) -> jax.Array:
+    def panel_product(panel: Arrays) -> jax.Array:
         if is_scaled:
-            b, b_shift = _shifted_rows(b, b_side, problem.b)
+            b, b_shift = _shifted_rows(panel, "b", problem.b)
             return packing.ldexp(dense_matmul(a, b.mT), a_shift + b_shift.mT)
-        b = packing.decode(b, problem.b.element)
-        return dense_matmul(a, (xla_blocks.densify(b, b_side) if problem.sparse else b).mT)
+        b = packing.decode(panel["b"], problem.b.element)
+        return dense_matmul(
+            a, (xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b).mT
+        )
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        panel = panel_product(*(lax.dynamic_slice_in_dim(x, start, rows, -2) for x in (b, b_side)))
+        panel = panel_product(_rows_of_b(problem, buffers, start, rows))
         return lax.dynamic_update_slice_in_dim(out, panel.astype(out.dtype), start, -1)
 
     out = jnp.zeros(problem.out_shape, problem.out.dtype)
-    return _fold_panels(add_panel, out, b.shape[:-1], problem.k)
+    return {"out": _fold_panels(add_panel, out, (*problem.b_batch, problem.n), problem.k)}
 
 
-def transposed_matmul(g: jax.Array, b: jax.Array, b_scale: jax.Array, format: Format) -> jax.Array:
-    """`g @ dequantize(b)` in float32: the contraction runs across blocks, not along them."""
+def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+    # Without this, XLA may expand the weights during the forward pass and keep them.
+    buffers = lax.optimization_barrier(buffers)
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        data, scale = (lax.dynamic_slice_in_dim(x, start, rows, -2) for x in (b, b_scale))
-        g_panel = lax.dynamic_slice_in_dim(g, start, rows, -1)
-        return out + dense_matmul(g_panel, xla_blocks.dequantize(data, scale, format))
+        panel = _rows_of_b(problem, buffers, start, rows)
+        b = xla_blocks.dequantize(panel["b"], panel["b_scale"], problem.b)
+        return out + dense_matmul(lax.dynamic_slice_in_dim(buffers["a"], start, rows, -1), b)
 
-    # Without this, XLA may expand the weights during the forward pass and keep them.
-    g, b, b_scale = lax.optimization_barrier((g.astype(jnp.float32), b, b_scale))
-    k = b_scale.shape[-1] * format.block
-    out = jnp.zeros((*np.broadcast_shapes(g.shape[:-2], b.shape[:-2]), g.shape[-2], k), jnp.float32)
-    return _fold_panels(add_panel, out, b.shape[:-1], k)
+    out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
+    return {"out": _fold_panels(add_panel, out, (*problem.b_batch, problem.n), problem.k)}
+
+
+def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
+    data, scale = xla_blocks.quantize(buffers["x"], problem.rounding, buffers.get("seeds"))
+    return {"data": data, "scale": scale}
+
+
+LOWERINGS: dict[type[Problem], Lowering] = {
+    Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse"),
+    TransposedMatmul: Lowering(transposed_matmul, "a b out m n k a_batch b_batch"),
+    Quantize: Lowering(quantize, "input shape rounding format scale_rule stochastic"),
+}
 
 
 def dense_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _shifted_rows(data: jax.Array, scale: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
+def _shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `rows * 2**shift`, so that extreme scales cancel outside the float sum."""
     if format.scale:
-        blocks, exponents = xla_blocks.factor_blocks(data, scale, format)
+        blocks, exponents = xla_blocks.factor_blocks(
+            buffers[name], buffers[f"{name}_scale"], format
+        )
     else:
-        blocks, exponents = data.astype(jnp.float32)[..., None, :], jnp.int32(0)
+        blocks, exponents = buffers[name].astype(jnp.float32)[..., None, :], jnp.int32(0)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     peaks = (largest >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS + exponents
     # A block of zeros has no say, whatever its scale.
@@ -76,6 +90,14 @@ def _shifted_rows(data: jax.Array, scale: jax.Array, format: Format) -> tuple[ja
     shift = shift if format.scale else jnp.maximum(shift, -127)
     factor = packing.power_of_two(jnp.clip(exponents - shift, -127, 127))
     return packing.merge_last(blocks * factor), shift[..., 0]
+
+
+def _rows_of_b(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
+    return {
+        name: packing.move_bits(lax.dynamic_slice_in_dim, buffers[name], start, rows, -2)
+        for name, buffer in problem.inputs.items()
+        if buffer.operand == "b"
+    }
 
 
 def _fold_panels(

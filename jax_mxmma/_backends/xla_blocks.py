@@ -7,21 +7,21 @@ from jax import lax
 
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
-from jax_mxmma._core.packing import MANTISSA_BITS, MANTISSA_MASK
-
-SCALE_RULES = ("floor", "ceil", "rceil", "even")
+from jax_mxmma._core.packing import MANTISSA_BITS
+from jax_mxmma._core.rounding import Rounding
 
 
 def quantize(
-    x: jax.Array, format: Format, scale_rule: str, seeds: jax.Array
+    x: jax.Array, rounding: Rounding, seeds: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Quantises whole blocks to a format with E8M0 scales.
 
-    `seeds` holds a random uint32 for each block to round stochastically, or is empty.
+    `seeds` holds a random uint32 for each block to round stochastically.
     """
+    format = rounding.format
     blocks, largest = _finite_blocks(x, format)
     top_exponent = format.element.max_exponent + format.shift
-    carry = jnp.minimum(largest, packing.INFINITY_BITS) + scale_carry(format, scale_rule)
+    carry = jnp.minimum(largest, packing.INFINITY_BITS) + rounding.scale_carry
     scale = jnp.clip((carry >> MANTISSA_BITS) - top_exponent, 0, E8M0_NAN - 1)
     data = _store(packing.ldexp(blocks, E8M0_BIAS - format.shift - scale), format, seeds)
     scale = jnp.where(largest < packing.INFINITY_BITS, scale, E8M0_NAN)
@@ -29,9 +29,10 @@ def quantize(
 
 
 def quantize_with_global_scale(
-    x: jax.Array, format: Format, scale_rule: str, seeds: jax.Array
+    x: jax.Array, rounding: Rounding, seeds: jax.Array | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Quantises whole blocks so that each matrix's largest value takes the largest block scale."""
+    format = rounding.format
     assert format.scale is not None
     blocks, largest = _finite_blocks(x, format)
     finite = largest < packing.INFINITY_BITS
@@ -40,7 +41,7 @@ def quantize_with_global_scale(
     overall = jnp.max(largest, matrix_axes, keepdims=True, initial=0)
     global_scale = overall / (format.element.largest * format.scale.largest)
     global_scale = jnp.where(overall > 0, jnp.maximum(global_scale, 2.0**-126), 1)
-    round_up = jnp.float32(0) if scale_rule in ("ceil", "rceil") else None
+    round_up = jnp.float32(0) if rounding.scale_rule in ("ceil", "rceil") else None
     scale = packing.encode(largest / global_scale / format.element.largest, format.scale, round_up)
     scale = jnp.where(largest > 0, jnp.maximum(scale, 1), 0)
     divisor = jnp.where(largest > 0, packing.decode(scale, format.scale), 1)
@@ -99,19 +100,8 @@ def _finite_blocks(x: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
     return jnp.where(largest < packing.INFINITY_BITS, blocks, 0), largest
 
 
-def scale_carry(format: Format, scale_rule: str) -> int:
-    """What a rule adds to the bits of a block's maximum before it takes their exponent."""
-    largest_mantissa = int(np.float32(format.element.largest).view(np.int32)) & MANTISSA_MASK
-    return {
-        "floor": 0,
-        "ceil": MANTISSA_MASK,
-        "rceil": MANTISSA_MASK - largest_mantissa,
-        "even": 1 << (MANTISSA_BITS - format.element.mantissa_bits - 1),
-    }[scale_rule]
-
-
-def _store(blocks: jax.Array, format: Format, seeds: jax.Array) -> jax.Array:
-    threshold = _thresholds(seeds, format.block) if seeds.size else None
+def _store(blocks: jax.Array, format: Format, seeds: jax.Array | None) -> jax.Array:
+    threshold = None if seeds is None else _thresholds(seeds, format.block)
     codes = packing.merge_last(packing.encode(blocks, format.element, threshold))
     return packing.pack(codes, format.element.bits).view(format.storage_dtype)
 

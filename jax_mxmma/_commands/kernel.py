@@ -4,9 +4,11 @@ import argparse
 import re
 from pathlib import Path
 
-from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS
+from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WIDE_FLOATS
+from jax_mxmma._core.messages import either
 from jax_mxmma._core.packing import round_up
-from jax_mxmma._core.problems import K_MULTIPLE, Problem
+from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sparse", action="store_true", help="b is 2:4 sparse")
     parser.add_argument(
         "--result",
-        choices=[element.dtype.name for element in checks.WIDE_FLOATS],
+        choices=[element.dtype.name for element in WIDE_FLOATS],
         help="the result's type: by default float32, and always int32 for integers",
     )
     parser.add_argument("--config", default="", help="overrides, such as tile_m=128,stages=2")
@@ -58,11 +60,11 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[,x]", text)))
 
 
-def _problem(arguments: argparse.Namespace) -> Problem:
+def _problem(arguments: argparse.Namespace) -> Matmul:
     default = "bfloat16" if arguments.sparse else "mxfp4"
     a, b = (FORMATS[ALIASES.get(name, name or default)] for name in (arguments.a, arguments.b))
     if arguments.sparse and (a.scale or b.scale):
-        expected = checks.either(list(PLAIN_FORMATS))
+        expected = either(list(PLAIN_FORMATS))
         raise ValueError(f"--a is {a} and --b is {b}; with --sparse, expected {expected}")
     if a.is_plain_integer != b.is_plain_integer:
         raise ValueError(f"--a is {a} and --b is {b}; expected integers on both sides or neither")
@@ -72,4 +74,4 @@ def _problem(arguments: argparse.Namespace) -> Problem:
     m, n, k = arguments.shape
     if arguments.sparse and k % 4:
         raise ValueError(f"--shape has K={k}; with --sparse, expected a multiple of 4")
-    return Problem(a, b, out, m, n, round_up(k, K_MULTIPLE), sparse=arguments.sparse)
+    return Matmul(a, b, out, m, n, round_up(k, K_MULTIPLE), sparse=arguments.sparse)

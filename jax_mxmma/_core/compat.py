@@ -1,14 +1,17 @@
 """Every import from an unstable part of JAX, so that a new release needs changes only here."""
 
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.core import ShapedArray
+from jax._src.interpreters.batching import BatchTracer
+from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 __all__ = [
+    "BatchTracer",
     "Primitive",
     "ShapedArray",
+    "Tracer",
     "ad",
     "batching",
     "custom_partitioning",

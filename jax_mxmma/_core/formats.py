@@ -65,6 +65,8 @@ U4 = Element("u4", 4, np.dtype(ml_dtypes.uint4))
 I8 = Element("i8", 8, np.dtype(np.int8))
 U8 = Element("u8", 8, np.dtype(np.uint8))
 I32 = Element("i32", 32, np.dtype(np.int32))
+U32 = Element("u32", 32, np.dtype(np.uint32))
+WIDE_FLOATS = (F32, BF16, F16)
 
 E8M0_BIAS = 127
 E8M0_NAN = 255
@@ -101,6 +103,14 @@ class Format:
 
     def row_bytes(self, k: int) -> int:
         return k * self.element.bits // 8
+
+    def columns(self, k: int) -> int:
+        """The length of a stored row of `k` elements, in `storage_dtype`."""
+        return self.row_bytes(k) // self.storage_dtype.itemsize
+
+    def length(self, columns: int) -> int:
+        """The inverse of `columns`."""
+        return columns * self.storage_dtype.itemsize * 8 // self.element.bits
 
     def blocks(self, k: int) -> int:
         """The number of scales in a row of `k` elements."""

@@ -1,11 +1,15 @@
 """From float32 to element codes to packed bytes and back, in plain JAX operations."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Element
 
 MANTISSA_BITS = 23
@@ -104,13 +108,40 @@ def merge_last(x: jax.Array) -> jax.Array:
 
 
 def pad_last(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
-    """Extends the last axis to `size` with bytes of `fill`, or with zeros of a wider type."""
+    """Extends the last axis to `size` with `fill`, which for a float8 type is a byte."""
     if x.shape[-1] == size:
         return x
     widths = [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])]
-    if jax.dtypes.itemsize_bits(x.dtype) != 8:
-        return jnp.pad(x, widths)
-    return jnp.pad(x.view(jnp.uint8), widths, constant_values=fill).view(x.dtype)
+    return move_bits(lambda x: jnp.pad(x, widths, constant_values=fill), x)
+
+
+def zero_from(data: jax.Array, k: int, element: Element) -> jax.Array:
+    """Keeps the first `k` elements of each stored row, and makes the rest zero."""
+    if jax.dtypes.itemsize_bits(data.dtype) < 8:
+        return pad_last(data[..., :k], data.shape[-1])
+    mask = np.packbits(np.arange(8 * data.shape[-1]) < k * element.bits, bitorder="little")
+    return (data.view(jnp.uint8) & mask.reshape(*[1] * (data.ndim - 1), -1)).view(data.dtype)
+
+
+def move_bits(move: Callable[..., jax.Array], x: jax.Array, *arguments: Any) -> jax.Array:
+    """`move(x, *arguments)`, for a function that only rearranges elements.
+
+    XLA widens float8 to move it, and across devices it adds zeros, which E8M0 lacks. So such an
+    array moves as bytes.
+    """
+    if jax.dtypes.itemsize_bits(x.dtype) != 8 or not jnp.issubdtype(x.dtype, jnp.floating):
+        return move(x, *arguments)
+    moved = move(x.view(jnp.uint8), *arguments).view(x.dtype)
+    return _with_tangent_of(moved, move(x, *arguments)) if isinstance(x, Tracer) else moved
+
+
+@jax.custom_jvp
+def _with_tangent_of(x: jax.Array, twin: jax.Array) -> jax.Array:
+    """Bytes have no tangent, and a lost one would read as a gradient of zero."""
+    return x
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
 
 
 def round_up(size: int, multiple: int) -> int:

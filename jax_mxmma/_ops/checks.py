@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._backends.dispatch import IMPLEMENTATIONS
-from jax_mxmma._core.formats import BF16, F16, F32, I32, Element
+from jax_mxmma._backends.table import IMPLEMENTATIONS
+from jax_mxmma._core.formats import I32, WIDE_FLOATS, Element
+from jax_mxmma._core.messages import either, one_of
 from jax_mxmma._rocm.config import KernelConfig
-
-WIDE_FLOATS = (F32, BF16, F16)
 
 
 def array(name: str, x: Any, min_ndim: int = 0) -> jax.Array:
@@ -30,11 +29,6 @@ def dtype_in(name: str, x: jax.Array, dtypes: Collection[Any], context: str = ""
 
 def wide_float(name: str, x: jax.Array, context: str = "") -> None:
     dtype_in(name, x, [element.dtype for element in WIDE_FLOATS], context)
-
-
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected {either([repr(x) for x in choices])}")
 
 
 def backend(implementation: Any, config: Any = None) -> None:
@@ -78,8 +72,3 @@ def batches_broadcast(a: jax.Array, b: jax.Array) -> None:
             f"a has leading dimensions {a.shape[:-2]} and b has {b.shape[:-2]}; expected them to "
             "broadcast"
         ) from None
-
-
-def either(names: list[str]) -> str:
-    *others, last = dict.fromkeys(names)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import MXArray, move_leaves
 from jax_mxmma._rules import sharding
 
 
@@ -92,5 +92,5 @@ def _as_matrix(x: Any, axes: Axes) -> Any:
     rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, axes.free)))
     moved = x.transpose(axes.batch + axes.free + axes.contracted)
     if isinstance(x, MXArray):
-        return jax.tree.map(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), moved)
+        return move_leaves(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), moved)
     return jnp.reshape(moved, (*rows, math.prod(_sizes(x, axes.contracted))))

@@ -1,6 +1,8 @@
 """`dot_general`: a drop-in for `jax.lax.dot_general` whose three products are quantised."""
 
+import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -8,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._ops import checks, layer, operands
+from jax_mxmma._core.recipes import ProductRecipe, Recipe, read_recipe
+from jax_mxmma._ops import checks
 from jax_mxmma._ops.contraction import Contraction
-from jax_mxmma._ops.matmul import multiply
-from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.recipes import ProductRecipe, Recipe, read_recipe
-from jax_mxmma._rules import sharding
+from jax_mxmma._ops.mxarray import MXArray, as_argument
+from jax_mxmma._rules import layer, sharding
+from jax_mxmma._rules.multiply import multiply
 from jax_mxmma._rules.product import Options
 
 
@@ -50,7 +52,7 @@ def dot_general(
     chosen = read_recipe(recipe)
     plain = [x.dtype for x in (lhs, rhs) if not isinstance(x, MXArray)]
     if len(plain) < 2:
-        chosen = Recipe(chosen.forward)
+        chosen = Recipe(chosen.forward and _without_rotation(chosen.forward))
     if key is None and chosen.needs_key:
         raise ValueError(
             f"key is None, but recipe {recipe!r} rounds or rotates at random; expected a fresh key "
@@ -63,6 +65,16 @@ def dot_general(
     precision = tuple(precision) if isinstance(precision, list) else precision
     key = checks.random_key(key)
     return _dot_general(lhs, rhs, key, contraction, chosen, precision, options, out_sharding)
+
+
+def _without_rotation(forward: ProductRecipe) -> ProductRecipe:
+    if forward.rotation != "none":
+        warnings.warn(
+            f"the recipe's forward product has rotation={forward.rotation!r}, which is left out: "
+            "a rotation cancels only if both operands get it, and an MXArray is already rounded",
+            stacklevel=3,
+        )
+    return dataclasses.replace(forward, rotation="none")
 
 
 def _read(name: str, x: Any) -> Any:
@@ -103,5 +115,6 @@ def _with_quantised(a: Any, b: Any, key: Any, recipe: ProductRecipe, options: Op
         None if isinstance(x, MXArray) else rounding
         for x, rounding in zip((a, b), layer.roundings(recipe), strict=True)
     )
-    a, b = operands.read("lhs", a, None, None).operand, operands.read("rhs", b, None, None).operand
-    return multiply(a, b, layer.rounding_keys(recipe, key), (a_rounding, b_rounding), options)
+    k, keys = a.shape[-1], layer.rounding_keys(recipe, key)
+    a, b = as_argument("lhs", a).operand, as_argument("rhs", b).operand
+    return multiply(a, b, keys, k, (a_rounding, b_rounding), options)

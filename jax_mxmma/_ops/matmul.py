@@ -1,22 +1,14 @@
-"""`scaled_matmul`, and the `@` operator of `MXArray`."""
+"""`scaled_matmul`."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._ops import checks, operands
-from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.quantize import Rounding
+from jax_mxmma._core.formats import scaled_format
+from jax_mxmma._ops import operands
+from jax_mxmma._ops.mxarray import MXArray, as_argument
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rules import sharding
-from jax_mxmma._rules.product import NO_GRADIENT, Operand, Options, product
-
-Roundings = tuple[Rounding | None, Rounding | None]
-Keys = tuple[jax.Array | None, jax.Array | None]
 
 
 def scaled_matmul(
@@ -52,75 +44,32 @@ def scaled_matmul(
     Returns:
       An array of shape `[..., M, N]`.
     """
-    left, right = operands.read_pair(a, a_scale, b, b_scale, a_format, b_format)
-    checks.backend(implementation, config)
-    out = checks.result_element(preferred_element_type, left.operand.format.is_plain_integer)
-    options = Options(out, implementation, config)
-    return multiply(
-        left.operand, right.operand, (None, None), (left.rounding, right.rounding), options
-    )
+    try:
+        left, right = _read("a", a, a_scale, a_format), _read("b", b, b_scale, b_format)
+    except (TypeError, ValueError) as error:
+        if not _looks_like_jax_nn_order(a, a_scale, b, b_scale):
+            raise
+        raise type(error)(
+            f"{error}. The arguments seem to be in jax.nn.scaled_matmul's order, (a, b, a_scale, "
+            "b_scale); expected (a, a_scale, b, b_scale)"
+        ) from None
+    return operands.product(left, right, preferred_element_type, implementation, config)
 
 
-def matmul_operator(a: Any, b: Any) -> jax.Array:
-    """`a @ b` by NumPy's rules, where at least one side is an `MXArray`."""
-    a, b = (x if isinstance(x, MXArray) else checks.array("an operand of @", x, 1) for x in (a, b))
-    for side, x, axis in (("left", a, a.ndim - 1), ("right", b, max(b.ndim - 2, 0))):
-        if isinstance(x, MXArray) and x.axis != axis:
-            raise ValueError(
-                f"the {side} operand of @ is {x}; expected it to be blocked along axis {axis}, "
-                "which is contracted. For a weight of shape [N, K], write x @ q.T"
-            )
-    plain = [x.dtype for x in (a, b) if not isinstance(x, MXArray) and x.dtype.itemsize > 1]
-    rows, columns = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
-    out = scaled_matmul(rows, None, columns, None, preferred_element_type=next(iter(plain), None))
-    return jnp.squeeze(out, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+def _read(name: str, x: Any, scale: Any, format_name: Any) -> operands.Argument:
+    if not isinstance(x, MXArray):
+        return operands.read(name, x, scale, format_name)
+    if scale is not None:
+        raise TypeError(f"{name}_scale was given; expected None, since {name} is an MXArray")
+    named = None if format_name is None else scaled_format(format_name, f"{name}_format").name
+    if named not in (None, x.format):
+        raise ValueError(f"{name}_format is {named}; expected None or {x.format}, as {name} is {x}")
+    return as_argument(name, x)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
-def multiply(
-    a: Operand, b: Operand, keys: Keys, roundings: Roundings, options: Options
-) -> jax.Array:
-    """The product of checked operands, each quantised first if it has a rounding."""
-
-    def run(a: Operand, b: Operand, keys: Keys) -> jax.Array:
-        a, b = operands.pad_operand(a), operands.pad_operand(b)
-        if any(roundings) or a.global_scale is not None or b.global_scale is not None:
-            return _straight_through(roundings, options, a, b, keys)
-        return product(a, b, options)
-
-    return sharding.follow_explicit_axes(
-        run, (a, b, keys), lambda mesh: sharding.product_spec(mesh, a.data, b.data)
-    )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _straight_through(
-    roundings: Roundings, options: Options, a: Operand, b: Operand, keys: Keys
-) -> jax.Array:
-    a, b = _rounded(roundings, options, (a, b), keys)
-    return product(a, b, options)
-
-
-@functools.partial(_straight_through.defjvp, symbolic_zeros=True)
-def _straight_through_jvp(
-    roundings: Roundings, options: Options, primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    a, b = _rounded(roundings, options, primals[:2], primals[2])
-    terms = []
-    for position, tangent in enumerate(tangents[:2]):
-        if all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent)):
-            continue
-        if tangent.format.scale:
-            raise TypeError(NO_GRADIENT)
-        plain = Operand.plain(tangent.data)
-        terms.append(product(a, plain, options) if position else product(plain, b, options))
-    return product(a, b, options), sum(terms[1:], terms[0])
-
-
-def _rounded(
-    roundings: Roundings, options: Options, pair: tuple[Operand, Operand], keys: Keys
-) -> list[Operand]:
-    return [
-        rounding.apply(x.data, key, options.implementation) if rounding else x
-        for rounding, x, key in zip(roundings, pair, keys, strict=True)
-    ]
+def _looks_like_jax_nn_order(*arguments: Any) -> bool:
+    if not all(getattr(x, "shape", None) for x in arguments):
+        return False
+    a, b, a_scale, b_scale = (x.shape for x in arguments)
+    same_rows = (a[:-1], b[:-1]) == (a_scale[:-1], b_scale[:-1])
+    return same_rows and max(a_scale[-1], b_scale[-1]) < min(a[-1], b[-1])

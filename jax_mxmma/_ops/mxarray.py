@@ -1,21 +1,23 @@
 """A quantised array."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from jax_mxmma._core.formats import F32, SCALED_FORMATS, Format, scaled_format
-from jax_mxmma._ops import checks
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._ops import checks, operands
+from jax_mxmma._ops.mapped_axes import Flattened
 from jax_mxmma._rules import sharding as sharding_rules
+from jax_mxmma._rules.operand import Operand
 
-_LEAVES = ("data", "scale", "global_scale")
-_Static = tuple[str, int | None, int]
+_Static = tuple[str, int | None, int | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -32,9 +34,12 @@ class MXArray:
     data: Any
     scale: Any
     global_scale: Any
-    # The format, the blocked axis's length if it is padded, and that axis counted from the end.
-    # Other sizes are read from the leaves, which `scan`, `vmap` and `shard_map` may slice.
+    # The format, the blocked axis's length if it is padded, and that axis counted from the end,
+    # unless a transformation has lost track of it. Other sizes are read from the leaves, which
+    # `scan`, `vmap` and `shard_map` may slice.
     _static: _Static
+    # The attributes that hold the leaves.
+    _LEAVES = ("data", "scale", "global_scale")
 
     # Leaves `x @ q` to us when `x` is a NumPy array.
     __array_ufunc__ = None
@@ -73,22 +78,24 @@ class MXArray:
 
     @property
     def ndim(self) -> int:
-        return len(self.data.shape)
+        return len(self._leaves[0].shape)
 
     @property
     def axis(self) -> int:
         """The blocked axis of `shape`."""
-        if self.ndim + self._static[2] < 0:
+        if (axis := self._find_axis()) is None:
             raise ValueError(
-                f"this {self.format} array was mapped over its blocked axis, as by vmap or scan; "
-                "expected the mapped axis to come before the blocked one"
+                f"this {self.format} array was mapped over its blocked axis or a later one, as by "
+                "vmap or scan; expected the mapped axis to come before the blocked one, where "
+                "MXArray.transpose can put it"
             )
-        return self.ndim + self._static[2]
+        return axis
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows = self.data.shape[:-1]
-        length = self._static[1] or self.scale.shape[-1] * SCALED_FORMATS[self.format].block
+        data, scale, _ = self._leaves
+        rows = data.shape[:-1]
+        length = self._static[1] or scale.shape[-1] * SCALED_FORMATS[self.format].block
         return (*rows[: self.axis], length, *rows[self.axis :])
 
     @property
@@ -111,9 +118,9 @@ class MXArray:
         order = [axis - (axis > self.axis) for axis in axes if axis != self.axis]
         moved = self
         if order != sorted(order):
-            moved = jax.tree.map(lambda leaf: leaf.transpose(*order, self.ndim - 1), self)
+            moved = move_leaves(lambda leaf: leaf.transpose(*order, self.ndim - 1), self)
         static = (*self._static[:2], axes.index(self.axis) - self.ndim)
-        return self.tree_unflatten(static, (moved.data, moved.scale, moved.global_scale))
+        return self.tree_unflatten(static, moved._leaves)
 
     def shardings(self, sharding: NamedSharding) -> "MXArray":
         """The shardings of the leaves, for `jax.device_put`, from that of the unquantised array.
@@ -122,14 +129,14 @@ class MXArray:
         """
         labels = sharding_rules.label_blocked(self.shape, self.axis)
         sizes = dict(zip(labels, self.shape, strict=True))
-        sizes["k"] = self.scale.shape[-1]
+        sizes["k"] = self._leaves[1].shape[-1]
         assigned = sharding_rules.assign_axes(sharding.mesh, [(labels, sharding.spec)], sizes)
         stored = (*labels[: self.axis], *labels[self.axis + 1 :])
         data, rows = (
             sharding.update(spec=sharding_rules.spec_of((*stored, last), assigned))
             for last in ("k", None)
         )
-        leaves = (data, data, None if self.global_scale is None else rows)
+        leaves = (data, data, None if self._leaves[2] is None else rows)
         return self.tree_unflatten(self._static, leaves)
 
     def __getitem__(self, index: Any) -> "MXArray":
@@ -146,51 +153,128 @@ class MXArray:
         for part, size in zip(parts, self.shape, strict=False):
             if isinstance(part, int | np.integer) and not -size <= part < size:
                 raise IndexError(f"index is {part}; expected one from {-size} to {size - 1}")
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        return move_leaves(lambda leaf: _index(leaf, index, parts), self)
 
     def __iter__(self) -> Iterator[jax.Array]:
-        if self.global_scale is not None:
+        if self._leaves[2] is not None:
             raise TypeError(
                 f"unpacking this {self.format} array would drop its global scale; pass it whole, "
                 "as in scaled_matmul(x, None, q, None) or x @ q.T"
             )
-        return iter((self.data, self.scale))
+        data, length = self.data, self._static[1]
+        if length and isinstance(data, jax.Array):
+            # The pair does not say where its padding starts, so that must count for nothing.
+            data = packing.zero_from(data, length, SCALED_FORMATS[self.format].element)
+        return iter((data, self.scale))
 
     def __matmul__(self, other: Any) -> jax.Array:
-        from jax_mxmma._ops.matmul import matmul_operator  # It takes MXArrays in turn.
-
-        return matmul_operator(self, other)
+        return _matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        return MXArray.__matmul__(other, self)
+        return _matmul(other, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError(f"{self!r} is not a plain array; call jax_mxmma.dequantize for its values")
 
     def __repr__(self) -> str:
-        if not hasattr(self.data, "shape") or self.ndim + self._static[2] < 0:
-            return f"MXArray({self.format}, data={self.data!r}, scale={self.scale!r})"
+        data, scale, _ = self._leaves
+        if not hasattr(data, "shape") or self._find_axis() is None:
+            return f"MXArray({self.format}, data={data!r}, scale={scale!r})"
         return f"MXArray({self.format}, shape={self.shape}, axis={self.axis})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Static]:
-        keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        return keyed, self._static
+        keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._LEAVES]
+        if self._static[2] in (-1, None):
+            return keyed, self._static
+        return keyed, Flattened(self._static).recall(keyed[0][1])  # type: ignore[return-value]
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, leaves: Sequence[Any]) -> "MXArray":
+    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> "MXArray":
         array = object.__new__(cls)
-        array.data, array.scale, array.global_scale = leaves
-        array._static = static
+        vars(array).update(zip(cls._LEAVES, leaves, strict=True))
+        format, length, axis = static
+        is_lost = isinstance(static, Flattened) and static.disturbs(leaves[0], -1 - axis)
+        array._static = (format, length, None if is_lost else axis)
         return array
+
+    @property
+    def _leaves(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self._LEAVES)
+
+    def _find_axis(self) -> int | None:
+        from_end = self._static[2]
+        return None if from_end is None or self.ndim + from_end < 0 else self.ndim + from_end
+
+
+def move_leaves(move: Callable[[jax.Array], jax.Array], q: MXArray) -> MXArray:
+    """Rearranges the rows of every leaf alike, keeping their bits."""
+    leaves = jax.tree.map(lambda leaf: packing.move_bits(move, leaf), q._leaves)
+    return q.tree_unflatten(q._static, leaves)
 
 
 def check_leaves(name: str, q: MXArray) -> None:
     """Raises if a `tree.map` or a `vmap` has left `q` with leaves that do not fit its format."""
-    format = SCALED_FORMATS[q.format]
+    data, scale, global_scale = q._leaves
     described = f"{name}, {q.format} of shape {q.shape}, whose leaves have been changed"
-    _check_blocks(q.data, q.scale, format, q.shape, q.axis, described)
-    if q.global_scale is not None:
-        _check_leaf("global_scale", q.global_scale, (*q.data.shape[:-1], 1), [F32.dtype], described)
+    _check_blocks(data, scale, SCALED_FORMATS[q.format], q.shape, q.axis, described)
+    if global_scale is not None:
+        _check_leaf("global_scale", q.global_scale, (*data.shape[:-1], 1), [np.float32], described)
+
+
+def as_operand(q: MXArray) -> Operand:
+    """With the leaves in whichever type they have, since XLA would copy to change that."""
+    data, scale, _ = q._leaves
+    return Operand(data, SCALED_FORMATS[q.format], scale, q.global_scale)
+
+
+def as_argument(name: str, x: Any) -> operands.Argument:
+    """An `MXArray` or a plain array, as one side of a product."""
+    if not isinstance(x, MXArray):
+        return operands.read(name, x)
+    if x.ndim < 2 or x.axis != x.ndim - 1:
+        raise ValueError(f"{name} is {x}; expected at least 2 dimensions, blocked along the last")
+    check_leaves(name, x)
+    return operands.Argument(as_operand(x), range(x.shape[-1], x.shape[-1] + 1))
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    """`a @ b` by NumPy's rules."""
+    a, b = (x if isinstance(x, MXArray) else checks.array("an operand of @", x, 1) for x in (a, b))
+    for side, x, axis in (("left", a, a.ndim - 1), ("right", b, max(b.ndim - 2, 0))):
+        if isinstance(x, MXArray) and x.axis != axis:
+            raise ValueError(
+                f"the {side} operand of @ is {x}; expected it to be blocked along axis {axis}, "
+                "which is contracted. For a weight of shape [N, K], write x @ q.T"
+            )
+    plain = [x.dtype for x in (a, b) if not isinstance(x, MXArray) and x.dtype.itemsize > 1]
+    rows, columns = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
+    out = operands.product(
+        as_argument("a", rows), as_argument("b", columns), next(iter(plain), None)
+    )
+    return jnp.squeeze(out, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def _index(leaf: jax.Array, index: Any, parts: tuple[Any, ...]) -> jax.Array:
+    """`leaf[index]`. JAX cannot type that where an Explicit mesh splits an axis that it indexes."""
+    spec = sharding_rules.explicit_spec(leaf)
+    is_whole = [isinstance(part, slice) and part == slice(None) for part in parts]
+    is_whole += [True] * (leaf.ndim - len(parts))
+    kept = PartitionSpec(*(x if whole else None for x, whole in zip(spec, is_whole, strict=True)))
+    if kept == spec:
+        return leaf[index]
+
+    def out_spec(_: Any) -> PartitionSpec:
+        result = jax.eval_shape(lambda: jax.sharding.reshard(leaf, kept)[index])
+        return result.sharding.spec
+
+    # Arrays in the index are operands too, but slices are static.
+    items = index if isinstance(index, tuple) else (index,)
+    arrays = {i: x for i, x in enumerate(items) if isinstance(x, jax.Array)}
+
+    def run(leaf: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
+        return leaf[tuple(arrays.get(i, x) for i, x in enumerate(items))]
+
+    return sharding_rules.follow_explicit_axes(run, (leaf, arrays), out_spec)
 
 
 def _check_blocks(

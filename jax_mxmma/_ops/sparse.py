@@ -1,22 +1,25 @@
 """2:4 sparsity: `sparsify`, `densify` and `sparse_matmul`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import PLAIN_FORMATS
-from jax_mxmma._core.problems import K_MULTIPLE
+from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
-from jax_mxmma._rules.product import Operand, Options, product
+from jax_mxmma._rules.operand import Operand
+from jax_mxmma._rules.product import Options, product
 
 _DTYPES = [format.element.dtype for format in PLAIN_FORMATS.values()]
 # Positions 0 and 1 in both halves of a byte: hardware wants even padding to have rising positions.
@@ -35,12 +38,14 @@ def sparsify(w: ArrayLike) -> tuple[jax.Array, jax.Array]:
     w = checks.array("w", w, min_ndim=1)
     checks.dtype_in("w", w, _DTYPES)
     _check_groups("w", w)
-    return _sparsify(w)
+    return _along_rows(_sparsify, w)
 
 
 def densify(values: ArrayLike, index: ArrayLike) -> jax.Array:
     """The `[..., K]` array that the results of `sparsify` stand for."""
-    return _densify(*_read_sparse("values", values, "index", index, min_ndim=1))
+    return _along_rows(
+        xla_blocks.densify, *_read_sparse("values", values, "index", index, min_ndim=1)
+    )
 
 
 def sparse_matmul(
@@ -80,7 +85,7 @@ def sparse_matmul(
     checks.batches_broadcast(a, b)
     checks.backend(implementation, config)
     out = checks.result_element(preferred_element_type, integer)
-    return _multiply(a, b, b_index, Options(out, implementation, config, sparse=True))
+    return _multiply(a, b, b_index, Options(out, implementation, config))
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
@@ -90,15 +95,34 @@ def _multiply(a: jax.Array, b: jax.Array, index: jax.Array, options: Options) ->
         if a.shape[-1] % 8:
             index = index.at[..., -1].set(index[..., -1] & 0x0F | _PADDING_INDEX & 0xF0)
         index = packing.pad_last(index, k // 8, _PADDING_INDEX)
-        kept = Operand(packing.pad_last(b, k // 2), index, PLAIN_FORMATS[b.dtype.name])
-        return product(Operand.plain(packing.pad_last(a, k)), kept, options)
+        values = packing.as_bytes(packing.pad_last(b, k // 2))
+        kept = Operand(values, PLAIN_FORMATS[b.dtype.name], index=index)
+        return product(Operand.plain(a).padded(a.shape[-1]), kept, options)
 
     return sharding.follow_explicit_axes(
         run, (a, b, index), lambda mesh: sharding.product_spec(mesh, a, b)
     )
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _along_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """Its results are sharded like its first array, but for rows that do not divide evenly."""
+    labels = sharding.label_blocked(arrays[0].shape, arrays[0].ndim - 1)
+    given = [(labels, sharding.explicit_spec(arrays[0]))]
+
+    def out_spec(mesh: Any, result: jax.ShapeDtypeStruct) -> PartitionSpec:
+        sizes = dict(zip(labels, result.shape, strict=True))
+        return sharding.spec_of(labels, sharding.assign_axes(mesh, given, sizes))
+
+    def out_specs(mesh: Any) -> Any:
+        results = jax.eval_shape(
+            function, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        )
+        return jax.tree.map(functools.partial(out_spec, mesh), results)
+
+    return sharding.follow_explicit_axes(function, arrays, out_specs)
+
+
 def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     groups = packing.split_last(lax.stop_gradient(w).astype(jnp.float32), 4)
     sizes = [packing.magnitude_bits(groups[..., i]) for i in range(4)]
@@ -112,11 +136,6 @@ def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     pairs = packing.pad_last(pairs, packing.round_up(pairs.shape[-1], 2), _PADDING_INDEX & 0x0F)
     index = packing.pack(pairs, 4)
     return xla_blocks.select_kept(w, index), index
-
-
-@functools.partial(jax.jit, inline=True)
-def _densify(values: jax.Array, index: jax.Array) -> jax.Array:
-    return xla_blocks.densify(values, index)
 
 
 def _read_sparse(

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import fnmatch
-import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.quantize import dequantize, quantize
+from jax_mxmma._ops.quantize import quantize
+from jax_mxmma._ops.rounding_error import measure_errors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +96,7 @@ def quantize_tree(
             except (TypeError, ValueError) as error:
                 error.add_note(f"while quantising {name!r}")
                 raise
-            errors = (
-                math.nan if isinstance(error, jax.core.Tracer) else float(error)
-                for error in _errors(weight, packed)
-            )
+            errors = measure_errors(weight, packed)
             report[name] = TensorReport(weight.nbytes, packed.nbytes, *errors)
     return jax.tree.unflatten(structure, leaves), report
 
@@ -133,13 +130,3 @@ def _is_weight(leaf: object) -> bool:
         and jnp.issubdtype(leaf.dtype, jnp.floating)
         and leaf.dtype.itemsize >= 2
     )
-
-
-@jax.jit
-def _errors(weight: jax.Array, packed: MXArray) -> tuple[jax.Array, jax.Array]:
-    weight = weight.astype(jnp.float32)
-    error = jnp.abs(dequantize(packed) - weight)
-    # Dividing by the largest magnitude keeps the squares from overflowing or vanishing.
-    largest = jnp.max(jnp.abs(weight), initial=0.0)
-    ratio = jnp.sum(jnp.square(error / largest)) / jnp.sum(jnp.square(weight / largest))
-    return jnp.where(largest == 0, 0.0, jnp.sqrt(ratio)), jnp.max(error, initial=0.0)

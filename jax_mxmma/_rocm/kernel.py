@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from jax_mxmma._core.problem import Buffer
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One launch: a `gpu.module` holding one `gpu.func`, whose arguments are byte buffers."""
+    """One launch: a `gpu.module` holding one `gpu.func`, which takes each buffer's address."""
 
     mlir: str
     name: str
@@ -13,5 +15,5 @@ class Kernel:
     wave_size: int
     grid: tuple[int, int, int]
     threads: int
-    # The size of each argument, inputs first. The last one is the only one written.
-    buffer_bytes: tuple[int, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]

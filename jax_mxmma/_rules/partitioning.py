@@ -2,59 +2,64 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_mxmma._core.compat import custom_partitioning
-from jax_mxmma._rules.sharding import Labels, MeshAxes, Shape, assign_axes, spec_of
+from jax_mxmma._core.problem import Buffer, Problem
+from jax_mxmma._rules.sharding import Labels, MeshAxes, assign_axes, label_dimensions, spec_of
 
-
-class Labelled(NamedTuple):
-    labels: Labels
-    shape: Shape
+# The mesh axes of each label that is split.
+Split = tuple[tuple[str, MeshAxes], ...]
 
 
 def partitioned(
-    local: Callable[..., Sequence[jax.Array]],
-    operands: Sequence[Labelled],
-    results: Sequence[Labelled],
-    k_groups: int,
+    local: Callable[..., Sequence[jax.Array]], problem: Problem
 ) -> Callable[..., Sequence[jax.Array]]:
-    """A function that XLA runs as `local(*shards, summed_over=mesh_axes)` on each device."""
+    """A function that XLA runs as `local(*shards, split=...)` on each device."""
+    inputs, outputs = problem.inputs.values(), problem.outputs.values()
     kept, given = (
-        {label: size for x in arrays for label, size in zip(*x, strict=True) if label}
-        for arrays in (results, operands)
+        {
+            label: size
+            for x in side
+            for label, size in zip(_labels(x), x.shape, strict=True)
+            if label
+        }
+        for side in (outputs, inputs)
     )
     # Result dimensions have first claim to a mesh axis, since a split contraction costs a sum.
-    sizes = {label: k_groups if label == "k" else size for label, size in (kept | given).items()}
-    contracted = tuple(label for label, size in sizes.items() if label not in kept and size > 1)
+    pieces = {label: problem.pieces().get(label, size) for label, size in (kept | given).items()}
+    pieces = {label: count for label, count in pieces.items() if count > 1}
 
     def partition(mesh: Mesh, operand_types: Any, _: Any) -> tuple[Any, ...]:
         specs = [
-            (x.labels, _whole_axes(mesh, typed.sharding, typed.ndim))
-            for x, typed in zip(operands, operand_types, strict=True)
+            (_labels(x), _whole_axes(mesh, typed.sharding, typed.ndim))
+            for x, typed in zip(inputs, operand_types, strict=True)
         ]
-        assigned = assign_axes(mesh, specs, sizes)
-        summed_over: MeshAxes = sum((assigned.get(label, ()) for label in contracted), ())
+        assigned = assign_axes(mesh, specs, pieces)
         shardings = (
-            tuple(NamedSharding(mesh, spec_of(x.labels, assigned)) for x in arrays)
-            for arrays in (results, operands)
+            tuple(NamedSharding(mesh, spec_of(_labels(x), assigned)) for x in side)
+            for side in (outputs, inputs)
         )
-        return mesh, lambda *shards: tuple(local(*shards, summed_over=summed_over)), *shardings
+        return mesh, lambda *shards: tuple(local(*shards, split=(*assigned.items(),))), *shardings
 
-    rule, factor_sizes = _shardy_rule(operands, results, k_groups)
-    function = custom_partitioning(lambda *arrays: tuple(local(*arrays, summed_over=())))
+    rule, factor_sizes = _shardy_rule(problem, pieces)
+    function = custom_partitioning(lambda *arrays: tuple(local(*arrays)))
     function.def_partition(
         partition,
         decode_shardings=False,
         sharding_rule=rule,
-        reduction_factors=contracted,
+        reduction_factors=tuple(label for label in pieces if label not in kept),
         **factor_sizes,
     )
     return function
+
+
+def _labels(buffer: Buffer) -> Labels:
+    return label_dimensions(buffer.labels, buffer.shape)
 
 
 def _whole_axes(mesh: Mesh, sharding: jax.sharding.Sharding, ndim: int) -> PartitionSpec:
@@ -73,22 +78,24 @@ def _whole_axes(mesh: Mesh, sharding: jax.sharding.Sharding, ndim: int) -> Parti
     return PartitionSpec(*(tuple(sorted(x, key=x.__getitem__, reverse=True)) for x in strides))
 
 
-def _shardy_rule(
-    operands: Sequence[Labelled], results: Sequence[Labelled], k_groups: int
-) -> tuple[str, dict[str, int]]:
-    """A rule such as `m (k e16), m k -> m n`, where `e16` is the 16 bytes of one group."""
+def _shardy_rule(problem: Problem, pieces: dict[str, int]) -> tuple[str, dict[str, int]]:
+    """A rule such as `m (k k16), m k -> m n`, where `k16` is the 16 bytes of one piece."""
     # JAX wants the sizes of just those factors that are never a whole dimension.
-    sizes = {"k": k_groups} if k_groups > 1 else {}
+    sizes = dict(pieces)
     unnamed = (f"other{i}" for i in itertools.count())
 
     def factor(label: str | None, size: int) -> str:
-        if label is None or (label == "k" and k_groups == 1):
+        if label is None or label not in pieces:
             return next(unnamed)
-        if label != "k" or size == k_groups:
+        if size == pieces[label]:
             sizes.pop(label, None)
             return label
-        sizes[f"e{size // k_groups}"] = size // k_groups
-        return f"(k e{size // k_groups})"
+        within = size // pieces[label]
+        sizes[f"{label}{within}"] = within
+        return f"({label} {label}{within})"
 
-    sides = (", ".join(" ".join(map(factor, *x)) for x in side) for side in (operands, results))
+    sides = (
+        ", ".join(" ".join(map(factor, _labels(x), x.shape)) for x in side.values())
+        for side in (problem.inputs, problem.outputs)
+    )
     return " -> ".join(sides), sizes

@@ -1,51 +1,75 @@
-"""What all our primitives share: shape rule, batching, partitioning and lowering by platform."""
+"""Makes a primitive of a kind of problem: its shape rule, batching, partitioning and lowering."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from jax_mxmma._backends import table
+from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core import compat
 from jax_mxmma._core.compat import Primitive, ShapedArray, batching, mlir
-from jax_mxmma._core.problems import K_MULTIPLE
+from jax_mxmma._core.packing import move_bits
+from jax_mxmma._core.problem import Problem
+from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
-from jax_mxmma._rules.partitioning import Labelled, partitioned
-from jax_mxmma._rules.sharding import MeshAxes, Shape
+from jax_mxmma._rules.partitioning import Split, partitioned
+from jax_mxmma._rules.sharding import MeshAxes
 
 
-def define_primitive(
-    name: str,
-    signature: str,
-    result_types: Callable[..., Sequence[tuple[Shape, Any]]],
-    blocked_length: Callable[..., int],
-    local: Callable[..., Sequence[jax.Array]],
-) -> Primitive:
-    """Defines a primitive on operands of one rank, whose leading dimensions broadcast.
+@dataclasses.dataclass(frozen=True)
+class LocalCall:
+    """One device's view of a call while it is lowered."""
+
+    platform: str | None
+    implementation: str | None
+    config: KernelConfig | None
+    split: Split
+
+    def axes(self, labels: str) -> MeshAxes:
+        """The mesh axes that split these dimensions."""
+        return tuple(axis for label, axes in self.split if label in labels for axis in axes)
+
+    def run(self, problem: Problem, buffers: Arrays) -> Arrays:
+        if any(buffer.nbytes == 0 for buffer in problem.buffers.values()):
+            return {x.name: lax.full(x.shape, 0, x.dtype) for x in problem.outputs.values()}
+        return table.lower(problem, buffers, self.platform, self.implementation, self.config)
+
+
+def bind(primitive: Primitive, problem: Problem, buffers: Arrays, **params: Any) -> Arrays:
+    """The outputs of `problem`, resized to `buffers`."""
+    problem = problem.resized({name: x.shape for name, x in buffers.items()})
+    problem.check(buffers)
+    operands = sharding.vary_together([buffers[name] for name in problem.inputs])
+    return named(problem.outputs, primitive.bind(*operands, problem=problem, **params))
+
+
+def named(buffers: Mapping[str, Any], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(buffers, values, strict=True))
+
+
+def define_primitive(name: str, local: Callable[..., Arrays]) -> Primitive:
+    """Its parameters are `problem`, perhaps `implementation` and `config`, and those of `local`.
 
     Args:
-      signature: the labels of the trailing dimensions, such as `"mk,nk->mn"`.
-      result_types: `(*operands, **params)` to the trailing shape and the dtype of each result.
-      blocked_length: `(*operands, **params)` to the number of elements along `k`.
-      local: `(platform, summed_over, *operands, **params)` to the results on one device, summed
-        over the mesh axes that split the contraction. It never sees an empty problem.
+      local: `(call, problem, buffers, **params)` to the outputs on one device. It does whatever
+        communication the split of `call` calls for.
     """
-    operand_labels, result_labels = (side.split(",") for side in signature.split("->"))
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def abstract_eval(
-        *avals: ShapedArray, summed_over: MeshAxes = (), **params: Any
-    ) -> list[ShapedArray]:
-        rank = avals[0].ndim - len(operand_labels[0])
-        batch = np.broadcast_shapes(*(aval.shape[:rank] for aval in avals))
+    def rebind(*operands: jax.Array, problem: Problem, **params: Any) -> list[jax.Array]:
+        return [*bind(primitive, problem, named(problem.inputs, operands), **params).values()]
+
+    def abstract_eval(*avals: ShapedArray, problem: Problem, **_: Any) -> list[ShapedArray]:
         # `update` keeps the mesh and the axes that a value varies over.
         return [
-            avals[0].update(shape=(*batch, *shape), dtype=np.dtype(dtype), weak_type=False)
-            for shape, dtype in result_types(*avals, **params)
+            avals[0].update(shape=buffer.shape, dtype=buffer.dtype, weak_type=False)
+            for buffer in problem.outputs.values()
         ]
 
     @functools.cache
@@ -57,36 +81,34 @@ def define_primitive(
             return compiled(**params)(*operands)
 
     def batch(_: Any, operands: Sequence[jax.Array], dims: Sequence[Any], **params: Any) -> Any:
+        problem = params["problem"]
         if all(dim is None for dim in dims):
-            return primitive.bind(*operands, **params), [None] * len(result_labels)
-        named = list(zip(operands, dims, operand_labels, strict=True))
-        # Data and its scales share their labels, and are mapped together.
-        sizes = {labels: x.shape[dim] for x, dim, labels in named if dim is not None}
-        leading = [
-            lax.broadcast(x, [sizes.get(labels, 1)]) if dim is None else jnp.moveaxis(x, dim, 0)
-            for x, dim, labels in named
-        ]
-        return primitive.bind(*sharding.vary_together(leading), **params), [0] * len(result_labels)
+            return primitive.bind(*operands, **params), [None] * len(problem.outputs)
+        parts = list(zip(operands, dims, problem.inputs.values(), strict=True))
+        sizes = {buffer.operand: x.shape[dim] for x, dim, buffer in parts if dim is not None}
+        leading = [_lead(x, dim, sizes.get(buffer.operand, 1)) for x, dim, buffer in parts]
+        return rebind(*leading, **params), [0] * len(problem.outputs)
 
-    def lower(
-        platform: str | None, ctx: Any, *values: Any, summed_over: MeshAxes = (), **params: Any
-    ) -> Any:
-        def zeros(*_: jax.Array) -> list[jax.Array]:
-            return [lax.full(aval.shape, 0, aval.dtype) for aval in ctx.avals_out]
+    def on_one_device(
+        platform: str | None,
+        *operands: jax.Array,
+        problem: Problem,
+        implementation: str | None = None,
+        config: KernelConfig | None = None,
+        split: Split = (),
+        **params: Any,
+    ) -> list[jax.Array]:
+        call = LocalCall(platform, implementation, config, split)
+        outputs = local(call, problem, named(problem.inputs, operands), **params)
+        return [outputs[name] for name in problem.outputs]
 
+    def lower(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         function: Callable[..., Sequence[jax.Array]]
-        if ctx.avals_in[0].size == 0 or ctx.avals_out[0].size == 0:
-            function = zeros
-        elif _needs_partitioning(ctx, params):
+        if _needs_partitioning(ctx, params):
             # Each device binds the primitive again, and comes back here with its shards.
-            function = partitioned(
-                functools.partial(primitive.bind, **params),
-                _labelled(operand_labels, ctx.avals_in),
-                _labelled(result_labels, ctx.avals_out),
-                blocked_length(*ctx.avals_in, **params) // K_MULTIPLE,
-            )
+            function = partitioned(functools.partial(rebind, **params), params["problem"])
         else:
-            function = functools.partial(local, platform, summed_over, **params)
+            function = functools.partial(on_one_device, platform, **params)
         # Backends work on one device's arrays, so they see no mesh.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             bare = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
@@ -95,10 +117,17 @@ def define_primitive(
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(run_eagerly)
     batching.fancy_primitive_batchers[primitive] = batch
-    for platform in (None, "cpu", "rocm"):
+    for platform in table.PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
     compat.prim_requires_devices_during_lowering.add(primitive)
     return primitive
+
+
+def _lead(x: jax.Array, dim: int | None, size: int) -> jax.Array:
+    """Gives `x` a first dimension of `size`: its mapped one, if it has one."""
+    if dim is None:
+        return lax.expand_dims(x, [0]) if size == 1 else move_bits(lax.broadcast, x, [size])
+    return x if dim == 0 else move_bits(jnp.moveaxis, x, dim, 0)
 
 
 def _needs_partitioning(ctx: Any, params: dict[str, Any]) -> bool:
@@ -108,12 +137,6 @@ def _needs_partitioning(ctx: Any, params: dict[str, Any]) -> bool:
         isinstance(context, mlir.ShardingContext)
         and len(context.device_assignment or ()) > 1
         and context.abstract_mesh is not None
-        and not ("options" in params and params["options"].is_simulated)
+        and all(buffer.nbytes for buffer in params["problem"].buffers.values())
+        and not table.is_simulated(params.get("implementation"))
     )
-
-
-def _labelled(labels: Sequence[str], avals: Sequence[ShapedArray]) -> list[Labelled]:
-    return [
-        Labelled(sharding.label_dimensions(own, aval.shape), aval.shape)
-        for own, aval in zip(labels, avals, strict=True)
-    ]

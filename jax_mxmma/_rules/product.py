@@ -2,43 +2,23 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends import dispatch, xla, xla_blocks
-from jax_mxmma._core.compat import ad
-from jax_mxmma._core.formats import F32, I32, PLAIN_FORMATS, Element, Format
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._backends import xla, xla_blocks
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core.compat import Primitive, ad
+from jax_mxmma._core.formats import F32, I32, Element
+from jax_mxmma._core.packing import move_bits
+from jax_mxmma._core.problem import Shape
+from jax_mxmma._core.products import Matmul, TransposedMatmul
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rules import sharding
-from jax_mxmma._rules.primitive import define_primitive
-
-NO_GRADIENT = (
-    "quantised data has no gradient. Keep the float array and call "
-    "scaled_matmul(..., a_format=..., b_format=...) with a scale of None, or dot_general, which "
-    "differentiate straight through the rounding, though only once; or freeze the data with "
-    "jax.lax.stop_gradient"
-)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """One side of a product, padded along K as `Problem` describes."""
-
-    data: jax.Array
-    side: jax.Array
-    format: Format = dataclasses.field(metadata={"static": True})
-    global_scale: jax.Array | None = None
-
-    @classmethod
-    def plain(cls, data: jax.Array) -> "Operand":
-        return cls(
-            data, jnp.zeros((*data.shape[:-1], 0), jnp.uint8), PLAIN_FORMATS[data.dtype.name]
-        )
+from jax_mxmma._rules.operand import NO_GRADIENT, Operand
+from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,36 +28,29 @@ class Options:
     out: Element
     implementation: str | None = None
     config: KernelConfig | None = None
-    sparse: bool = False
-
-    @property
-    def is_simulated(self) -> bool:
-        return dispatch.simulated_chip(self.implementation) is not None
 
 
 def product(a: Operand, b: Operand, options: Options) -> jax.Array:
-    """`a @ b.mT`, with leading dimensions that broadcast."""
+    """`a @ b.mT` of padded operands, with leading dimensions that broadcast."""
     rank = max(a.data.ndim, b.data.ndim)
     a, b = jax.tree.map(lambda x: lax.expand_dims(x, range(rank - x.ndim)), (a, b))
-    buffers, formats = (a.data, a.side, b.data, b.side), (a.format, b.format)
-    if a.global_scale is None and b.global_scale is None:
-        return _bind(*buffers, formats=formats, options=options)
-    wide = dataclasses.replace(options, out=F32)
-    out = _bind(*buffers, formats=formats, options=wide)
+    is_wide = a.global_scale is not None or b.global_scale is not None
+    problem = Matmul(
+        a.format,
+        b.format,
+        I32 if a.format.is_plain_integer else F32 if is_wide else options.out,
+        sparse=b.index is not None,
+        clamp=bool(options.config and options.config.clamp),
+    )
+    chosen = {"implementation": options.implementation, "config": options.config}
+    out = bind(matmul_p, problem, a.buffers("a") | b.buffers("b"), **chosen)["out"]
     # One at a time: the product of two small global scales may underflow.
     out = out if a.global_scale is None else out * a.global_scale
     out = out if b.global_scale is None else out * b.global_scale.mT
     return out.astype(options.out.dtype)
 
 
-def stored_length(data: Any, format: Format) -> int:
-    """The number of elements in a row of `data`."""
-    return data.shape[-1] * jax.dtypes.itemsize_bits(data.dtype) // format.element.bits
-
-
-def fold_shared_batches(
-    shape: tuple[int, ...], g: jax.Array, *others: jax.Array
-) -> list[jax.Array]:
+def fold_shared_batches(shape: Shape, g: jax.Array, other: Any) -> tuple[jax.Array, Any]:
     """Moves into the contraction of `g @ other` the batch axes along which `shape` was broadcast.
 
     That sums the gradient over them, without making one for each batch element.
@@ -90,132 +63,91 @@ def fold_shared_batches(
         sizes[axis] *= math.prod(x.shape[i] for i in shared)
         return jnp.moveaxis(x, shared, range(axis - len(shared), axis)).reshape(sizes)
 
-    return [fold_into(g, -1), *(fold_into(x, -2) for x in others)]
+    if not shared:
+        return g, other
+    return fold_into(g, -1), jax.tree.map(lambda x: move_bits(fold_into, x, -2), other)
 
 
-def _bind(*buffers: jax.Array, formats: tuple[Format, Format], options: Options) -> jax.Array:
-    primitive = sparse_matmul_p if options.sparse else scaled_matmul_p
-    return primitive.bind(*sharding.vary_together(buffers), formats=formats, options=options)[0]
-
-
-def _local_product(
-    platform: str | None,
-    summed_over: sharding.MeshAxes,
-    *buffers: jax.Array,
-    formats: tuple[Format, Format],
-    options: Options,
-) -> list[jax.Array]:
-    a, a_side, b, b_side = buffers
-    a_format, b_format = formats
-    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
     # Trailing batch dimensions that share their weights are only more rows.
-    rank = max((i + 1 for i, size in enumerate(b.shape[:-2]) if size > 1), default=0)
-    a, a_side, b, b_side = (
-        x.reshape(*x.shape[:rank], math.prod(x.shape[rank:-1]), x.shape[-1]) for x in buffers
-    )
-    problem = Problem(
-        a_format,
-        b_format,
-        I32 if a_format.is_plain_integer else F32 if summed_over else options.out,
-        m=a.shape[-2],
-        n=b.shape[-2],
-        k=stored_length(a, a_format),
-        a_batch=a.shape[:-2],
-        b_batch=b.shape[:-2],
-        sparse=options.sparse,
-    )
-    out = dispatch.matmul(
-        platform, options.implementation, options.config, problem, a, a_side, b, b_side
-    )
-    out = lax.psum(out, summed_over).astype(options.out.dtype)
-    return [out.reshape(*batch, buffers[0].shape[-2], problem.n)]
+    rank = max((i + 1 for i, size in enumerate(problem.b_batch) if size != 1), default=0)
+    buffers = {
+        name: x.reshape(*x.shape[:rank], math.prod(x.shape[rank:-1]), x.shape[-1])
+        for name, x in buffers.items()
+    }
+    local = problem.resized({name: x.shape for name, x in buffers.items()})
+    if call.axes("k") and problem.out != I32:
+        local = dataclasses.replace(local, out=F32)
+    out = lax.psum(call.run(local, buffers)["out"], call.axes("k"))
+    return {"out": out.astype(problem.out.dtype).reshape(problem.out_shape)}
 
 
-def _product_jvp(
-    primals: Any, tangents: Any, *, formats: tuple[Format, Format], options: Options
-) -> Any:
-    terms = []
-    for position, tangent in enumerate(tangents):
-        if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0:
-            continue
-        if formats[position // 2].scale:
-            raise TypeError(NO_GRADIENT)
-        buffers = (*primals[:position], tangent, *primals[position + 1 :])
-        terms.append(_bind(*buffers, formats=formats, options=options))
-    out = _bind(*primals, formats=formats, options=options)
-    return [out], [
-        sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out).to_tangent_aval())
-    ]
+def _linear_jvp(primitive: Primitive) -> Callable[..., Any]:
+    """The rule of a product that is linear in each plain operand."""
+
+    def jvp(primals: Any, tangents: Any, *, problem: Any, **params: Any) -> Any:
+        buffers, terms = named(problem.inputs, primals), []
+        for name, tangent in named(problem.inputs, tangents).items():
+            if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0:
+                continue
+            if getattr(problem, problem.inputs[name].operand).scale:
+                raise TypeError(NO_GRADIENT)
+            terms.append(bind(primitive, problem, buffers | {name: tangent}, **params)["out"])
+        out = bind(primitive, problem, buffers, **params)["out"]
+        zero = ad.Zero(jax.typeof(out).to_tangent_aval())
+        return [out], [sum(terms[1:], terms[0]) if terms else zero]
+
+    return jvp
 
 
-def _product_transpose(
-    cotangents: Any, a: Any, a_side: Any, b: Any, b_side: Any, *, formats: Any, options: Options
+def _matmul_transpose(
+    cotangents: Any, *operands: Any, problem: Matmul, implementation: str | None, config: Any
 ) -> list[jax.Array | None]:
+    buffers = named(problem.inputs, operands)
+    a, b = Operand.among(buffers, "a", problem.a), Operand.among(buffers, "b", problem.b)
     g = ad.instantiate_zeros(cotangents[0]).astype(jnp.float32)
-    if ad.is_undefined_primal(a):
-        b = xla_blocks.densify(b.astype(jnp.float32), b_side) if options.sparse else b
-        a_bar = _pull_back(g, b, b_side, formats[1], a.aval.shape, options)
-        return [a_bar.astype(a.aval.dtype), None, None, None]
-    b_bar = _pull_back(g.mT, a, a_side, formats[0], b.aval.shape, options)
-    b_bar = xla_blocks.select_kept(b_bar, b_side) if options.sparse else b_bar
-    return [None, None, b_bar.astype(b.aval.dtype), None]
+    name = "a" if ad.is_undefined_primal(a.data) else "b"
+    shape, dtype = problem.inputs[name].shape, problem.inputs[name].dtype
+    if name == "b":
+        gradient = _pull_back(g.mT, a, shape, implementation)
+        gradient = gradient if b.index is None else xla_blocks.select_kept(gradient, b.index)
+    else:
+        if b.index is not None:
+            b = Operand.plain(xla_blocks.densify(b.data.astype(jnp.float32), b.index))
+        gradient = _pull_back(g, b, shape, implementation)
+    return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 
 
-def _pull_back(
-    g: jax.Array,
-    data: jax.Array,
-    side: jax.Array,
-    format: Format,
-    shape: tuple[int, ...],
-    options: Options,
-) -> jax.Array:
-    """`g @ operand`, summed over the batch dimensions along which `shape` was broadcast."""
-    g, data, side = fold_shared_batches(shape, g, data, side)
-    if format.scale is None:
-        return xla.dense_matmul(g, data.astype(jnp.float32))
-    operands = sharding.vary_together((g, data, side))
-    return transposed_matmul_p.bind(*operands, format=format, options=options)[0]
+def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
+    """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
+    g, x = fold_shared_batches(shape, g, x)
+    if x.scale is None:
+        return xla.dense_matmul(g, x.data.astype(jnp.float32))
+    problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
+    buffers = {"a": g, **x.buffers("b")}
+    return bind(transposed_matmul_p, problem, buffers, transposed_by=implementation)["out"]
 
 
-def _transposed_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    if any(type(tangent) is not ad.Zero for tangent in tangents[1:]):
-        raise TypeError(NO_GRADIENT)
-    bind = transposed_matmul_p.bind
-    return bind(*primals, **params), bind(tangents[0], *primals[1:], **params)
+def _local_transposed(
+    call: LocalCall, problem: TransposedMatmul, buffers: Arrays, **_: Any
+) -> Arrays:
+    return {"out": lax.psum(call.run(problem, buffers)["out"], call.axes("n"))}
 
 
 def _transposed_transpose(
-    cotangents: Any, g: Any, data: jax.Array, side: jax.Array, *, format: Format, options: Options
+    cotangents: Any, *operands: Any, problem: TransposedMatmul, transposed_by: str | None
 ) -> list[jax.Array | None]:
+    b = Operand.among(named(problem.inputs, operands), "b", problem.b)
     cotangent = Operand.plain(ad.instantiate_zeros(cotangents[0]))
-    options = dataclasses.replace(options, out=F32)
-    g_bar = product(cotangent, Operand(data, side, format), options)
-    shared = [i for i, size in enumerate(g.aval.shape) if size != g_bar.shape[i]]
-    return [g_bar.sum(shared, keepdims=True), None, None]
+    a_bar = product(cotangent, b, Options(F32, transposed_by))
+    shared = [i for i, size in enumerate(problem.a_batch) if size != a_bar.shape[i]]
+    return [a_bar.sum(shared, keepdims=True) if name == "a" else None for name in problem.inputs]
 
 
-scaled_matmul_p, sparse_matmul_p = (
-    define_primitive(
-        name,
-        "mk,mk,nk,nk->mn",
-        lambda a, _, b, __, *, formats, options: [((a.shape[-2], b.shape[-2]), options.out.dtype)],
-        lambda a, *_, formats, options: stored_length(a, formats[0]),
-        _local_product,
-    )
-    for name in ("mxmma_scaled_matmul", "mxmma_sparse_matmul")
-)
-for _primitive in (scaled_matmul_p, sparse_matmul_p):
-    ad.primitive_jvps[_primitive] = _product_jvp
-    ad.primitive_transposes[_primitive] = _product_transpose
+matmul_p = define_primitive("mxmma_matmul", _local_matmul)
+ad.primitive_jvps[matmul_p] = _linear_jvp(matmul_p)
+ad.primitive_transposes[matmul_p] = _matmul_transpose
 
-transposed_matmul_p = define_primitive(
-    "mxmma_transposed_matmul",
-    "mn,nk,nk->mk",
-    lambda g, b, _, *, format, options: [((g.shape[-2], stored_length(b, format)), F32.dtype)],
-    lambda _, b, __, *, format, options: stored_length(b, format),
-    lambda _, summed_over, g, b, b_scale, *, format, options: [
-        lax.psum(xla.transposed_matmul(g, b, b_scale, format), summed_over)
-    ],
-)
-ad.primitive_jvps[transposed_matmul_p] = _transposed_jvp
+transposed_matmul_p = define_primitive("mxmma_transposed_matmul", _local_transposed)
+ad.primitive_jvps[transposed_matmul_p] = _linear_jvp(transposed_matmul_p)
 ad.primitive_transposes[transposed_matmul_p] = _transposed_transpose

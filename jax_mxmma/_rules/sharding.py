@@ -1,7 +1,6 @@
 """How operations follow the sharding of their operands: Auto, Explicit and `shard_map`.
 
-Dimensions are named by labels, as in einsum. Leading dimensions are a batch, and `k` is the
-blocked axis, which splits only between groups of `K_MULTIPLE` elements.
+Dimensions are named by labels, as in einsum. Leading dimensions are a batch.
 """
 
 import math
@@ -13,8 +12,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jax_mxmma._core.problem import Shape
+
 T = TypeVar("T")
-Shape = tuple[int, ...]
 Labels = tuple[str | None, ...]
 MeshAxes = tuple[str, ...]
 
@@ -22,7 +22,8 @@ MeshAxes = tuple[str, ...]
 def label_dimensions(labels: str, shape: Shape) -> Labels:
     """Names every dimension. One that is empty or broadcast cannot be split, and has no name."""
     names = [*(f"batch{i}" for i in range(len(shape) - len(labels), 0, -1)), *labels]
-    return tuple(name if size > 1 else None for name, size in zip(names, shape, strict=True))
+    pairs = zip(names, shape, strict=True)
+    return tuple(name if size > 1 and name != "_" else None for name, size in pairs)
 
 
 def label_blocked(shape: Shape, axis: int) -> Labels:

@@ -1,5 +1,7 @@
 """The handlers refuse buffers and attributes that disagree, whatever Python has checked."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ from reference import random_buffers
 
 from jax_mxmma._backends import cpu, extension
 from jax_mxmma._core.formats import F32, FORMATS
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Quantize, Rounding
 
-PROBLEM = Problem(FORMATS["mxfp4"], FORMATS["mxfp8_e4m3"], F32, 3, 5, 64)
+PROBLEM = Matmul(FORMATS["mxfp4"], FORMATS["mxfp8_e4m3"], F32, 3, 5, 64)
 
 
 @pytest.fixture(autouse=True)
@@ -18,16 +21,17 @@ def on_the_cpu():
         yield
 
 
-def call(buffers, out_shape=PROBLEM.out_shape, **changes):
+def call(buffers, out_shape=PROBLEM.out_shape, listed=PROBLEM, **changes):
     run = jax.ffi.ffi_call(extension.MATMUL_TARGET, jax.ShapeDtypeStruct(out_shape, np.float32))
-    attributes = cpu.matmul_attributes(PROBLEM) | changes
-    return jax.jit(lambda *x: run(*x, **attributes))(*buffers).block_until_ready()
+    attributes = extension.buffer_attributes(listed.inputs.values(), listed.outputs.values())
+    attributes |= cpu.matmul_attributes(PROBLEM) | changes
+    return jax.jit(lambda *x: run(*x, **attributes))(*buffers.values()).block_until_ready()
 
 
-@pytest.mark.parametrize(("position", "name"), [*enumerate(["a", "a_side", "b", "b_side"])])
-def test_short_buffer(rng, position, name):
-    buffers = list(random_buffers(rng, PROBLEM)[0])
-    size, buffers[position] = buffers[position].size, buffers[position][1:]
+@pytest.mark.parametrize("name", PROBLEM.inputs)
+def test_short_buffer(rng, name):
+    buffers = random_buffers(rng, PROBLEM)[0]
+    size, buffers[name] = buffers[name].size, buffers[name][1:]
     with pytest.raises(
         jax.errors.JaxRuntimeError, match=rf" {name} has \d+ bytes; expected {size}"
     ):
@@ -44,6 +48,8 @@ def test_short_buffer(rng, position, name):
         ({"a_shape": np.array([2**55, 2**55]), "b_shape": np.array([5, 2**55])}, "overflow"),
         ({"a_block": np.int32(8)}, "block size"),
         ({"b_table": np.zeros(3, np.float32)}, "table has the wrong length"),
+        ({"inputs": "a a_scale b scale"}, "b_scale is missing"),
+        ({"buffer_bytes": np.array([96])}, "buffer_bytes is too short"),
         ({"sparse": True}, "sparse elements must be plain"),
         ({"instruction_set": "sve"}, "cannot run the sve kernels"),
     ],
@@ -53,10 +59,31 @@ def test_attributes_that_do_not_fit(rng, changes, message):
         call(random_buffers(rng, PROBLEM)[0], **changes)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k": 32}, "a has 48 bytes; expected 96"),
+        ({"a": FORMATS["bfloat16"], "k": 32}, "a has 192"),
+    ],
+)
+def test_a_list_of_buffers_that_is_not_the_kernels(rng, change, message):
+    listed = dataclasses.replace(PROBLEM, **change)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call(random_buffers(rng, listed)[0], listed=listed)
+
+
+def test_a_buffer_that_no_kernel_takes(rng):
+    sizes = [x.nbytes for x in PROBLEM.buffers.values()]
+    listed = {"inputs": " ".join(["more", *PROBLEM.inputs]), "buffer_bytes": np.array([4, *sizes])}
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no kernel takes more"):
+        call({"more": np.ones(1, np.float32)} | random_buffers(rng, PROBLEM)[0], **listed)
+
+
 def test_quantize_checks_its_seeds():
-    x, seeds = np.ones((2, 64), np.float32), np.ones((2, 1), np.uint32)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="one for each block"):
-        jax.block_until_ready(jax.jit(lambda: cpu.quantize(x, PROBLEM.a, "floor", seeds))())
+    problem = Quantize(F32, (2, 64), Rounding(PROBLEM.a), stochastic=True)
+    buffers = {"x": np.ones((2, 64), np.float32), "seeds": np.ones((2, 1), np.uint32)}
+    with pytest.raises(jax.errors.JaxRuntimeError, match="seeds has 8 bytes; expected 16"):
+        jax.block_until_ready(jax.jit(lambda: cpu.quantize(problem, buffers))())
 
 
 def test_unknown_instruction_set(monkeypatch):

@@ -7,11 +7,12 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from reference import PLAIN, SCALED, assert_product, decode, random_buffers, random_operand
+from reference import PLAIN, SCALED, assert_product, decode, named, random_buffers, random_operand
 
-from jax_mxmma._backends import cpu, xla_blocks
+from jax_mxmma._backends import cpu, xla
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, I32
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Quantize, Rounding
 
 COUNTED = ("mxfp4", "nvfp4", "mxfp6_e2m3", "mxint8")
 
@@ -30,11 +31,11 @@ def on_every_instruction_set(function, *arrays):
 
 def problem(a, b, m, n, k, out=F32, **fields):
     a, b = FORMATS[a], FORMATS[b]
-    return Problem(a, b, I32 if a.is_plain_integer else out, m, n, k, **fields)
+    return Matmul(a, b, I32 if a.is_plain_integer else out, m, n, k, **fields)
 
 
 def check(problem, buffers, a, b):
-    for out in on_every_instruction_set(lambda *x: cpu.matmul(problem, *x), *buffers):
+    for out in on_every_instruction_set(lambda x: cpu.matmul(problem, x)["out"], buffers):
         assert_product(out, a, b)
 
 
@@ -70,7 +71,7 @@ def test_largest_elements_do_not_saturate_a_dot_product(a, b, m):
         return data, scale
 
     left, right = extremes(a, m), extremes(b, 2)
-    check(problem(a, b, m, 2, 512), (*left, *right), decode(a, *left), decode(b, *right))
+    check(problem(a, b, m, 2, 512), named(*left, *right), decode(a, *left), decode(b, *right))
 
 
 @pytest.mark.parametrize("m", [1, 3, 18])
@@ -82,8 +83,7 @@ def test_sparse(rng, name, m):
 @pytest.mark.parametrize("m", [1, 18])
 def test_integer_sums_beyond_float32(rng, m):
     a, b = (rng.integers(100, 128, (rows, 2080), np.int8) for rows in (m, 3))
-    sides = [np.zeros((len(x), 0), np.uint8) for x in (a, b)]
-    buffers = a, sides[0], b, sides[1]
+    buffers = {"a": a, "b": b}
     check(problem("int8", "int8", m, 3, 2080), buffers, np.float64(a), np.float64(b))
 
 
@@ -120,7 +120,7 @@ def test_elements_under_every_scale(rng, name, picker, swap):
     sides = [(name, (data, scale)), (picker, (picks, pick_scales))]
     (a, left), (b, right) = sides[::-1] if swap else sides
     drawn = problem(a, b, len(left[0]), len(right[0]), 32)
-    check(drawn, (*left, *right), decode(a, *left), decode(b, *right))
+    check(drawn, named(*left, *right), decode(a, *left), decode(b, *right))
 
 
 def test_batches(rng):
@@ -137,7 +137,7 @@ def test_extreme_scales_and_nan(rng, name, m):
     a[0].view(np.uint8)[:] &= 0x77 if name == "mxfp4" else 0x5F
     b[0].view(np.uint8)[3] &= 0x77 if name == "mxfp4" else 0x5F
     b[0].view(np.uint8)[6:8, [0, 33]] = [[0x7F, 1], [1, 0xFF]]
-    check(problem(name, name, m, 9, 512), (*a, *b), decode(name, *a), decode(name, *b))
+    check(problem(name, name, m, 9, 512), named(*a, *b), decode(name, *a), decode(name, *b))
 
 
 @pytest.mark.parametrize("m", [1, 18])
@@ -145,7 +145,12 @@ def test_products_below_the_normal_range_add_up(m):
     ones = np.ones((m, 256), FORMATS["mxfp8_e4m3"].storage_dtype)
     scale = np.full((m, 8), 63, np.uint8)
     values = decode("mxfp8_e4m3", ones, scale)
-    check(problem("mxfp8_e4m3", "mxfp8_e4m3", m, m, 256), (ones, scale) * 2, values, values)
+    check(
+        problem("mxfp8_e4m3", "mxfp8_e4m3", m, m, 256),
+        named(ones, scale, ones, scale),
+        values,
+        values,
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,9 +172,10 @@ def test_quantize_gives_the_bits_of_the_xla_path(rng, name, dtype, rule, stochas
     ties = rng.integers(-64, 65, (290, 32)) * np.exp2(np.arange(-160.0, 130))[:, None] / 64
     with np.errstate(over="ignore"):
         x = np.concatenate([noise, ties.astype(dtype), rng.normal(size=(50, 32)).astype(dtype)])
-    seeds = rng.integers(0, 2**32, (len(x), int(stochastic)), np.uint32)
-    expected = jax.jit(xla_blocks.quantize, static_argnums=(1, 2))(x, FORMATS[name], rule, seeds)
-    quantize = lambda x, seeds: cpu.quantize(x, FORMATS[name], rule, seeds)  # noqa: E731
-    for result in on_every_instruction_set(quantize, x, seeds):
-        for actual, wanted in zip(result, expected, strict=True):
-            np.testing.assert_array_equal(*(np.asarray(y).view(np.uint8) for y in (actual, wanted)))
+    buffers = {"x": x, "seeds": rng.integers(0, 2**32, (len(x), 1), np.uint32)}
+    drawn = Quantize(FORMATS[dtype].element, x.shape, Rounding(FORMATS[name], rule), stochastic)
+    buffers = {name: buffers[name] for name in drawn.inputs}
+    expected = jax.jit(xla.quantize, static_argnums=0)(drawn, buffers)
+    for result in on_every_instruction_set(lambda x: cpu.quantize(drawn, x), buffers):
+        for part, wanted in expected.items():
+            np.testing.assert_array_equal(result[part].view(np.uint8), wanted.view(np.uint8))

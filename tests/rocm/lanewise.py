@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jax_mxmma._core.formats import U8
+from jax_mxmma._core.problem import Buffer
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator import simulate
@@ -54,6 +56,8 @@ def run_lanes(chip, body, result_bytes, operands, wave_size=None):
       }}
     }}"""
     wave_size = wave_size or CHIPS[chip].wave_sizes[0]
-    buffer_bytes = tuple(size * threads for size in sizes)
-    kernel = Kernel(mlir, "lanes", chip, wave_size, (1, 1, 1), threads, buffer_bytes)
-    return simulate(kernel, [np.ascontiguousarray(array) for array in arrays])
+    *inputs, output = (
+        Buffer(name, (size * threads,), U8.dtype) for name, size in zip(names, sizes, strict=True)
+    )
+    kernel = Kernel(mlir, "lanes", chip, wave_size, (1, 1, 1), threads, (*inputs,), (output,))
+    return simulate(kernel, {name: np.ascontiguousarray(x) for name, (_, x) in operands.items()})

@@ -6,7 +6,7 @@ import numpy as np
 from reference import assert_product, random_buffers
 
 from jax_mxmma._core.formats import F32, FORMATS, I32
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 
@@ -14,7 +14,7 @@ from jax_mxmma._rocm.simulator import simulate
 def make_problem(a, b, m, n, k, out=None, **fields):
     a, b = FORMATS[a], FORMATS[b]
     is_integer = a.element.is_integer and not a.scale
-    return Problem(a, b, out or (I32 if is_integer else F32), m, n, k, **fields)
+    return Matmul(a, b, out or (I32 if is_integer else F32), m, n, k, **fields)
 
 
 def every_pair(m, n, k):
@@ -27,11 +27,10 @@ def every_pair(m, n, k):
 
 def product(problem, result):
     """The result's array, with any partial sums added up."""
-    if result.output.size == problem.buffer_bytes[-1]:
-        return result.output.view(problem.out.dtype).reshape(problem.out_shape)
-    dtype = np.int32 if problem.out == I32 else np.float32
-    parts = result.output.view(dtype).reshape(-1, *problem.out_shape)
-    return parts.sum(axis=0, dtype=dtype).astype(problem.out.dtype)
+    if "out" in result.outputs:
+        return result.outputs["out"]
+    parts = result.outputs["partial_sums"]
+    return parts.sum(axis=0, dtype=parts.dtype).astype(problem.out.dtype)
 
 
 def check_product(problem, chip, config=None, tolerance=1e-5):

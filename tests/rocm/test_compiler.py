@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.toolchain import cache, compiler, linker
@@ -23,7 +23,7 @@ def store_kernel(value, chip="gfx950", wave_size=64, extra=""):
         gpu.return
       }}
     }}"""
-    return Kernel(source, "store", chip, wave_size, (1, 1, 1), 256, (1024,))
+    return Kernel(source, "store", chip, wave_size, (1, 1, 1), 256, (), ())
 
 
 def holds(compiled, value):
@@ -181,8 +181,9 @@ import sys
 sys.modules["flydsl"] = None
 from jax_mxmma._backends import rocm
 from jax_mxmma._core.formats import F32, FORMATS
-from jax_mxmma._core.problems import Problem
-rocm.launch(Problem(FORMATS["mxfp4"], FORMATS["mxfp4"], F32, 32, 32, 128), "gfx950", None, None)
+from jax_mxmma._core.products import Matmul
+problem = Matmul(FORMATS["mxfp4"], FORMATS["mxfp4"], F32, 32, 32, 128)
+rocm.LOWERINGS[Matmul].function(problem, {}, None)
 """
     done = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     error = done.stderr.splitlines()[-1]

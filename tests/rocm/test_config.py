@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from simulated import make_problem
 
 from jax_mxmma._core.formats import SCALED_FORMATS
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels.choosing import choose, make_plan

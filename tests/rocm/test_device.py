@@ -23,7 +23,7 @@ import jax_mxmma as mx
 from jax_mxmma._backends import rocm
 from jax_mxmma._commands.selftest import error_bound
 from jax_mxmma._core.formats import F32, FORMATS
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
 from jax_mxmma._rocm.kernels.choosing import choose
@@ -56,7 +56,7 @@ def check_sparse(rng, dtype, m, n, k, **options):
 
 
 def large_tile(a_format, b_format, sparse=False):
-    problem = Problem(FORMATS[a_format], FORMATS[b_format], F32, 8192, 8192, 8192, sparse=sparse)
+    problem = Matmul(FORMATS[a_format], FORMATS[b_format], F32, 8192, 8192, 8192, sparse=sparse)
     config = choose(problem, rocm.target_chip())
     # An edge tile, and enough of K for the main loop to go round before a tail.
     return config, (config.tile_m + 5, config.tile_n, 5 * config.tile_k + 32)

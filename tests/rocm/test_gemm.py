@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from reference import SCALED, assert_product, decode, pack, random_buffers
+from reference import SCALED, assert_product, decode, named, pack, random_buffers
 from simulated import check_product, make_problem, product
 
 from jax_mxmma._core.formats import BF16, F16, F32
@@ -18,9 +18,7 @@ ONE_WAVE = KernelConfig(tile_m=16, tile_n=16)
 
 
 def multiply(problem, chip, buffers, config=None):
-    empty = np.zeros(0, np.uint8)
-    buffers = [empty if buffer is None else buffer for buffer in buffers]
-    return product(problem, simulate(generate(problem, chip, config), buffers))
+    return product(problem, simulate(generate(problem, chip, config), named(*buffers)))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +36,7 @@ def test_every_number_of_turns_through_the_pipeline(chip, stages):
 def test_uneven_splits_read_every_byte_once(chip, k, split_k):
     problem = make_problem("mxfp8_e4m3", "mxfp4", 7, 50, k, BF16)
     result = check_product(problem, chip, KernelConfig(tile_k=128, split_k=split_k))
-    assert result.bytes_read == problem.buffer_bytes[:-1]
+    assert result.bytes_read == {name: x.nbytes for name, x in problem.inputs.items()}
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -47,7 +45,7 @@ def test_uneven_splits_read_every_byte_once(chip, k, split_k):
 )
 def test_nan_in_the_next_row_stays_out_of_a_tail(chip, a, b, k, rng):
     problem = make_problem(a, b, 6, 6, k)
-    buffers, *_ = random_buffers(rng, problem)
+    buffers = [*random_buffers(rng, problem)[0].values()]
     for scale in buffers[1::2]:
         scale.view(np.uint8)[1::2] = 0xFF
     result = multiply(problem, chip, buffers, ONE_WAVE)
@@ -76,7 +74,7 @@ def test_one_die_gets_a_compact_block_of_tiles(rng):
     kernel = generate(problem, "gfx950", ONE_WAVE)
     first_on_die_3 = range(3, 32 * 8, 8)
     result = simulate(kernel, random_buffers(rng, problem)[0], workgroups=first_on_die_3)
-    written = result.written.reshape(32, 16, 32, -1).any(axis=(1, 3))
+    written = result.written["out"].reshape(32, 16, 32, -1).any(axis=(1, 3))
     assert (written.sum(), written.any(axis=1).sum(), written.any(axis=0).sum()) == (32, 4, 8)
 
 
@@ -110,7 +108,7 @@ def test_every_code_and_every_scale_expand_exactly(chip, format):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_extremes_mixed_within_a_row_cancel(chip, rng):
     problem = make_problem("mxint8", "mxfp4", 20, 20, 352)
-    (a, a_scale, b, b_scale), *_ = random_buffers(rng, problem)
+    a, a_scale, b, b_scale = random_buffers(rng, problem)[0].values()
     extremes = np.array([0, 254, 127, 31, 32, 223, 224, 1, 253, 100, 0], np.uint8)
     a_scale.view(np.uint8)[:16], b_scale.view(np.uint8)[:] = extremes, 254 - extremes
     a_scale.view(np.uint8)[16:] = np.minimum(extremes, 127)
@@ -123,13 +121,13 @@ def test_extremes_mixed_within_a_row_cancel(chip, rng):
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"])
 def test_only_an_extreme_scale_on_a_block_with_values_costs_more_passes(format, rng):
     problem, bits = make_problem("bfloat16", format, 16, 16, 128), SCALED[format][1]
-    (a, no_scale, b, scale), *_ = random_buffers(rng, problem)
+    a, b, scale = random_buffers(rng, problem)[0].values()
 
     def passes(code, scale_byte):
         b.view(np.uint8)[3, : 4 * bits] = pack(np.full(32, code, np.uint8), bits)
         scale.view(np.uint8)[3, 0] = scale_byte
-        result = simulate(generate(problem, "gfx950"), (a, no_scale, b, scale))
-        return result.bytes_read[2] / b.nbytes
+        result = simulate(generate(problem, "gfx950"), named(a, None, b, scale))
+        return result.bytes_read["b"] / b.nbytes
 
     negative_zero = 1 << bits - 1
     assert [passes(0, 0), passes(negative_zero, 0), passes(1, 255), passes(1, 32)] == [1] * 4

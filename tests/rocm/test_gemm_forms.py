@@ -198,8 +198,8 @@ def test_clamp_reaches_the_instruction(chip, wave_size, mnemonic):
 def test_clamp_saturates_a_sum_that_otherwise_wraps(sparse):
     kept = 33280
     problem = make_problem("uint8", "uint8", 1, 1, kept * (1 + sparse), sparse=sparse)
-    fills = (255, 0, 255, 0x44)
-    buffers = [np.full(*pair, np.uint8) for pair in zip(problem.buffer_bytes, fills, strict=False)]
+    fills = {"a": 255, "b": 255, "b_index": 0x44}
+    buffers = {name: np.full(x.shape, fills[name], np.uint8) for name, x in problem.inputs.items()}
     for clamp, expected in ((True, 2**31 - 1), (False, kept * 255**2 - 2**32)):
         result = simulate(generate(problem, "gfx1250", KernelConfig(clamp=clamp)), buffers)
         assert product(problem, result).item() == expected

@@ -15,14 +15,11 @@ from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 
 GIB = 1 << 30
-A, A_SIDE, B, B_SIDE, OUT = range(5)
 TILE = 32
 
 
 def zeros_then(tail, size):
     """`size` bytes that end in `tail`. The rest is a hole in a file, and takes no space."""
-    if not size:
-        return np.zeros(0, np.uint8)
     with tempfile.TemporaryFile() as file:
         buffer = np.memmap(file, np.uint8, "w+", shape=size)
     buffer[size - tail.nbytes :] = tail.ravel().view(np.uint8)
@@ -36,16 +33,16 @@ def check_last_tile(problem, chip, rng, **fields):
     m, n = (problem.m - 1) % config.tile_m + 1, (problem.n - 1) % config.tile_n + 1
     corner = dataclasses.replace(problem, m=m, n=n, a_batch=(), b_batch=())
     tails, a, b = random_buffers(rng, corner)
-    inputs = [zeros_then(*pair) for pair in zip(tails, kernel.buffer_bytes[:OUT], strict=True)]
+    inputs = {x.name: zeros_then(tails[x.name], x.nbytes) for x in kernel.inputs}
     # Each die has a range of tiles, and the last workgroup of the last die ends the last range.
     last = kernel.grid[0] // 8 * 8 - 1
     result = simulate(
         kernel, inputs, workgroups=[last if chip != "gfx1201" else kernel.grid[0] - 1]
     )
     first_k = problem.k - problem.k // config.split_k
-    output = result.output.view(problem.out.dtype).reshape(-1, problem.n)
+    output = result.outputs[kernel.outputs[0].name].reshape(-1, problem.n)
     assert_product(output[-m:, -n:], a[:, first_k:], b[:, first_k:])
-    return kernel
+    return {x.name: x.nbytes for x in (*kernel.inputs, *kernel.outputs)}
 
 
 @pytest.mark.parametrize("size", [2 * GIB, 4 * GIB], ids=["2GiB", "4GiB"])
@@ -53,35 +50,35 @@ def check_last_tile(problem, chip, rng, **fields):
 class TestBeyond:
     def test_the_first_operand(self, chip, size, rng):
         problem = make_problem("mxfp8_e4m3", "mxfp4", size // 288 + 50, 3, 288)
-        assert check_last_tile(problem, chip, rng).buffer_bytes[A] > size
+        assert check_last_tile(problem, chip, rng)["a"] > size
 
     def test_sparse_weights_and_their_index(self, chip, size, rng):
         problem = make_problem("int8", "int8", 2, size // 20 + 50, 160, sparse=True)
-        kernel = check_last_tile(problem, chip, rng, tile_n=128)
-        assert kernel.buffer_bytes[B_SIDE] > size
+        sizes = check_last_tile(problem, chip, rng, tile_n=128)
+        assert sizes["b_index"] > size
 
     def test_the_result(self, chip, size, rng):
         problem = make_problem("mxfp4", "mxfp4", size // 65542 + 50, 32771, 32, BF16)
-        assert check_last_tile(problem, chip, rng).buffer_bytes[OUT] > size
+        assert check_last_tile(problem, chip, rng)["out"] > size
 
 
 @pytest.mark.parametrize(("chip", "format"), [("gfx950", "mxfp4"), ("gfx1250", "nvfp4")])
 def test_scales_beyond_4_gib(chip, format, rng):
     problem = make_problem(format, format, 1, 4 * GIB // 33 + 500, 33 * 32)
-    assert check_last_tile(problem, chip, rng).buffer_bytes[B_SIDE] > 4 * GIB
+    assert check_last_tile(problem, chip, rng)["b_scale"] > 4 * GIB
 
 
 def test_batches_beyond_4_gib(rng):
     problem = make_problem("mxfp4", "mxfp4", 1000, 100, 8192, a_batch=(3, 400), b_batch=(3, 1))
-    assert check_last_tile(problem, "gfx950", rng).buffer_bytes[A] > 4 * GIB
+    assert check_last_tile(problem, "gfx950", rng)["a"] > 4 * GIB
     problem = make_problem("mxfp4", "mxfp4", 1000, 1000, 32, a_batch=(40, 1), b_batch=(1, 30))
-    assert check_last_tile(problem, "gfx950", rng).buffer_bytes[OUT] > 4 * GIB
+    assert check_last_tile(problem, "gfx950", rng)["out"] > 4 * GIB
 
 
 def test_partial_sums_beyond_4_gib(rng):
     problem = make_problem("mxfp4", "mxfp4", 16400, 16400, 1024)
-    kernel = check_last_tile(problem, "gfx950", rng, split_k=4, tile_k=256)
-    assert kernel.buffer_bytes[OUT] > 4 * GIB
+    sizes = check_last_tile(problem, "gfx950", rng, split_k=4, tile_k=256)
+    assert sizes["partial_sums"] > 4 * GIB
 
 
 DECODING = [("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp8_e4m3"), ("bfloat16", "mxfp4")]
@@ -99,7 +96,8 @@ def test_decoding_gives_every_unit_work_and_has_one_tile_along_m(chip, m):
 @pytest.mark.parametrize(("a", "b"), DECODING)
 def test_a_decoding_workgroup_reads_only_its_share_of_the_weights(a, b, m):
     kernel = generate(make_problem(a, b, m, 8192, 8192), "gfx950")
-    inputs = [np.full(size, 127, np.uint8) for size in kernel.buffer_bytes[:OUT]]
+    inputs = {x.name: np.full(x.nbytes, 127, np.uint8) for x in kernel.inputs}
     count = kernel.grid[0]
     read = simulate(kernel, inputs, workgroups=[0, count - 1]).bytes_read
-    assert (read[B] * count, read[B_SIDE] * count) == tuple(2 * x.size for x in inputs[B:])
+    for name in ("b", "b_scale"):
+        assert read[name] * count == 2 * inputs[name].size

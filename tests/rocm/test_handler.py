@@ -42,7 +42,9 @@ def test_the_shipped_handler(folder):
 
 def test_the_handler_under_sanitizers(folder):
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
-    build("sanitised.cc", folder / "sanitised.so", "-I", HANDLER, "-ldl", *flags)
+    build(
+        "sanitised.cc", folder / "sanitised.so", "-I", HANDLER, "-I", HANDLER.parent, "-ldl", *flags
+    )
     # Python links neither library, and the first intercepts exceptions thrown through the second.
     runtimes = [
         subprocess.check_output([CXX, f"-print-file-name={name}"], text=True).strip()

@@ -12,7 +12,8 @@ import pytest
 import jax_mxmma as mx
 from jax_mxmma._backends import extension, rocm
 from jax_mxmma._core.formats import F32, FORMATS
-from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -68,7 +69,7 @@ def test_the_chip_comes_from_the_device_and_else_from_the_setting(gpus, monkeypa
 def test_one_custom_call_carries_the_chips_code_object(gpus, chip):
     gpus.append(chip)
     text = lower(mx.scaled_matmul, *operand(5), *operand(16))
-    kernel = generate(Problem(MXFP4, MXFP4, F32, 5, 16, 256), chip)
+    kernel = generate(Matmul(MXFP4, MXFP4, F32, 5, 16, 256), chip)
     assert targets(text) == [extension.ROCM_TARGET]
     assert code_object(text) == compile_kernel(kernel).code_object
     # Nothing is converted, padded or shuffled on the way.

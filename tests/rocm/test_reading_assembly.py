@@ -98,7 +98,9 @@ def test_resources_show_lds_and_spills(chip, wave_size, live):
         gpu.return
       }}
     }}"""
-    text = compile_kernel(Kernel(source, "hoard", chip, wave_size, (1, 1, 1), 1024, (4,))).assembly
+    text = compile_kernel(
+        Kernel(source, "hoard", chip, wave_size, (1, 1, 1), 1024, (), ())
+    ).assembly
     used = assembly.resources(text)
     assert used.lds_bytes == 768
     assert live <= used.vector_registers + used.spills < live + 32

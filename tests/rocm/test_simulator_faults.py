@@ -8,6 +8,7 @@ import pytest
 from reference import random_buffers
 from simulated import check_product, make_problem
 
+from jax_mxmma._core.problem import Buffer
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.kernels import staging
@@ -41,7 +42,7 @@ def tamper(monkeypatch, owner, name, change):
 def test_the_unbroken_kernel_is_right(chip):
     result = check_product(PROBLEM, chip, CONFIG)
     # Each operand is read once for each of two tiles of the other.
-    assert result.bytes_read == tuple(2 * size for size in PROBLEM.buffer_bytes[:4])
+    assert result.bytes_read == {name: 2 * x.nbytes for name, x in PROBLEM.inputs.items()}
 
 
 @BOTH_PIPELINES
@@ -108,7 +109,7 @@ def test_an_access_beyond_lds(chip):
 @BOTH_PIPELINES
 def test_a_descriptor_that_reaches_past_its_buffer(chip, monkeypatch):
     tamper(monkeypatch, staging.Loader, "__init__", lambda *given: [*given[:-1], CONFIG.tile_m])
-    with pytest.raises(SimulationError, match=r"out-of-range .* of argument [02], which has"):
+    with pytest.raises(SimulationError, match=r"out-of-range .* of [ab], which has"):
         run(chip)
 
 
@@ -129,8 +130,8 @@ def test_a_descriptor_with_the_wrong_flags(chip, monkeypatch):
 
 
 def test_a_store_beyond_the_output():
-    with pytest.raises(SimulationError, match=r"out-of-range access .* of the output"):
-        run("gfx950", buffer_bytes=(*PROBLEM.buffer_bytes[:4], PROBLEM.buffer_bytes[4] - 4))
+    with pytest.raises(SimulationError, match=r"out-of-range access .* of out,"):
+        run("gfx950", outputs=(Buffer("out", (PROBLEM.m * PROBLEM.n - 1,), PROBLEM.out.dtype),))
 
 
 def test_a_misaligned_lds_access(monkeypatch):
@@ -140,12 +141,12 @@ def test_a_misaligned_lds_access(monkeypatch):
 
 
 def test_output_left_unwritten():
-    with pytest.raises(SimulationError, match=r"output at byte \d+ is never written"):
+    with pytest.raises(SimulationError, match=r"out at byte \d+ is never written"):
         run("gfx950", grid=(3, 1, 1))
 
 
 def test_output_written_by_two_workgroups():
-    with pytest.raises(SimulationError, match=r"output at byte \d+ is written twice"):
+    with pytest.raises(SimulationError, match=r"out at byte \d+ is written twice"):
         run("gfx950", grid=(4, 2, 1))
 
 
@@ -170,8 +171,9 @@ def test_a_kernel_for_another_chip():
 def test_wrong_arguments_are_named():
     kernel = generate(PROBLEM, "gfx950", CONFIG)
     with pytest.raises(ValueError, match="inputs hold"):
-        simulate(kernel, BUFFERS[::-1])
+        simulate(kernel, {"a": BUFFERS["b"], "b": BUFFERS["a"]})
     with pytest.raises(ValueError, match="workgroups holds 4; expected 0 to 3"):
         simulate(kernel, BUFFERS, workgroups=[0, 4])
     with pytest.raises(ValueError, match=f"at most {MAX_BYTES}"):
-        simulate(dataclasses.replace(kernel, buffer_bytes=(0, 0, 0, 0, MAX_BYTES + 1)), [])
+        huge = Buffer("out", (MAX_BYTES + 1,), np.dtype(np.uint8))
+        simulate(dataclasses.replace(kernel, inputs=(), outputs=(huge,)), {})

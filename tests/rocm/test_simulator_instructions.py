@@ -56,7 +56,12 @@ def apply(chip, op, attributes, operands, prelude="", **constants):
     body = f"""{prelude}
         %result = "{op}"({", ".join("%" + name for name in types)}) <{{{attributes}}}>
             : ({", ".join(types.values())}) -> {result}"""
-    return run_lanes(chip, body, c[0].nbytes, operands).output.view(c.dtype).reshape(c.shape)
+    return (
+        run_lanes(chip, body, c[0].nbytes, operands)
+        .outputs["result"]
+        .view(c.dtype)
+        .reshape(c.shape)
+    )
 
 
 def words(operands):

@@ -17,7 +17,11 @@ LANES = np.arange(64, dtype=np.int32)
 def evaluate(body, dtype=np.int32, count=1, **operands):
     types = {"int32": "i32", "float32": "f32"}
     typed = {name: (types[array.dtype.name], array) for name, array in operands.items()}
-    return run_lanes("gfx950", body, np.dtype(dtype).itemsize * count, typed).output.view(dtype)
+    return (
+        run_lanes("gfx950", body, np.dtype(dtype).itemsize * count, typed)
+        .outputs["result"]
+        .view(dtype)
+    )
 
 
 def test_integers_are_unsigned_and_wrap(rng):
@@ -160,4 +164,4 @@ def test_threads_can_simulate_at_once():
     problems = [make_problem("mxfp4", "mxfp8_e5m2", 17, 16 + n % 2, 160) for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda problem: check_product(problem, "gfx950"), problems))
-    np.testing.assert_array_equal(results[0].output, results[2].output)
+    np.testing.assert_array_equal(results[0].outputs["result"], results[2].outputs["result"])

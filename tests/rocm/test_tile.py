@@ -23,16 +23,16 @@ def scaled_product(**replaced):
     def body(arguments):
         operands = {
             "a": (E2M1, SCALED.a.layouts[E2M1]),
-            "a_scale": (E8M0, SCALED.a.side),
+            "a_scale": (E8M0, SCALED.a.scales),
             "b": (E4M3, SCALED.b.layouts[E4M3]),
-            "b_scale": (E8M0, SCALED.b.side),
+            "b_scale": (E8M0, SCALED.b.scales),
             "c": (SCALED.accumulator, SCALED.result),
         } | replaced
         fragments = {name: fragment(*operand) for name, operand in operands.items()}
         c = dataclasses.replace(tile.zeros(SCALED), layout=fragments.pop("c").layout)
         tile.scaled_mma(SCALED, **fragments, c=c, selector=2)
 
-    return emit.kernel_module("product", 1, 64, 256, 0, body)
+    return emit.kernel_module("product", ["out"], 64, 256, 0, body)
 
 
 def test_fragments_that_agree_make_one_instruction():
@@ -46,8 +46,8 @@ def test_fragments_that_agree_make_one_instruction():
         ("b", (E4M3, SCALED.b.layouts[E2M1]), "run=32", "run=16"),
         ("b", (E2M1, TALL.b.layouts[E2M1]), "lanes=32", "lanes=16"),
         ("c", (SCALED.accumulator, TALL.result), "lanes=32", "lanes=16"),
-        ("a_scale", (E4M3, SCALED.a.side), "e4m3", "e8m0"),
-        ("b_scale", (E8M0, SCALED.b.side.widened(2)), "count=2", "count=1"),
+        ("a_scale", (E4M3, SCALED.a.scales), "e4m3", "e8m0"),
+        ("b_scale", (E8M0, SCALED.b.scales.widened(2)), "count=2", "count=1"),
     ],
 )
 def test_a_mismatch_names_both_sides(name, operand, found, expected):
@@ -58,10 +58,10 @@ def test_a_mismatch_names_both_sides(name, operand, found, expected):
 def test_scales_are_not_taken_for_an_index():
     def body(arguments):
         a, b = fragment(F16, SPARSE.a.layouts[F16]), fragment(F16, SPARSE.b.layouts[F16])
-        tile.sparse_mma(SPARSE, a, fragment(E8M0, SPARSE.a.side), b, tile.zeros(SPARSE))
+        tile.sparse_mma(SPARSE, a, fragment(E8M0, SPARSE.a.index), b, tile.zeros(SPARSE))
 
     with pytest.raises(TypeError, match=r"index holds e8m0.* takes positions"):
-        emit.kernel_module("product", 1, 64, 256, 0, body)
+        emit.kernel_module("product", ["out"], 64, 256, 0, body)
 
 
 def test_a_layout_deals_runs_to_groups_in_their_turns():

@@ -69,10 +69,10 @@ struct Bfloat16Arithmetic {
 
   static void Decode(const Matrix& x, int rows, int k, int raise, float* out, int stride) {
     const int bits = x.format->bits;
-    (x.sparse || !HasTable(*x.format) ? DecodeThroughFloats
-     : bits == 8                      ? DecodeByTable<8>
-     : bits == 6                      ? DecodeByTable<6>
-                                      : DecodeByTable<4>)(x, rows, k, raise, out, stride);
+    (x.is_sparse() || !HasTable(*x.format) ? DecodeThroughFloats
+     : bits == 8                           ? DecodeByTable<8>
+     : bits == 6                           ? DecodeByTable<6>
+                                           : DecodeByTable<4>)(x, rows, k, raise, out, stride);
   }
 
  private:
@@ -86,9 +86,10 @@ struct Bfloat16Arithmetic {
     const __mmask16 used = x.format->block ? (1 << (k / kStep)) - 1 : 0;
     const int64_t ahead = rows * x.row_bytes;
     for (int row = 0; row < rows; ++row, out += stride) {
-      const uint8_t *data = x.data + row * x.row_bytes, *side = x.side + row * x.side_row_bytes;
-      Prefetch(side, rows * x.side_row_bytes);
-      const __m128i bytes = _mm_mask_loadu_epi8(_mm_set1_epi8(127), used, side);
+      const uint8_t *data = x.data + row * x.row_bytes,
+                    *scales = x.scales + row * x.scale_row_bytes;
+      Prefetch(scales, rows * x.scale_row_bytes);
+      const __m128i bytes = _mm_mask_loadu_epi8(_mm_set1_epi8(127), used, scales);
       const Ints exponents = (Ints)_mm512_cvtepu8_epi32(bytes) + (raise - 127);
       if (_mm512_cmpgt_epi32_mask((__m512i)Larger(exponents, -exponents),
                                   (__m512i)Splat<Ints>(kSafeExponent))) {

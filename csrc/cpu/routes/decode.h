@@ -108,15 +108,18 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
 
   const float* scales = x.format->scales;
   for (int row = 0; row < rows; ++row) {
-    const uint8_t *data = x.data + row * x.row_bytes, *side = x.side + row * x.side_row_bytes;
-    Prefetch(side, rows * x.side_row_bytes);
+    const uint8_t *data = x.data + row * x.row_bytes,
+                  *scale_bytes = x.scales + row * x.scale_row_bytes;
+    if (kBlock) Prefetch(scale_bytes, rows * x.scale_row_bytes);
     Run values[2];
-    if (kBlock == 0 && x.sparse) {
+    if (kBlock == 0 && x.is_sparse()) {
+      const uint8_t* index = x.index + row * x.index_row_bytes;
+      Prefetch(index, rows * x.index_row_bytes);
       for (int64_t step = 0; step < k / kStep; ++step, data += kRun * Decoder::kBits / 8) {
         Prefetch(data, ahead);
         Run kept = decode(data, 0);
         for (Floats& value : kept.v) value *= decode.factor;
-        Densify(kept, Load<uint32_t>(side + 4 * step), values);
+        Densify(kept, Load<uint32_t>(index + 4 * step), values);
         sink(row, step * kStep, values);
       }
       continue;
@@ -128,7 +131,7 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
       for (int run = 0; run < 2; ++run) {
         values[run] = decode(data, run);
         if constexpr (Decoder::kBits <= 8) {
-          const int byte = kBlock ? side[kBlock == kRun ? 2 * step + run : step] : 0;
+          const int byte = kBlock ? scale_bytes[kBlock == kRun ? 2 * step + run : step] : 0;
           const Floats scale = Splat<Floats>(scales[byte]) * decode.factor;
           for (Floats& value : values[run].v) value *= scale;
         }

@@ -117,12 +117,13 @@ struct FloatStream {
     static constexpr uint8_t kFirstScale[kChunk / kRun] = {};
 
     const float* scales = b.format->scales;
-    const uint8_t *data[kColumns], *side[kColumns];
+    const uint8_t *data[kColumns], *scale_bytes[kColumns], *index[kColumns];
     for (int c = 0; c < kColumns; ++c) {
       const Matrix row = b.At(Min(c, n - 1));
       data[c] = row.data;
-      side[c] = b.side_row_bytes ? row.side : kFirstScale;
-      Prefetch(row.side, 128);
+      scale_bytes[c] = b.scale_row_bytes ? row.scales : kFirstScale;
+      index[c] = row.index;
+      Prefetch(kSparse ? row.index : row.scales, 128);
     }
     Floats total[kColumns][kRows] = {};
     Bytes doubled = {};
@@ -133,14 +134,14 @@ struct FloatStream {
         PrefetchFar(weights, kAhead / kStrip);
         if constexpr (kInterleaved) doubled = Decoder::Watch(doubled, weights);
         if constexpr (kSparse) {
-          AddKept(decode, a, step, weights, Load<uint32_t>(side[c] + 4 * step), total[c]);
+          AddKept(decode, a, step, weights, Load<uint32_t>(index[c] + 4 * step), total[c]);
         } else {
           MXMMA_UNROLL
           for (int g = 0; g < kStep / kGroup; ++g) {
             Floats group[kRows];
             AddRuns(decode, a, step, weights, g, kGroup / kRun, group);
             const float scale =
-                Decoder::kBits > 8 ? 1 : scales[side[c][step * (kStep / kGroup) + g]];
+                Decoder::kBits > 8 ? 1 : scales[scale_bytes[c][step * (kStep / kGroup) + g]];
             MXMMA_UNROLL
             for (int m = 0; m < kRows; ++m)
               total[c][m] = Fma(group[m], Splat<Floats>(scale), total[c][m]);

@@ -46,7 +46,7 @@ void DecodeCounts(const Matrix x, int rows, int k, int offset, uint8_t* out, int
       auto decode = [&](int64_t i, int count) {
         Store(out + i, look_up(ByteCodes<bits.value>(data + (i * bits.value >> 3), count)));
       };
-      Prefetch(x.side, (row + rows) * x.side_row_bytes);
+      Prefetch(x.scales, (row + rows) * x.scale_row_bytes);
       int64_t i = 0;
       for (; i + kLine <= k; i += kLine) {
         Prefetch(data, rows * x.row_bytes + (i * bits.value >> 3));
@@ -111,15 +111,15 @@ struct IntegerRoute {
       DecodeCounts(x, rows, k, offset, counts[0], kChunk);
       const Format& format = *x.format;
       for (int row = 0; row < rows; ++row) {
-        const uint8_t* side = x.side + row * x.side_row_bytes;
+        const uint8_t* bytes = x.scales + row * x.scale_row_bytes;
         if (format.block == kGroup && format.has_exponent_scale && k == kChunk) {
           for (int g = 0; g < kGroups; g += kLanes)
-            Store(&scales[row][g], ExponentScales(side + g, LaneIndex()));
+            Store(&scales[row][g], ExponentScales(bytes + g, LaneIndex()));
         } else if (format.block == kGroup) {
-          for (int g = 0; g < k / kGroup; ++g) scales[row][g] = format.scales[side[g]];
+          for (int g = 0; g < k / kGroup; ++g) scales[row][g] = format.scales[bytes[g]];
         } else {
           for (int g = 0; g < k / kGroup; ++g)
-            scales[row][g] = format.scales[format.block ? side[g / 2] : 0];
+            scales[row][g] = format.scales[format.block ? bytes[g / 2] : 0];
         }
       }
       for (int row = rows; row < kRows; ++row) {

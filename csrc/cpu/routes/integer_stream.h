@@ -61,8 +61,8 @@ struct IntegerStream {
 
   template <int kRows>
   static MXMMA_INLINE void AddStripe(const Tile* a, int64_t s, Ints table, const uint8_t* data,
-                                     const uint8_t* side, Floats (&total)[kRows]) {
-    PrefetchFar(side, kAhead / kStreams / 16);
+                                     const uint8_t* scales, Floats (&total)[kRows]) {
+    PrefetchFar(scales, kAhead / kStreams / 16);
     Ints even[4], odd[4];
     MXMMA_UNROLL
     for (int v = 0; v < 4; ++v) {
@@ -74,7 +74,7 @@ struct IntegerStream {
       even[v] = LookUp(table, (Ints)(pairs & 0x0f0f0f0f));
       odd[v] = LookUp(table, (Ints)(pairs >> 4 & 0x0f0f0f0f));
     }
-    const Floats scale = ExponentScales(side, BlockOfLane());
+    const Floats scale = ExponentScales(scales, BlockOfLane());
     MXMMA_UNROLL
     for (int m = 0; m < kRows; ++m) {
       const Stripe& stripe = a[m][s];
@@ -94,7 +94,7 @@ struct IntegerStream {
         for (int j = 0; j < kStreams; ++j) {
           const int row = Min(first + j, n - 1);
           AddStripe(a, s, table, b.data + row * b.row_bytes + first_block * (kStep / 2),
-                    b.side + row * b.side_row_bytes + first_block, total[j]);
+                    b.scales + row * b.scale_row_bytes + first_block, total[j]);
         }
       }
       for (int j = 0; j < Min(kStreams, n - first); ++j) {

@@ -6,20 +6,20 @@ import math
 import numpy as np
 
 from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT
 from jax_mxmma._rocm.kernels.choosing import choose, make_plan
 from jax_mxmma._rocm.kernels.gemm import build, generate
-from jax_mxmma._rocm.kernels.plan import OUT, Plan
+from jax_mxmma._rocm.kernels.plan import Plan
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 _REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal blocks.
 
 
-def describe(problem: Problem, chip: str, config: KernelConfig | None = None) -> str:
+def describe(problem: Matmul, chip: str, config: KernelConfig | None = None) -> str:
     plan, chosen = make_plan(problem, chip, config), choose(problem, chip, config)
     text = compile_kernel(generate(problem, chip, config)).assembly
     used = assembly.resources(text)
@@ -84,7 +84,7 @@ def _bank_conflicts(plan: Plan, chosen: KernelConfig) -> str:
         b_batch=(),
     )
     kernel = build(make_plan(sample, plan.chip.name, dataclasses.replace(chosen, split_k=1)))
-    inputs = [np.full(size, E8M0_BIAS, np.uint8) for size in kernel.buffer_bytes[:OUT]]
+    inputs = {x.name: np.full(x.nbytes, E8M0_BIAS, np.uint8) for x in kernel.inputs}
     cycles = simulate(kernel, inputs).bank_conflicts
     return f"{cycles} cycles lost, in one simulated workgroup with K={sample.k}"
 
@@ -95,7 +95,7 @@ def _roofline(plan: Plan) -> str:
     cycles = products * plan.feeding.cycles_per_product / (chip.units * SIMDS_PER_UNIT)
     microseconds = {
         "matrix instructions": cycles / (chip.clock_ghz * 1e3),
-        "memory": sum(problem.buffer_bytes) / (chip.memory_tb_per_s * 1e6),
+        "memory": sum(x.nbytes for x in problem.buffers.values()) / (chip.memory_tb_per_s * 1e6),
     }
     cause, least = max(microseconds.items(), key=lambda item: item[1])
     return (

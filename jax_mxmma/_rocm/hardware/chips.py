@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
 
 KIB = 1024
 SIMDS_PER_UNIT = 4

@@ -27,13 +27,18 @@ from jax_mxmma._core.formats import (
 )  # fmt: skip
 from jax_mxmma._rocm.hardware.layout import Layout
 
+MX_BLOCK = 32
+# Types that take a sum of several bfloat16 or int8 terms to stay exact.
+TERMS = {F32: 3, F16: 2, U8: 3}
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
     """One factor of an instruction."""
 
     layouts: Mapping[Element, Layout]  # For each type that it takes.
-    side: Layout | None = None  # Its scales, or the 2-bit positions of its sparse values.
+    scales: Layout | None = None
+    index: Layout | None = None  # The 2-bit positions of its sparse values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +78,8 @@ def _dealt(lanes: int, turns: tuple[int, ...], columns: int, run: int | None = N
     return Layout(lanes, turns, run or count, count)
 
 
-def _input(spelling: str, layout: Layout, side: Layout | None = None) -> Input:
-    return Input(dict.fromkeys(_TYPES[spelling], layout), side)
+def _input(spelling: str, layout: Layout, **others: Layout | None) -> Input:
+    return Input(dict.fromkeys(_TYPES[spelling], layout), **others)
 
 
 def _unscaled(
@@ -98,7 +103,7 @@ def _unscaled(
         op,
         edge * len(turns),
         (edge, edge, k),
-        _input(a_type, _dealt(edge, turns, stored, runs[0]), index),
+        _input(a_type, _dealt(edge, turns, stored, runs[0]), index=index),
         _input(b_type, _dealt(edge, turns, k, runs[1])),
         accumulator,
         result,
@@ -154,7 +159,7 @@ def _rdna4() -> Iterator[Instruction]:
             short = _unscaled(stem, "iu4", k, result, 8)
             # Its 16 values a row fill two registers, so half a wave64 holds them all.
             half = _dealt(16, (0, 1) * (len(turns) // 2), k // 2)
-            yield dataclasses.replace(short, a=_input("iu4", half, half))
+            yield dataclasses.replace(short, a=_input("iu4", half, index=half))
 
 
 def _cdna5() -> Iterator[Instruction]:
@@ -190,8 +195,8 @@ def _cdna5() -> Iterator[Instruction]:
             square,
             mnemonic=f"v_wmma_{stem}_f32_32x16x128_f4",
             shape=(32, 16, 128),
-            a=_input("f4", dataclasses.replace(fp4, stack=2), _dealt(32, (0,), blocks)),
-            b=_input("f4", fp4, operand.side),
+            a=_input("f4", dataclasses.replace(fp4, stack=2), scales=_dealt(32, (0,), blocks)),
+            b=_input("f4", fp4, scales=operand.scales),
             result=_dealt(16, turns, 32, 8),
             cycles=8,
         )

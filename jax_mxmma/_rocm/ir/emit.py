@@ -262,14 +262,14 @@ def repeat_while(
 
 def kernel_module(
     name: str,
-    arguments: int,
+    arguments: Sequence[str],
     threads: int,
     lds_bytes: int,
     accumulation_registers: int,
-    body: Callable[[list[Value]], None],
+    body: Callable[[dict[str, Value]], None],
 ) -> str:
     """The verified text of a `gpu.module`, with one kernel that takes pointers."""
-    signature = ", ".join(f"%arg{index}: {GLOBAL}" for index in range(arguments))
+    signature = ", ".join(f"%arg{index}: {GLOBAL}" for index in range(len(arguments)))
     # The first turns off LLVM's SLP vectoriser, which drags products across scheduling barriers.
     # Without the second, a kernel with swmmac asks for hidden arguments, and HIP makes it a heap.
     passthrough = '"noimplicitfloat", "amdgpu-no-implicitarg-ptr"'
@@ -288,7 +288,8 @@ def kernel_module(
         *_, function = module.body.operations[0].regions[0].blocks[0].operations
         entry = function.regions[0].blocks[0]
         with ir.InsertionPoint.at_block_begin(entry), _scope({}):
-            body([Value(argument, GLOBAL) for argument in entry.arguments])
+            pointers = [Value(argument, GLOBAL) for argument in entry.arguments]
+            body(dict(zip(arguments, pointers, strict=True)))
         module.operation.verify()
         return str(module.body.operations[0])
 

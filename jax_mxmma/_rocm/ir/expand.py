@@ -19,9 +19,9 @@ from jax_mxmma._core.formats import (
     Format,
 )  # fmt: skip
 from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernels.feeding import MX_BLOCK, TERMS
 
 _CONVERSIONS = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
 _BF16_NAN = 0x7FC0

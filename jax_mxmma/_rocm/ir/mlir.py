@@ -10,7 +10,7 @@ import pickle
 try:
     from flydsl._mlir import ir, passmanager
 except ImportError as error:
-    from jax_mxmma._core.problems import UnsupportedError
+    from jax_mxmma._core.problem import UnsupportedError
 
     raise UnsupportedError(
         f"AMD kernels need the MLIR toolchain, which does not import ({error}); "

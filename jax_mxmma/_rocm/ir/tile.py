@@ -25,7 +25,7 @@ from jax_mxmma._core.formats import (
     U8,
     Element,
 )  # fmt: skip
-from jax_mxmma._rocm.hardware.instructions import Input, Instruction
+from jax_mxmma._rocm.hardware.instructions import Instruction
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Int, Value
@@ -145,8 +145,8 @@ def scaled_mma(
 ) -> Fragment:
     """`selector` picks a byte of the scale registers, where an instruction takes only one."""
     _check(instruction, a, b, c)
-    _check_side(instruction, "a's scale", a_scale, instruction.scale, instruction.a)
-    _check_side(instruction, "b's scale", b_scale, instruction.scale, instruction.b)
+    _check_fragment(instruction, "a's scale", a_scale, instruction.scale, instruction.a.scales)
+    _check_fragment(instruction, "b's scale", b_scale, instruction.scale, instruction.b.scales)
     scales = _typed(a_scale), _typed(b_scale)
     if instruction.op == "scaled_mfma":
         return _multiply(instruction, a, b, c, *scales, scalesIdxA=selector, scalesIdxB=selector)
@@ -164,7 +164,7 @@ def sparse_mma(
     reuse: tuple[bool, bool] = (False, False),
 ) -> Fragment:
     _check(instruction, a, b, c)
-    _check_side(instruction, "a's index", index, None, instruction.a)
+    _check_fragment(instruction, "a's index", index, None, instruction.a.index)
     bits = 2 * index.layout.count
     if instruction.op == "sparse_mfma":
         type = emit.vector(32 // bits, f"i{bits}") if bits < 32 else "i32"
@@ -231,11 +231,11 @@ def _multiply(
     a: Fragment,
     b: Fragment,
     c: Fragment,
-    *sides: Value,
+    *others: Value,
     **attributes: str | int,
 ) -> Fragment:
     m, n, k = instruction.shape
-    operands = _typed(a), _typed(b), c.value, *sides
+    operands = _typed(a), _typed(b), c.value, *others
     name = f"amdgpu.{instruction.op}"
     return dataclasses.replace(
         c, value=emit.op(name, c.value.type, *operands, m=m, n=n, k=k, **attributes)
@@ -288,13 +288,17 @@ def _check(instruction: Instruction, a: Fragment, b: Fragment, c: Fragment) -> N
             raise _mismatch(instruction, name, fragment.layout, layouts[fragment.element])
 
 
-def _check_side(
-    instruction: Instruction, name: str, side: Fragment, element: Element | None, input: Input
+def _check_fragment(
+    instruction: Instruction,
+    name: str,
+    fragment: Fragment,
+    element: Element | None,
+    layout: Layout | None,
 ) -> None:
-    if side.element != element:
-        raise _mismatch(instruction, name, _type_name(side.element), _type_name(element))
-    if side.layout != input.side:
-        raise _mismatch(instruction, name, side.layout, input.side)
+    if fragment.element != element:
+        raise _mismatch(instruction, name, _type_name(fragment.element), _type_name(element))
+    if fragment.layout != layout:
+        raise _mismatch(instruction, name, fragment.layout, layout)
 
 
 def _type_name(element: Element | None) -> str:

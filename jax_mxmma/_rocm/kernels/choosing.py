@@ -3,19 +3,20 @@
 import dataclasses
 
 from jax_mxmma._core.formats import F32
-from jax_mxmma._core.problems import Problem, UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
 from jax_mxmma._rocm.kernels.feeding import Feeding, find_feeding
-from jax_mxmma._rocm.kernels.plan import OUT, Plan
+from jax_mxmma._rocm.kernels.plan import Plan
 
 _THREADS, _MAX_THREADS = 256, 1024
 # A workgroup reaches its rows through 32-bit offsets, whose top bit marks a masked lane.
 _MAX_SPAN = 1 << 31
 
 
-def choose(problem: Problem, chip: str, config: KernelConfig | None = None) -> KernelConfig:
+def choose(problem: Matmul, chip: str, config: KernelConfig | None = None) -> KernelConfig:
     """Fills in the fields of `config` that are `None`."""
     plan = make_plan(problem, chip, config)
     names = [field.name for field in dataclasses.fields(KernelConfig)]
@@ -23,7 +24,7 @@ def choose(problem: Problem, chip: str, config: KernelConfig | None = None) -> K
     return KernelConfig(instruction=plan.feeding.instruction.mnemonic, **fields)
 
 
-def make_plan(problem: Problem, chip_name: str, config: KernelConfig | None = None) -> Plan:
+def make_plan(problem: Matmul, chip_name: str, config: KernelConfig | None = None) -> Plan:
     """The largest tile that fits and still gives every unit work; failing that, a split of K."""
     chip, config = find_chip(chip_name), config or KernelConfig()
     feeding = _choose_feeding(problem, chip, config)
@@ -45,7 +46,7 @@ def make_plan(problem: Problem, chip_name: str, config: KernelConfig | None = No
     return plan
 
 
-def _choose_feeding(problem: Problem, chip: Chip, config: KernelConfig) -> Feeding:
+def _choose_feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
     wave_size = config.wave_size or chip.wave_sizes[0]
     if wave_size not in chip.wave_sizes:
         raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
@@ -73,7 +74,7 @@ def _choose_feeding(problem: Problem, chip: Chip, config: KernelConfig) -> Feedi
     )
 
 
-def _tiles(problem: Problem, chip: Chip, feeding: Feeding) -> list[tuple[int, int]]:
+def _tiles(problem: Matmul, chip: Chip, feeding: Feeding) -> list[tuple[int, int]]:
     """Candidates for `(tile_m, tile_n)`, largest first."""
     largest = chip.largest_tile
     if feeding.expansions:  # Expanded elements need registers too, and float32 the most.
@@ -89,7 +90,7 @@ def _tiles(problem: Problem, chip: Chip, feeding: Feeding) -> list[tuple[int, in
 
 
 def _fill(
-    problem: Problem, chip: Chip, feeding: Feeding, config: KernelConfig, tile_m: int, tile_n: int
+    problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig, tile_m: int, tile_n: int
 ) -> Plan:
     """Completes a plan around one tile."""
     n, m, _ = feeding.instruction.shape
@@ -112,7 +113,7 @@ def _fill(
     split_k = min(config.split_k or 1, -(-problem.k // tile_k))
     plan = Plan(
         problem, chip, feeding, tile_m, tile_n, tile_k, waves_m, waves_n, config.stages or 2,
-        split_k, bool(config.clamp), bool(config.reuse),
+        split_k, problem.clamp or bool(config.clamp), bool(config.reuse),
     )  # fmt: skip
     if config.stages:
         return plan
@@ -149,8 +150,10 @@ def _obstacle(plan: Plan) -> str | None:
         return "loads straight to LDS need two stages or more"
     if plan.lds_bytes > chip.lds_bytes:
         return f"tiles take {plan.lds_bytes} bytes of LDS, over the limit of {chip.lds_bytes}"
-    rows = [min(plan.tile_m, problem.m)] * 2 + [min(plan.tile_n, problem.n)] * 2
-    spans = [count * size for count, size in zip(rows, problem.row_bytes[:OUT], strict=True)]
+    rows = {"a": min(plan.tile_m, problem.m), "b": min(plan.tile_n, problem.n)}
+    spans = [
+        rows[stream.operand] * problem.inputs[x].row_bytes for x, stream in plan.streams.items()
+    ]
     spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
     if max(spans) >= _MAX_SPAN or max(problem.m, problem.n, problem.k) >= _MAX_SPAN:
         return "a dimension reaches 2**31, or the rows of one tile span 2 GiB"

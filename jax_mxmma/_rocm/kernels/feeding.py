@@ -7,15 +7,12 @@ with consecutive elements of a result row, which makes for wide stores.
 import dataclasses
 import math
 
-from jax_mxmma._core.formats import BF16, E8M0, F16, F32, I8, U8, Element, Format
-from jax_mxmma._core.problems import Problem
-from jax_mxmma._rocm.hardware.instructions import Input, Instruction
+from jax_mxmma._core.formats import BF16, E8M0, I8, Element, Format
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS, Input, Instruction
 from jax_mxmma._rocm.hardware.layout import Layout
 
 READ_BYTES = 16
-MX_BLOCK = 32
-# Types that take a sum of several bfloat16 or int8 terms to stay exact.
-TERMS = {F32: 3, F16: 2, U8: 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +84,7 @@ class Feeding:
         return max(32, *sizes)
 
 
-def find_feeding(instruction: Instruction, problem: Problem) -> Feeding | None:
+def find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
     if instruction.is_sparse != problem.sparse:
         return None
     a = _feed(instruction, instruction.b, problem.a)

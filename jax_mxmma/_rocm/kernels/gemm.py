@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import bands, emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import pipeline
 from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.plan import OUT, A, B, Plan
+from jax_mxmma._rocm.kernels.plan import Plan
 from jax_mxmma._rocm.kernels.staging import Loader
 from jax_mxmma._rocm.kernels.wave import Wave
 from jax_mxmma._rocm.toolchain import cache
@@ -34,7 +34,7 @@ class _Place:
 
 
 @functools.lru_cache(maxsize=256)
-def generate(problem: Problem, chip: str, config: KernelConfig | None = None) -> Kernel:
+def generate(problem: Matmul, chip: str, config: KernelConfig | None = None) -> Kernel:
     """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
     plan = make_plan(problem, chip, config)
     # Large kernels take longer to build than to read back, so their text is kept on disk too.
@@ -49,15 +49,17 @@ def generate(problem: Problem, chip: str, config: KernelConfig | None = None) ->
 def build(plan: Plan) -> Kernel:
     body = functools.partial(_kernel, plan)
     sizes = plan.threads, plan.lds_bytes, plan.reserved_registers
-    return _launch(plan, emit.kernel_module(plan.name, OUT + 1, *sizes, body))
+    names = [*plan.problem.inputs, plan.output.name]
+    return _launch(plan, emit.kernel_module(plan.name, names, *sizes, body))
 
 
 def _launch(plan: Plan, mlir: str) -> Kernel:
-    sizes = plan.wave_size, (plan.workgroups, 1, 1), plan.threads, plan.buffer_bytes
-    return Kernel(mlir, plan.name, plan.chip.name, *sizes)
+    sizes = plan.wave_size, (plan.workgroups, 1, 1), plan.threads
+    buffers = (*plan.problem.inputs.values(),), (plan.output,)
+    return Kernel(mlir, plan.name, plan.chip.name, *sizes, *buffers)
 
 
-def _kernel(plan: Plan, arguments: list[Value]) -> None:
+def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
     place = _find_place(plan, emit.op("rocdl.workgroup.id.x", "i32"))
     thread = emit.op("rocdl.workitem.id.x", "i32")
     first_thread = emit.uniform(thread)
@@ -65,8 +67,8 @@ def _kernel(plan: Plan, arguments: list[Value]) -> None:
     wave_row = wave_index // plan.waves_n * (plan.tile_m // plan.waves_m)
     wave_column = wave_index % plan.waves_n * (plan.tile_n // plan.waves_n)
 
-    loaders = [_loader(plan, buffer, arguments[buffer], place, thread) for buffer in plan.streams]
-    wave = Wave(plan, lane, first_thread, {A: wave_row, B: wave_column})
+    loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]
+    wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column})
     share, extra = divmod(plan.tiles[2], plan.split_k)
     first, end = (at * share + emit.minimum(at, extra) for at in (place.split, place.split + 1))
     span = pipeline.Span(plan, first, end)
@@ -76,7 +78,7 @@ def _kernel(plan: Plan, arguments: list[Value]) -> None:
         sums = pipeline.accumulate(wave, loaders, span).accumulators
 
     corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
-    _store(plan, arguments[OUT], sums, corner, lane)
+    _store(plan, arguments[plan.output.name], sums, corner, lane)
 
 
 def _find_place(plan: Plan, workgroup: Value) -> _Place:
@@ -102,22 +104,17 @@ def _find_place(plan: Plan, workgroup: Value) -> _Place:
     )
 
 
-def _loader(plan: Plan, buffer: int, pointer: Value, place: _Place, thread: Value) -> Loader:
-    problem = plan.problem
-    if buffer < B:
-        shape, size, start = problem.a_batch, problem.m, place.row
-    else:
-        shape, size, start = problem.b_batch, problem.n, place.column
+def _loader(plan: Plan, name: str, pointer: Value, place: _Place, thread: Value) -> Loader:
+    buffer, stream = plan.problem.inputs[name], plan.streams[name]
+    size, start = buffer.shape[-2], place.row if buffer.operand == "a" else place.column
     matrix: Int = 0
-    for axis, length in enumerate(shape):
+    for axis, length in enumerate(buffer.batch):
         if length > 1:  # Otherwise it is broadcast.
-            matrix = matrix * length + place.batch // math.prod(problem.batch[axis + 1 :]) % length
+            later = math.prod(plan.problem.batch[axis + 1 :])
+            matrix = matrix * length + place.batch // later % length
     row = emit.widen(matrix) * size + emit.widen(start)
-    rows = plan.streams[buffer].rows
-    existing = emit.minimum(size - start, rows) if size % rows else rows
-    return Loader(
-        plan, buffer, thread, emit.offset(pointer, row * problem.row_bytes[buffer]), existing
-    )
+    existing = emit.minimum(size - start, stream.rows) if size % stream.rows else stream.rows
+    return Loader(plan, name, thread, emit.offset(pointer, row * buffer.row_bytes), existing)
 
 
 def _sum_bands(
@@ -125,15 +122,13 @@ def _sum_bands(
 ) -> Accumulators:
     """Sums the blocks with moderate scales and then, if there are others, every other band."""
     plan = wave.plan
-    banded = [
-        buffer for buffer, feed in ((A, plan.feeding.a), (B, plan.feeding.b)) if feed.is_banded
-    ]
+    banded = [name for name, feed in plan.feeds.items() if feed.is_banded]
     keys = list(wave.start().accumulators)
 
     def one_pass(state: list[Value]) -> tuple[Value, list[Value]]:
         index, *totals = state
-        for digit, buffer in enumerate(banded):
-            wave.bands[buffer] = index // bands.COUNT**digit % bands.COUNT
+        for digit, name in enumerate(banded):
+            wave.bands[name] = index // bands.COUNT**digit % bands.COUNT
         # Or LLVM computes every address and mask before the first pass, and spills.
         same_span = pipeline.Span(plan, emit.pinned(span.first), emit.pinned(span.end))
         registers = pipeline.accumulate(wave, loaders, same_span)

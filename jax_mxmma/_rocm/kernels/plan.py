@@ -5,13 +5,13 @@ import functools
 import math
 
 from jax_mxmma._core.formats import F32, I32, Element
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.problem import Buffer
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, SharedTile, choose_flips
 from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
 
-A, A_SIDE, B, B_SIDE, OUT = range(5)  # The kernel's arguments.
 SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a register.
 
 
@@ -19,6 +19,7 @@ SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a reg
 class Stream:
     """One input buffer on its way through LDS, a tile at a time."""
 
+    operand: str
     rows: int
     row_bytes: int
     granule: int  # The bytes that a thread loads at once.
@@ -30,7 +31,7 @@ class Stream:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    problem: Problem
+    problem: Matmul
     chip: Chip
     feeding: Feeding
     tile_m: int
@@ -99,9 +100,15 @@ class Plan:
         return self.problem.out if self.split_k == 1 or self.problem.out == I32 else F32
 
     @property
-    def buffer_bytes(self) -> tuple[int, ...]:
-        out_elements = self.split_k * math.prod(self.problem.out_shape)
-        return (*self.problem.buffer_bytes[:OUT], out_elements * self.out.bits // 8)
+    def output(self) -> Buffer:
+        out = self.problem.outputs["out"]
+        if self.split_k == 1:
+            return out
+        return Buffer("partial_sums", (self.split_k, *out.shape), self.out.dtype, out.labels)
+
+    @property
+    def feeds(self) -> dict[str, Feed]:
+        return {"a": self.feeding.a, "b": self.feeding.b}
 
     @property
     def fragments_per_store(self) -> int:
@@ -110,9 +117,11 @@ class Plan:
         return min(self.fragments[1], max(1, 128 // run_bits))
 
     @functools.cached_property
-    def streams(self) -> dict[int, Stream]:
-        """By argument, leaving out the empty ones. Scales come first, as they do in LDS."""
-        row_bytes = dataclasses.replace(self.problem, k=self.tile_k).row_bytes
+    def streams(self) -> dict[str, Stream]:
+        """By the name of each input. Elements come last, as they do in LDS."""
+        tiles = dataclasses.replace(
+            self.problem, m=self.tile_m, n=self.tile_n, k=self.tile_k
+        ).inputs
         # Any order of K will do if both operands share it. Ours merges several steps, so that a
         # lane's scales, or its short runs of elements, lie next to each other in memory.
         has_selector = self.feeding.instruction.op == "scaled_mfma"
@@ -120,43 +129,50 @@ class Plan:
             min(SCALE_SELECTOR, self.fragments[2]) if has_selector else self.feeding.merged_steps
         )
 
-        def stream(buffer: int, granule: int, access: Access, steps: int) -> Stream:
-            rows = self.tile_m if buffer < B else self.tile_n
-            loads = -(-rows * row_bytes[buffer] // (granule * self.threads))
+        def stream(tile: Buffer, granule: int, access: Access, steps: int) -> Stream:
+            rows = tile.shape[-2]
+            loads = -(-rows * tile.row_bytes // (granule * self.threads))
             stage_bytes = -(-loads * granule * self.threads // ALIGNMENT) * ALIGNMENT
-            return Stream(rows, row_bytes[buffer], granule, loads, stage_bytes, access, steps)
+            sizes = rows, tile.row_bytes, granule, loads, stage_bytes
+            return Stream(tile.operand, *sizes, access, steps)
 
-        sides, data = {}, {}
-        for buffer, feed in ((A, self.feeding.a), (B, self.feeding.b)):
+        streams = {}
+        for name, feed in self.feeds.items():
+            if tile := tiles.get(f"{name}_scale"):
+                streams[tile.name] = stream(tile, 4, _scale_access(feed, merged), merged)
+            if tile := tiles.get(f"{name}_index"):
+                assert feed.input.index
+                streams[tile.name] = stream(
+                    tile, 4, Access(feed.input.index.widened(merged), 2), merged
+                )
+        for name, feed in self.feeds.items():
             steps = min(merged, feed.steps_per_read)
             layout = feed.layout.widened(steps)
             unit = self.feeding.instruction.block if has_selector else layout.run
             access = Access(layout, feed.format.element.bits, unit, merged // steps)
-            data[buffer] = stream(buffer, 16, access, steps)
-            if row_bytes[buffer + 1]:
-                sides[buffer + 1] = stream(buffer + 1, 4, _side_access(feed, merged), merged)
-        return sides | data
+            streams[name] = stream(tiles[name], 16, access, steps)
+        return streams
 
     @property
     def lds_bytes(self) -> int:
         return self.stages * sum(stream.stage_bytes for stream in self.streams.values())
 
     @functools.cached_property
-    def shared_tiles(self) -> dict[int, SharedTile]:
+    def shared_tiles(self) -> dict[str, SharedTile]:
         """The first stage of each stream. Its other stages follow it."""
         tiles, start = {}, 0
-        for buffer, stream in self.streams.items():
+        for name, stream in self.streams.items():
             # On their way through registers, the halves of 16 bytes can trade places too.
             granule = stream.granule if self.chip.loads_to_lds else min(8, stream.granule)
             flips = choose_flips(self.chip, stream.access, stream.row_bytes, granule)
-            tiles[buffer] = SharedTile(start, stream.row_bytes, flips)
+            tiles[name] = SharedTile(start, stream.row_bytes, flips)
             start += self.stages * stream.stage_bytes
         return tiles
 
 
-def _side_access(feed: Feed, steps: int) -> Access:
-    if feed.input.side:
-        return Access(feed.input.side.widened(steps), 8 if feed.format.scale else 2)
+def _scale_access(feed: Feed, steps: int) -> Access:
+    if feed.input.scales:
+        return Access(feed.input.scales.widened(steps), 8)
     # The instruction takes no scales, so each lane gets those of the blocks that it expands.
     layout = feed.layout
     blocks = layout.count * steps // feed.format.block

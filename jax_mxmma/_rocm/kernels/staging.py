@@ -5,21 +5,21 @@ import math
 from jax_mxmma._rocm.hardware.layout import interleave
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.plan import B, Plan
+from jax_mxmma._rocm.kernels.plan import Plan
 
 
 class Loader:
     """Threads fill LDS in order, as loads straight to LDS must, so the swizzle is in the source."""
 
-    def __init__(self, plan: Plan, buffer: int, thread: Value, first_row: Value, rows: Int) -> None:
+    def __init__(self, plan: Plan, name: str, thread: Value, first_row: Value, rows: Int) -> None:
         """`first_row` points to the workgroup's first row, and `rows` of its rows exist."""
-        self.stream = stream = plan.streams[buffer]
+        self.stream = stream = plan.streams[name]
         self._flags = plan.chip.buffer_flags
         self._first_row = first_row
-        self._row_bytes = plan.problem.row_bytes[buffer]
+        self._row_bytes = plan.problem.inputs[name].row_bytes
         self._size = rows * self._row_bytes
         self._load_bytes = plan.threads * stream.granule
-        shared, result = plan.shared_tiles[buffer], plan.feeding.instruction.result
+        shared, result = plan.shared_tiles[name], plan.feeding.instruction.result
         self._thread_target = emit.shared(thread * stream.granule + shared.start)
         self._start = shared.start
         self._sources = []
@@ -30,7 +30,7 @@ class Loader:
             byte = position % stream.row_bytes ^ shared.swizzle(row) & -stream.granule
             if any(flip % stream.granule for flip in shared.flips):
                 self._is_swapped[load] = emit.less(0, shared.swizzle(row) % stream.granule)
-            if buffer >= B:  # Gives neighbouring accumulators neighbouring runs of the result.
+            if stream.operand == "b":  # Gives neighbouring accumulators neighbouring columns.
                 row = interleave(row, result.columns, result.run, plan.fragments_per_store)
             offset = emit.select(emit.less(row, rows), row * self._row_bytes + byte, tile.MASKED)
             self._sources.append((offset, byte))

@@ -9,11 +9,11 @@ from jax_mxmma._rocm.ir import bands, emit, expand, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.feeding import Feed
-from jax_mxmma._rocm.kernels.plan import A, B, Plan
+from jax_mxmma._rocm.kernels.plan import Plan
 
 
 class Read(NamedTuple):
-    buffer: int
+    buffer: str
     fragment: int  # Along M or N.
     slice: int  # Along K.
 
@@ -45,12 +45,12 @@ class Registers:
 
 class Wave:
     def __init__(
-        self, plan: Plan, lane: Value, first_thread: Value, first_rows: dict[int, Int]
+        self, plan: Plan, lane: Value, first_thread: Value, first_rows: dict[str, Int]
     ) -> None:
-        """`first_rows` has the wave's first row in the tiles of `A` and of `B`."""
+        """`first_rows` has the wave's first row in the tiles of `a` and of `b`."""
         self.plan = plan
         self.first_thread = first_thread
-        self.bands: dict[int, Value] = {}  # Of the scales that count, for `A` and `B`.
+        self.bands: dict[str, Value] = {}  # Of the scales that count, for each operand.
         rows, columns, steps = plan.fragments
         # Back and forth along M, so that each instruction shares an operand with the last.
         self.products = [
@@ -61,7 +61,7 @@ class Wave:
         ]
         self._addresses = {
             (buffer, index): tile.addresses(
-                plan.shared_tiles[buffer], stream.access, lane, first_rows[buffer & B], index
+                plan.shared_tiles[buffer], stream.access, lane, first_rows[stream.operand], index
             )
             for buffer, stream in plan.streams.items()
             for index in range(steps // stream.steps_per_read)
@@ -92,11 +92,11 @@ class Wave:
         feeding, instruction = plan.feeding, plan.feeding.instruction
         key = product.m, product.n
         c = Fragment(registers.accumulators[key], instruction.accumulator, instruction.result)
-        for b in self._terms(B, feeding.b, product, registers):
-            for a in self._terms(A, feeding.a, product, registers):
+        for b in self._terms("b", feeding.b, product, registers):
+            for a in self._terms("a", feeding.a, product, registers):
                 if instruction.scale:
-                    b_scale, selector = self._scale(B, feeding.b, product, registers)
-                    a_scale, other = self._scale(A, feeding.a, product, registers)
+                    b_scale, selector = self._scale("b", feeding.b, product, registers)
+                    a_scale, other = self._scale("a", feeding.a, product, registers)
                     selector = max(selector, other)
                     c = tile.scaled_mma(instruction, b, b_scale, a, a_scale, c, selector=selector)
                 elif instruction.is_sparse:
@@ -106,12 +106,13 @@ class Wave:
                     c = tile.mma(instruction, b, a, c, clamp=plan.clamp)
         registers.accumulators[key] = c.value
 
-    def _source(self, buffer: int, product: Product) -> Read:
-        slice = product.step // self.plan.streams[buffer].steps_per_read
-        return Read(buffer, product.m if buffer < B else product.n, slice)
+    def _source(self, buffer: str, product: Product) -> Read:
+        stream = self.plan.streams[buffer]
+        fragment = product.m if stream.operand == "a" else product.n
+        return Read(buffer, fragment, product.step // stream.steps_per_read)
 
     def _terms(
-        self, buffer: int, feed: Feed, product: Product, registers: Registers
+        self, buffer: str, feed: Feed, product: Product, registers: Registers
     ) -> list[Fragment]:
         """The instruction's operand, as a sum of fragments."""
         steps = self.plan.streams[buffer].steps_per_read
@@ -121,32 +122,32 @@ class Wave:
         elif not feed.format.scale:
             terms = expand.plain(self.plan.chip, feed.format.element, words, step, steps)
         else:
-            scales = registers.fragments[self._source(buffer + 1, product)]
+            scales = registers.fragments[self._source(f"{buffer}_scale", product)]
             if feed.is_banded:
                 band = self.bands[buffer]
-                if step == 0 and (product.n if buffer < B else product.m) == 0:
+                if step == 0 and (product.n if buffer == "a" else product.m) == 0:
                     registers.dropped |= bands.dropped(band, feed.format, words, scales)
                 words, scales = bands.keep(band, words, scales)
             terms = [expand.scaled(self.plan.chip, feed.format, words, scales, step, steps)]
         return [Fragment(term, feed.element, feed.layout) for term in terms]
 
     def _scale(
-        self, buffer: int, feed: Feed, product: Product, registers: Registers
+        self, buffer: str, feed: Feed, product: Product, registers: Registers
     ) -> tuple[Fragment, int]:
         """The register that holds the instruction's scales, and the byte at which they start."""
-        assert feed.input.side
+        assert feed.input.scales
         if feed.format.scale:
-            value = registers.fragments[self._source(buffer + 1, product)]
-            selector = product.step % self.plan.streams[buffer + 1].steps_per_read
+            value = registers.fragments[self._source(f"{buffer}_scale", product)]
+            selector = product.step % self.plan.streams[f"{buffer}_scale"].steps_per_read
         else:
             value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
-        return Fragment(value, self.plan.feeding.instruction.scale, feed.input.side), selector
+        return Fragment(value, self.plan.feeding.instruction.scale, feed.input.scales), selector
 
     def _index(self, product: Product, registers: Registers) -> Fragment:
-        layout = self.plan.feeding.b.input.side
+        layout = self.plan.feeding.b.input.index
         assert layout
-        words = registers.fragments[self._source(B + 1, product)]
-        bit = product.step % self.plan.streams[B + 1].steps_per_read * 2 * layout.count
+        words = registers.fragments[self._source("b_index", product)]
+        bit = product.step % self.plan.streams["b_index"].steps_per_read * 2 * layout.count
         if layout.count <= 16:
             words = emit.elements(words)[bit // 32] >> bit % 32
         return Fragment(words, None, layout)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -25,18 +25,18 @@ _LDS_BYTES_AT_ONCE = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    # The last buffer as bytes, and which of them were written.
-    output: np.ndarray
-    written: np.ndarray
-    # Per input. Bytes that a descriptor's range check turns away do not count.
-    bytes_read: tuple[int, ...]
+    # Each output, and which of its bytes were written.
+    outputs: dict[str, np.ndarray]
+    written: dict[str, np.ndarray]
+    # Of each input. Bytes that a descriptor's range check turns away do not count.
+    bytes_read: dict[str, int]
     # Cycles lost, summed over every LDS read and write of every wave.
     bank_conflicts: int
 
 
 def check_size(kernel: Kernel) -> None:
     """Refuses a launch that is too large to simulate whole."""
-    if (size := sum(kernel.buffer_bytes)) > MAX_BYTES:
+    if (size := sum(x.nbytes for x in (*kernel.inputs, *kernel.outputs))) > MAX_BYTES:
         raise ValueError(
             f"the operands and result hold {size} bytes; "
             f"the simulator takes at most {MAX_BYTES} ({MAX_BYTES >> 20} MiB)"
@@ -45,7 +45,7 @@ def check_size(kernel: Kernel) -> None:
 
 def simulate(
     kernel: Kernel,
-    inputs: Sequence[np.ndarray],
+    inputs: Mapping[str, np.ndarray],
     *,
     workgroups: Iterable[int] | None = None,
 ) -> Result:
@@ -60,18 +60,17 @@ def simulate(
     chosen = np.arange(total) if workgroups is None else np.array(list(workgroups), np.int64)
     if (strays := chosen[(chosen < 0) | (chosen >= total)]).size:
         raise ValueError(f"workgroups holds {strays[0]}; expected 0 to {total - 1}")
-    sizes = tuple(array.nbytes for array in inputs)
-    if sizes != kernel.buffer_bytes[:-1]:
-        raise ValueError(f"inputs hold {sizes} bytes; expected {kernel.buffer_bytes[:-1]}")
+    sizes = {name: array.nbytes for name, array in inputs.items()}
+    if sizes != (expected := {x.name: x.nbytes for x in kernel.inputs}):
+        raise ValueError(f"inputs hold {sizes} bytes; expected {expected}")
 
     program = parse(kernel.mlir, kernel.name)
     _check_launch(kernel, program)
-    sources = [
-        GlobalMemory(f"argument {number}", array.ravel().view(np.uint8))
-        for number, array in enumerate(inputs)
+    sources = [GlobalMemory(x.name, inputs[x.name].ravel().view(np.uint8)) for x in kernel.inputs]
+    targets = [
+        GlobalMemory(x.name, np.zeros(x.nbytes, np.uint8), is_output=True) for x in kernel.outputs
     ]
-    output = GlobalMemory("the output", np.zeros(kernel.buffer_bytes[-1], np.uint8), is_output=True)
-    arguments = [Pointer(buffer) for buffer in (*sources, output)]
+    arguments = [Pointer(memory) for memory in (*sources, *targets)]
     places = np.stack(np.unravel_index(chosen, kernel.grid, order="F"), axis=1)
     lds_bytes = max(sum(program.lds_bytes.values()), 1)
     step = max(min(_LANES_AT_ONCE // kernel.threads, _LDS_BYTES_AT_ONCE // lds_bytes), 1)
@@ -82,13 +81,16 @@ def simulate(
             machine.run(program.body, arguments)
             bank_conflicts += machine.bank_conflicts
 
-    assert output.written is not None
-    if workgroups is None and not output.written.all():
-        raise SimulationError(
-            f"{kernel.name}: the output at byte {output.written.argmin()} is never written"
-        )
-    bytes_read = tuple(source.bytes_read for source in sources)
-    return Result(output.data, output.written, bytes_read, bank_conflicts)
+    outputs, written = {}, {}
+    for buffer, target in zip(kernel.outputs, targets, strict=True):
+        assert target.written is not None
+        if workgroups is None and not target.written.all():
+            byte = target.written.argmin()
+            raise SimulationError(f"{kernel.name}: {buffer.name} at byte {byte} is never written")
+        outputs[buffer.name] = target.data.view(buffer.dtype).reshape(buffer.shape)
+        written[buffer.name] = target.written
+    bytes_read = {source.name: source.bytes_read for source in sources}
+    return Result(outputs, written, bytes_read, bank_conflicts)
 
 
 def _check_launch(kernel: Kernel, program: Program) -> None:

@@ -97,7 +97,7 @@ class GlobalMemory:
 
     def read(self, lanes: Lanes, access: Transfer) -> np.ndarray:
         if self.written is not None:
-            raise SimulationError("the kernel reads its output buffer")
+            raise SimulationError(f"the kernel reads {self.name}, which is an output")
         rows = np.zeros(access.address.shape, f"u{access.unit}")
         if (starts := self._starts(lanes, access)).size:
             rows[access.enabled] = _windows(self.data, access.unit).view(rows.dtype)[starts, 0]
@@ -114,7 +114,7 @@ class GlobalMemory:
         if (twice := np.append(overlaps, starts[written[starts].any(axis=-1)])).size:
             lanes.forbid(
                 access.enabled & (access.address == twice[0]),
-                lambda _: f"the output at byte {twice[0]} is written twice",
+                lambda _: f"{self.name} at byte {twice[0]} is written twice",
             )
         written[starts] = True
         pieces = rows.reshape(len(rows), -1, access.unit)

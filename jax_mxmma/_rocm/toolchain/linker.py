@@ -6,7 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from jax_mxmma._core.problems import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError
 
 
 def _in_package(package: str, path: str) -> str | None:

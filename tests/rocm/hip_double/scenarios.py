@@ -18,9 +18,10 @@ import pytest
 from hip_double import Hip
 from reference import assert_product, random_buffers
 
-from jax_mxmma._backends import extension, rocm
+from jax_mxmma._backends import extension, rocm, table
 from jax_mxmma._core.formats import BF16, FORMATS
-from jax_mxmma._core.problems import Problem
+from jax_mxmma._core.problem import Buffer
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.gemm import generate
@@ -30,7 +31,9 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 BUILD = Path(os.environ["HIP_DOUBLE_BUILD"])
 STREAM = 0x5712EA0
 SOURCE = "gpu.module @m { gpu.func @add(%a: memref<8xi8>) kernel { gpu.return } }"
-KERNEL = Kernel(SOURCE, "add", "gfx950", 64, (5, 3, 2), 128, (8, 0, 8, 8))
+SIZES = {"a": 8, "empty": 0, "b": 8, "sum": 8, "difference": 8}
+BUFFERS = tuple(Buffer(name, (size,), np.dtype(np.uint8)) for name, size in SIZES.items())
+KERNEL = Kernel(SOURCE, "add", "gfx950", 64, (5, 3, 2), 128, BUFFERS[:3], BUFFERS[3:])
 OPERANDS = (np.arange(8, dtype=np.uint8), np.zeros((3, 0), np.int8), np.ones(2, np.float32))
 EXPECTED = OPERANDS[0] + OPERANDS[2].view(np.uint8)
 SERIAL = itertools.count()
@@ -82,8 +85,8 @@ def host():
 @pytest.fixture
 def hip(host):
     def add(launch):
-        a, _, b, out = launch.buffers(KERNEL.buffer_bytes)
-        out[:] = a + b
+        a, _, b, total, difference = launch.buffers(SIZES.values())
+        total[:], difference[:] = a + b, a - b
 
     hip = load_hip()
     hip.reset(capturing=ctypes.c_bool.in_dll(host, "capturing"), run=add)
@@ -98,9 +101,10 @@ def attributes():
     return attributes
 
 
-def call(attributes, operands=OPERANDS, result_bytes=8):
-    result = jax.ShapeDtypeStruct((result_bytes,), np.uint8)
-    return jax.ffi.ffi_call(extension.ROCM_TARGET, result)(*operands, **attributes)
+def call(attributes, operands=OPERANDS, result_bytes=(8, 8), which=0):
+    results = [jax.ShapeDtypeStruct((size,), np.uint8) for size in result_bytes]
+    attributes = extension.buffer_attributes(KERNEL.inputs, KERNEL.outputs) | attributes
+    return jax.ffi.ffi_call(extension.ROCM_TARGET, results)(*operands, **attributes)[which]
 
 
 def refused(message):
@@ -118,6 +122,11 @@ def test_launches_the_code_object_on_xlas_stream(hip, attributes):
     (launch,) = hip.launches
     assert (launch.code_object, launch.name) == (compile_kernel(KERNEL).code_object, "add")
     assert (launch.grid, launch.block, launch.stream) == ((5, 3, 2), (128, 1, 1), STREAM)
+
+
+def test_every_result_reaches_the_kernel(hip, attributes):
+    expected = OPERANDS[0] - OPERANDS[2].view(np.uint8)
+    np.testing.assert_array_equal(call(attributes, which=1), expected)
 
 
 def test_is_declared_safe_in_command_buffers(host):
@@ -175,12 +184,13 @@ def test_a_hip_failure_is_an_xla_error_and_is_not_remembered(hip, attributes, fu
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"operands": OPERANDS[:2]}, "got 3 buffers; expected 4"),
-        ({"operands": OPERANDS * 2}, "got 7 buffers; expected 4"),
-        ({"operands": (OPERANDS[0][:7], *OPERANDS[1:])}, "buffer 0 has 7 bytes; expected 8"),
-        ({"operands": (OPERANDS[0],) * 3}, "buffer 1 has 8 bytes; expected 0"),
-        ({"operands": (*OPERANDS[:2], np.zeros(8, jnp.float4_e2m1fn))}, "buffer 2 .* narrower"),
-        ({"result_bytes": 4}, "buffer 3 has 4 bytes; expected 8"),
+        ({"operands": OPERANDS[:2]}, "got 2 inputs; expected 3"),
+        ({"operands": OPERANDS * 2}, "got 6 inputs; expected 3"),
+        ({"operands": (OPERANDS[0][:7], *OPERANDS[1:])}, ": a has 7 bytes; expected 8"),
+        ({"operands": (OPERANDS[0],) * 3}, "empty has 8 bytes; expected 0"),
+        ({"operands": (*OPERANDS[:2], np.zeros(8, jnp.float4_e2m1fn))}, ": b .* narrower"),
+        ({"result_bytes": (8, 4)}, "difference has 4 bytes; expected 8"),
+        ({"result_bytes": (8,)}, "got 1 outputs; expected 2"),
     ],
 )
 def test_wrong_buffers_never_reach_the_kernel(hip, attributes, arguments, message):
@@ -212,16 +222,20 @@ def test_wrong_attributes_never_reach_the_kernel(hip, attributes, name, change, 
 @pytest.mark.parametrize("split_k", [1, 2])
 def test_a_product_from_the_backend_to_the_launch(hip, monkeypatch, split_k):
     monkeypatch.setenv("JAX_MXMMA_CHIP", "gfx950")
-    problem = Problem(FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"], BF16, 5, 24, 1024, (2,), (1,))
+    problem = Matmul(FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"], BF16, 5, 24, 1024, (2,), (1,))
     config = KernelConfig(split_k=split_k)
     kernel = generate(problem, "gfx950", config)
 
     def run(launch):
-        *inputs, out = launch.buffers(kernel.buffer_bytes)
-        out[:] = simulate(kernel, inputs).output
+        *inputs, out = launch.buffers([x.nbytes for x in (*kernel.inputs, *kernel.outputs)])
+        (result,) = simulate(
+            kernel, dict(zip(problem.inputs, inputs, strict=True))
+        ).outputs.values()
+        out[:] = result.ravel().view(np.uint8)
 
     hip.run = run
     buffers, a, b = random_buffers(np.random.default_rng(0), problem)
-    assert_product(jax.jit(lambda *x: rocm.matmul(problem, *x, config))(*buffers), a, b)
+    outputs = jax.jit(lambda x: table.lower(problem, x, "rocm", "native", config))(buffers)
+    assert_product(outputs["out"], a, b)
     (launch,) = hip.launches
     assert (launch.code_object, launch.grid) == (compile_kernel(kernel).code_object, kernel.grid)

@@ -15,16 +15,18 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_mxmma._backends import xla
+from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core import packing
 from jax_mxmma._core.compat import ad
-from jax_mxmma._core.formats import F32, scaled_format
-from jax_mxmma._core.problems import K_MULTIPLE
-from jax_mxmma._ops.matmul import Keys, Roundings, multiply
-from jax_mxmma._ops.quantize import Rounding
-from jax_mxmma._ops.recipes import ProductRecipe, Recipe
-from jax_mxmma._rules import sharding
-from jax_mxmma._rules.primitive import define_primitive
-from jax_mxmma._rules.product import Operand, Options, fold_shared_batches
+from jax_mxmma._core.formats import F32, PLAIN_FORMATS, scaled_format
+from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.products import LayerTangent
+from jax_mxmma._core.recipes import ProductRecipe, Recipe
+from jax_mxmma._core.rounding import Rounding
+from jax_mxmma._rules.multiply import Keys, Roundings, multiply
+from jax_mxmma._rules.operand import Operand
+from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive
+from jax_mxmma._rules.product import Options, fold_shared_batches
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -66,21 +68,32 @@ def _layer_jvp(
 
 
 def _tangent(x: Any, w: Any, seed: Any, x_dot: Any, w_dot: Any, **params: Any) -> jax.Array:
+    formats = PLAIN_FORMATS[x.dtype.name], PLAIN_FORMATS[w.dtype.name]
+    problem = LayerTangent(*formats, params["options"].out)
     terms = [
-        layer_tangent_p.bind(*sharding.vary_together((a, b, seed)), **params)[0]
+        bind(layer_tangent_p, problem, {"a": a, "b": b, "seed": seed}, **params)["out"]
         for a, b in ((x_dot, w), (x, w_dot))
         if a is not None and b is not None
     ]
     return sum(terms[1:], terms[0])
 
 
-def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _tangent_jvp(primals: Any, tangents: Any, *, problem: LayerTangent, **params: Any) -> Any:
     moving = [None if type(t) is ad.Zero else t for t in tangents[:2]]
-    return layer_tangent_p.bind(*primals, **params), [_tangent(*primals, *moving, **params)]
+    out = layer_tangent_p.bind(*primals, problem=problem, **params)
+    return out, [_tangent(*primals, *moving, **params)]
 
 
 def _tangent_transpose(
-    cotangents: Any, x: Any, w: Any, seed: Any, *, recipe: Recipe, precision: Any, options: Options
+    cotangents: Any,
+    x: Any,
+    w: Any,
+    seed: Any,
+    *,
+    recipe: Recipe,
+    precision: Any,
+    options: Options,
+    **_: Any,
 ) -> list[jax.Array | None]:
     def gradient(
         aval: Any, g: jax.Array, other: jax.Array, product: ProductRecipe | None, use: int
@@ -114,7 +127,7 @@ def _product(
             rotation *= jax.random.rademacher(_subkey(key, 2), (size, 1), jnp.float32)
         a, b = _rotate(a, rotation), _rotate(b, rotation)
     keys = rounding_keys(recipe, key)
-    return multiply(Operand.plain(a), Operand.plain(b), keys, rounding, options)
+    return multiply(Operand.plain(a), Operand.plain(b), keys, a.shape[-1], rounding, options)
 
 
 def _full_precision(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
@@ -139,26 +152,12 @@ def _rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
 
 
 def _local_tangent(
-    _: str | None,
-    summed_over: sharding.MeshAxes,
-    x: jax.Array,
-    w: jax.Array,
-    seed: jax.Array,
-    *,
-    recipe: Recipe,
-    precision: Any,
-    options: Options,
-) -> list[jax.Array]:
-    out = lax.psum(_full_precision(x, w, precision), summed_over).astype(options.out.dtype)
-    return [jnp.broadcast_to(out, np.broadcast_shapes(out.shape, seed.shape))]
+    call: LocalCall, problem: LayerTangent, buffers: Arrays, *, precision: Any, **_: Any
+) -> Arrays:
+    out = lax.psum(_full_precision(buffers["a"], buffers["b"], precision), call.axes("k"))
+    return {"out": jnp.broadcast_to(out.astype(problem.out.dtype), problem.outputs["out"].shape)}
 
 
-layer_tangent_p = define_primitive(
-    "mxmma_layer_tangent",
-    "mc,nc,uv->mn",
-    lambda x, w, _, *, options, **params: [((x.shape[-2], w.shape[-2]), options.out.dtype)],
-    lambda *_, **params: 0,
-    _local_tangent,
-)
+layer_tangent_p = define_primitive("mxmma_layer_tangent", _local_tangent)
 ad.primitive_jvps[layer_tangent_p] = _tangent_jvp
 ad.primitive_transposes[layer_tangent_p] = _tangent_transpose

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from jax_mxmma._backends.xla_blocks import SCALE_RULES
 from jax_mxmma._core.formats import scaled_format
-from jax_mxmma._ops import checks
+from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.rounding import SCALE_RULES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,8 @@ class ProductRecipe:
                 raise ValueError(
                     f"{side}_format is None; expected a format to round to stochastically"
                 )
-        checks.one_of("scale_rule", self.scale_rule, SCALE_RULES)
-        checks.one_of("rotation", self.rotation, ("none", "fixed", "random"))
+        one_of("scale_rule", self.scale_rule, SCALE_RULES)
+        one_of("rotation", self.rotation, ("none", "fixed", "random"))
 
     @property
     def needs_key(self) -> bool:
@@ -73,7 +73,7 @@ class Recipe:
     @staticmethod
     def preset(name: str) -> "Recipe":
         """The recipe that `dot_general(recipe=name)` uses, to inspect or `dataclasses.replace`."""
-        checks.one_of("recipe", name, _PRESETS)
+        one_of("recipe", name, _PRESETS)
         return _PRESETS[name]
 
     @property

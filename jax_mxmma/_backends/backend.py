@@ -1,0 +1,57 @@
+"""What a backend is: a lowering for each kind of problem that it knows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._rocm.config import KernelConfig
+
+Arrays = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    """Turns one device's inputs into its outputs. It never sees an empty buffer.
+
+    Attributes:
+      fields: those that `function` heeds, with spaces between. A problem that sets any other is
+        refused, so a new field is never silently ignored.
+    """
+
+    function: Callable[[Any, Arrays, KernelConfig | None], Arrays]
+    fields: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A row of the table.
+
+    Attributes:
+      implementation: how a call asks for it.
+      platform: the only one that it runs on, if any.
+      is_default: whether a call that names no implementation tries it.
+      is_generated: whether its kernels follow a `KernelConfig`.
+    """
+
+    name: str
+    implementation: str
+    platform: str | None
+    lowerings: Mapping[type[Problem], Lowering]
+    is_default: bool = True
+    is_generated: bool = False
+
+    def lacks(self, problem: Problem) -> str | None:
+        """The kind of `problem` or one of its settings, if this backend does not know that."""
+        if (lowering := self.lowerings.get(type(problem))) is None:
+            return type(problem).__name__
+        known = lowering.fields.split()
+        return next((f"{x}={value}" for x, value in problem.settings() if x not in known), None)
+
+    def lower(self, problem: Problem, buffers: Arrays, config: KernelConfig | None) -> Arrays:
+        if lacking := self.lacks(problem):
+            raise UnsupportedError(f"{self.name} cannot do {lacking}")
+        problem.check(buffers)
+        return self.lowerings[type(problem)].function(problem, buffers, config)

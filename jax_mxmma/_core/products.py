@@ -1,0 +1,134 @@
+"""The kinds of product."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jax_mxmma._core.formats import F32, I32, U8, U32, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Shape, broadcast_batches
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product(Problem):
+    """What all products share: sizes, and two operands whose batches broadcast."""
+
+    a: Format
+    b: Format
+    out: Element
+    m: int = 0
+    n: int = 0
+    k: int = 0
+    a_batch: Shape = ()
+    b_batch: Shape = ()
+
+    def __post_init__(self) -> None:
+        self._require(min(self.m, self.n, self.k) >= 0, "no negative size")
+        batch = broadcast_batches(self.a_batch, self.b_batch)
+        self._require(batch is not None, "batches of one rank that broadcast")
+
+    @property
+    def batch(self) -> Shape:
+        return np.broadcast_shapes(self.a_batch, self.b_batch)
+
+    def _operand(self, name: str, format: Format, rows: Shape, k: int, labels: str) -> list[Buffer]:
+        data = Buffer(name, (*rows, format.columns(k)), format.storage_dtype, labels, name)
+        if format.scale is None:
+            return [data]
+        shape = (*rows, format.blocks(k))
+        return [data, Buffer(f"{name}_scale", shape, format.scale.dtype, labels, name)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul(_Product):
+    """`out[..., m, n] = sum over k of a[..., m, k] * b[..., n, k]`.
+
+    Attributes:
+      sparse: `b` holds two of every four elements, and `b_index` their positions.
+      clamp: integer sums saturate, in the order of K.
+    """
+
+    sparse: bool = False
+    clamp: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integers = self.a.is_plain_integer
+        self._require(self.k % K_MULTIPLE == 0, f"k to be a multiple of {K_MULTIPLE}")
+        self._require(integers == self.b.is_plain_integer, "integers on both sides or neither")
+        results = [I32] if integers else WIDE_FLOATS
+        self._require(self.out in results, "int32 from integers, and otherwise a wide float")
+        self._require(
+            not self.sparse or not (self.a.scale or self.b.scale), "plain sparse operands"
+        )
+
+    @property
+    def out_shape(self) -> Shape:
+        return (*self.batch, self.m, self.n)
+
+    def _inputs(self) -> Iterator[Buffer]:
+        b_rows = (*self.b_batch, self.n)
+        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.k, "mk")
+        yield from self._operand("b", self.b, b_rows, self.k // 2 if self.sparse else self.k, "nk")
+        if self.sparse:
+            yield Buffer("b_index", (*b_rows, self.k // 8), U8.dtype, "nk", "b")
+
+    def _outputs(self) -> Iterator[Buffer]:
+        yield Buffer("out", self.out_shape, self.out.dtype, "mn")
+
+    def resized(self, shapes: Mapping[str, Shape]) -> Self:
+        a, b = shapes["a"], shapes["b"]
+        k = self.a.length(a[-1])
+        return dataclasses.replace(self, m=a[-2], n=b[-2], k=k, a_batch=a[:-2], b_batch=b[:-2])
+
+    def pieces(self) -> dict[str, int]:
+        # Sums that have saturated cannot be added up afterwards.
+        return {"k": 1 if self.clamp else self.k // K_MULTIPLE}
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedMatmul(_Product):
+    """`out[..., m, k] = sum over n of a[..., m, n] * b[..., n, k]`: across the blocks of `b`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.k % K_MULTIPLE == 0, f"k to be a multiple of {K_MULTIPLE}")
+        is_float32 = self.a.element == self.out == F32
+        self._require(is_float32 and self.b.scale, "float32 against a scaled operand")
+
+    def _inputs(self) -> Iterator[Buffer]:
+        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.n, "mn")
+        yield from self._operand("b", self.b, (*self.b_batch, self.n), self.k, "nk")
+
+    def _outputs(self) -> Iterator[Buffer]:
+        yield Buffer("out", (*self.batch, self.m, self.k), self.out.dtype, "mk")
+
+    def resized(self, shapes: Mapping[str, Shape]) -> Self:
+        a, b = shapes["a"], shapes["b"]
+        k = self.b.length(b[-1])
+        return dataclasses.replace(self, m=a[-2], n=a[-1], k=k, a_batch=a[:-2], b_batch=b[:-2])
+
+    def pieces(self) -> dict[str, int]:
+        return {"k": self.k // K_MULTIPLE}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerTangent(_Product):
+    """`a @ b.mT` in full precision. The `seed` is for its transposes, the quantised gradients."""
+
+    seed_batch: Shape = ()
+
+    def _inputs(self) -> Iterator[Buffer]:
+        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.k, "mk")
+        yield from self._operand("b", self.b, (*self.b_batch, self.n), self.k, "nk")
+        yield Buffer("seed", (*self.seed_batch, 1, 1), U32.dtype, "__", "seed")
+
+    def _outputs(self) -> Iterator[Buffer]:
+        batch = np.broadcast_shapes(self.batch, self.seed_batch)
+        yield Buffer("out", (*batch, self.m, self.n), self.out.dtype, "mn")
+
+    def resized(self, shapes: Mapping[str, Shape]) -> Self:
+        a, b = shapes["a"], shapes["b"]
+        batches: dict[str, Any] = {f"{name}_batch": shape[:-2] for name, shape in shapes.items()}
+        return dataclasses.replace(self, m=a[-2], n=b[-2], k=a[-1], **batches)

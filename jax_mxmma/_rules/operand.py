@@ -1,0 +1,77 @@
+"""One side of a product, and the refusal to differentiate it once it is quantised."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import PLAIN_FORMATS, Format
+from jax_mxmma._core.problem import K_MULTIPLE
+
+NO_GRADIENT = (
+    "quantised data has no gradient. To train it, keep the float array and call "
+    "scaled_matmul(..., a_format=..., b_format=...) with a scale of None, or dot_general, which "
+    "differentiate straight through the rounding, though only once. To leave it as it is, pass it "
+    "through jax_mxmma.freeze, and keep it out of what jax.grad and the optimiser are given"
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Rows of elements, and whatever says what they stand for.
+
+    Attributes:
+      global_scale: a float32 multiplier for each row, `[..., 1]`.
+      index: the positions of a sparse operand's elements.
+    """
+
+    data: jax.Array
+    format: Format = dataclasses.field(metadata={"static": True})
+    scale: jax.Array | None = None
+    global_scale: jax.Array | None = None
+    index: jax.Array | None = None
+
+    @classmethod
+    def plain(cls, data: jax.Array) -> "Operand":
+        return cls(data, PLAIN_FORMATS[data.dtype.name])
+
+    @classmethod
+    def among(cls, buffers: Mapping[str, Any], name: str, format: Format) -> "Operand":
+        """The inverse of `buffers`."""
+        scale, index = buffers.get(f"{name}_scale"), buffers.get(f"{name}_index")
+        return cls(buffers[name], format, scale, index=index)
+
+    def buffers(self, name: str) -> dict[str, jax.Array]:
+        """Its parts, under the names that a problem has for them."""
+        parts = {name: self.data, f"{name}_scale": self.scale, f"{name}_index": self.index}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    @property
+    def length(self) -> int:
+        """The number of elements stored in a row."""
+        bits = self.data.shape[-1] * jax.dtypes.itemsize_bits(self.data.dtype)
+        return bits // self.format.element.bits
+
+    def padded(self, k: int) -> "Operand":
+        """As a problem takes it: `k` elements and then zeros, whatever was stored after them."""
+        format, whole = self.format, packing.round_up(k, K_MULTIPLE)
+        data = self.data if self.length == k else packing.zero_from(self.data, k, format.element)
+        columns = format.row_bytes(whole) if data.dtype == "uint8" else whole
+        data = packing.as_bytes(packing.pad_last(data, columns))
+        if self.scale is None:
+            return dataclasses.replace(self, data=data)
+        scale = packing.pad_last(self.scale, format.blocks(whole))
+        return dataclasses.replace(self, data=data, scale=scale)
+
+
+@jax.custom_jvp
+def refuse_gradient(x: Any) -> Any:
+    return x
+
+
+@refuse_gradient.defjvp
+def _raise_no_gradient(primals: Any, tangents: Any) -> Any:
+    raise TypeError(NO_GRADIENT)
