@@ -201,6 +201,16 @@ def test_long_sum_of_positive_terms(backend, rng):
     backend.check("bfloat16", (a, None), "mxfp4", (b & 0x77, scale))
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "float32"])
+def test_long_sum_of_equal_terms(backend, format):
+    """Each rounding then errs the same way."""
+    # The xla path sums in another way once the result is large.
+    for m, n, k in [(1, 1, 8192), *[(130, 520, 8160)] * (backend.name == "xla")]:
+        a, b = np.full((m, k), 0.7, np.float32), np.ones((n, k), np.float32)
+        stored = tuple(mx.quantize(b, format)) if format in SCALED else (b, None)
+        backend.check("float32", (a, None), format, stored)
+
+
 @pytest.mark.parametrize("k", [64, 45])
 def test_float4_dtype(backend, rng, k):
     a, (_, scale) = (

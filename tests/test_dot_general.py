@@ -233,3 +233,16 @@ def test_hessian_vector_product(rng):
     (x, w, _), (_, v, _) = layer(rng), layer(rng)
     gradient = jax.grad(lambda w: (mx.dot_general(x, w, LINEAR) ** 2).sum())
     assert error(jax.jit(lambda: jax.jvp(gradient, (w,), (v,))[1])(), 2 * x.T @ x @ v) < 0.1
+
+
+@pytest.mark.parametrize("rotation", ["fixed", "random"])
+def test_a_rotation_that_an_mxarray_rules_out_warns(rng, rotation):
+    x, w, _ = layer(rng)
+    q, plain = mx.quantize(w, "mxfp4", axis=0), mx.ProductRecipe("mxfp4", "mxfp4")
+    recipe = mx.Recipe(dataclasses.replace(plain, rotation=rotation))
+    with pytest.warns(
+        UserWarning, match=f"rotation='{rotation}', which is left out.*MXArray"
+    ) as seen:
+        out = mx.dot_general(x, q, LINEAR, recipe=recipe, key=KEY)
+    assert seen[0].filename == __file__
+    np.testing.assert_array_equal(out, mx.dot_general(x, q, LINEAR, recipe=mx.Recipe(plain)))

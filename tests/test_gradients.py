@@ -149,3 +149,36 @@ def test_sparse_against_finite_differences(rng):
         order=1,
         eps=1e-2,
     )
+
+
+def test_a_tangent_does_not_inherit_a_forced_instruction(rng):
+    q = mx.quantize(random_plain(rng, "float32", (7, 64)), "mxfp4")
+    config = mx.KernelConfig(instruction="v_mfma_scale_f32_32x32x64_f8f6f4")
+    options = {"a_format": "mxfp4", "implementation": "simulate:gfx950", "config": config}
+    x = random_plain(rng, "float32", (5, 64))
+    functions = (
+        lambda x: mx.scaled_matmul(x, None, q, None, **options),
+        lambda x: straight_through(x, "mxfp4") @ mx.dequantize(q).T,
+    )
+    assert_same_derivatives(rng, *functions, x)
+    # Transposing the gradient is a product with a plain operand again.
+    g = random_plain(rng, "float32", (5, 7))
+    assert_same_derivatives(rng, *(lambda g, f=f: jax.vjp(f, x)[1](g)[0] for f in functions), g)
+
+
+def test_padding_keeps_the_gradient_of_a_plain_float8_operand(rng):
+    b = np.float32(rng.integers(-2, 3, (3, 40)))
+    a = random_plain(rng, "float8_e4m3fn", (2, 40))
+    gradient = jax.grad(lambda a: mx.scaled_matmul(a, None, b, None).sum())(a)
+    np.testing.assert_array_equal(np.float32(gradient), np.tile(b.sum(0), (2, 1)))
+
+
+@pytest.mark.parametrize("k", [32, 40])
+def test_moving_quantised_data_does_not_hide_a_gradient(k):
+    x, q = jnp.ones((2, k)), mx.quantize(jnp.ones((3, 2, k)), "mxfp8")
+    for use in (lambda q: x @ q[1].T, lambda q: mx.dequantize(q.transpose((1, 0, 2)))):
+        with pytest.raises(TypeError, match="no gradient"):
+            jax.grad(jax.jit(lambda q, use=use: use(q).sum()))(q)
+    # A released program may differentiate a tree that holds one, if it stops the gradient.
+    stopped = jax.grad(lambda tree: (tree[0] @ jax.lax.stop_gradient(tree[1][1]).T).sum())
+    assert (stopped((x, q))[0] == 2).all()

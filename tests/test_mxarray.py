@@ -1,8 +1,10 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_product, random_plain
+from reference import SCALED, assert_product, decode, random_operand, random_plain
 
 import jax_mxmma as mx
 
@@ -116,3 +118,45 @@ def test_leaves_that_were_cast_are_refused(format, tmp_path):
     for use in uses:
         with pytest.raises(TypeError, match=r"dtype bfloat16; .* leaves have been changed"):
             use(q)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32), (3, 32, 5)])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_mapping_over_a_later_axis_raises(rng, shape, wrap):
+    q = mx.quantize(random_plain(rng, "float32", shape), "mxfp8", axis=1)
+    for array in (q, mx.freeze(q)):
+        with pytest.raises(ValueError, match="its blocked axis or a later one"):
+            wrap(jax.vmap(wrap(mx.dequantize), 1))(array)
+        np.testing.assert_array_equal(wrap(jax.vmap(mx.dequantize))(array), values(q))
+        by_column = wrap(jax.vmap(mx.dequantize, 1))(array.mT)
+        np.testing.assert_array_equal(by_column, values(q).transpose(2, 0, 1))
+
+
+def test_adding_or_taking_a_later_axis_of_the_leaves_raises(rng):
+    x = random_plain(rng, "float32", (3, 32, 5))
+    quantize = functools.partial(mx.quantize, format="mxfp4", axis=0)
+    stacked = jax.vmap(quantize)(x)
+    np.testing.assert_array_equal(values(stacked), values(mx.quantize(x, "mxfp4", axis=1)))
+    for q in (jax.vmap(quantize, out_axes=1)(x), jax.tree.map(lambda leaf: leaf[:, 0], stacked)):
+        with pytest.raises(ValueError, match="its blocked axis or a later one"):
+            mx.dequantize(q)
+
+
+@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_padding_counts_for_nothing(rng, format, implementation):
+    data, scale = random_operand(rng, format, (3, 48 if format == "nvfp4" else 64))
+    expected = decode(format, data, scale)[:, :41]
+    data.view(np.uint8)[:, -1] = 0xFF  # NaN in FP8.
+    q = mx.MXArray(data, scale, format=format, shape=(3, 41))
+    product = functools.partial(mx.scaled_matmul, b_format=format, implementation=implementation)
+    assert_product(product(q, None, q, None), expected, expected)
+    assert_product(product(*q, *q, a_format=format), expected, expected)
+    assert_product(product(np.float32(expected), None, data, scale), expected, expected)
+    with_itself = mx.dot_general(q, q, (((1,), (1,)), ((), ())), implementation=implementation)
+    assert_product(with_itself, expected, expected)
+
+
+def test_padding_of_ones_is_not_summed():
+    q = mx.MXArray(*mx.quantize(jnp.ones((3, 64)), "mxfp4"), format="mxfp4", shape=(3, 41))
+    assert (q @ q.T == 41).all()

@@ -1,5 +1,6 @@
 """Four CPU devices against one, with the collectives read from the compiled HLO."""
 
+import dataclasses
 import functools
 import re
 import socket
@@ -15,6 +16,10 @@ from jax.sharding import PartitionSpec as P
 from reference import assert_product, decode, densify, random_operand, random_plain
 
 import jax_mxmma as mx
+from jax_mxmma._backends import cpu, rocm
+from jax_mxmma._backends.backend import Lowering
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._ops import rounding_error
 
 LINEAR = (((1,), (0,)), ((), ()))
 
@@ -277,3 +282,95 @@ def test_shard_map_splits_an_mxarray_between_blocks(rng):
     np.testing.assert_array_equal(jax.jit(product)(x, mx.quantize(w, "mxfp4")), x @ w.T)
     with pytest.raises(ValueError, match="leaves have been changed"):
         jax.jit(product)(x[:, :100], mx.quantize(w[:, :100], "mxfp4"))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("wrap", [lambda q: q, mx.freeze], ids=["float8", "frozen"])
+def test_moving_rows_of_a_sharded_mxarray_keeps_their_bits(rng, mesh, format, wrap):
+    x = random_plain(rng, "float32", (8, 4, 64))
+    x[1, 2] = 0
+    q, ids = wrap(mx.quantize(x, format)), jnp.array([[6, 1], [1, 3]])
+
+    def moves(q, ids):
+        return q[ids], q[1], q[ids[0, 0]], q[3:6], q[::-1], q[:, 1:], q.transpose((1, 0, 2))
+
+    for spec in (("x",), (None, "x")):
+        placed = put(mesh, q, *spec)
+        for actual in (jax.jit(moves)(placed, ids), moves(placed, ids)):
+            jax.tree.map(np.testing.assert_array_equal, actual, moves(q, ids))
+
+
+def test_a_look_up_does_not_gather_the_table(rng, mesh):
+    q, ids = mx.quantize(random_plain(rng, "float32", (64, 64)), "mxfp8"), jnp.array([60, 1])
+    out, collectives = run(lambda q, ids: mx.dequantize(q[ids]), put(mesh, q, "x"), ids)
+    np.testing.assert_array_equal(out, mx.dequantize(q)[ids])
+    assert not [name for name in collectives if "gather" in name]
+
+
+@pytest.mark.parametrize("spec", [("x",), (None, "x"), (None, None, "x")])
+def test_sharded_mxarray_in_products_that_rearrange_it(rng, mesh, spec):
+    x = random_plain(rng, "float32", (4, 128))
+    q = mx.quantize(random_plain(rng, "float32", (4, 4, 128)), "mxfp8")
+
+    def calls(x, q):
+        merged = mx.dot_general(x, q, (((1,), (2,)), ((), ())))
+        mapped = jax.vmap(lambda q: x @ q.T, 1)(q)
+        return merged, mapped, jax.grad(lambda x: (x @ q.mT).sum())(x)
+
+    with jax.set_mesh(mesh):
+        actual = jax.jit(calls)(put(mesh, x), put(mesh, q, *spec))
+    for ours, expected in zip(actual, jax.jit(calls)(x, q), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("k", [48, 128, 8])
+@pytest.mark.parametrize("spec", [("x",), (None, "x")])
+def test_sparsify_and_densify(rng, mesh, k, spec):
+    def calls(w):
+        kept = mx.sparsify(w)
+        return kept, mx.densify(*kept), mx.sparse_matmul(w, *kept)
+
+    w = np.float32(rng.integers(-8, 9, (8, k)))
+    placed = put(mesh, w, *spec)
+    for actual in (jax.jit(calls)(placed), calls(placed)):
+        jax.tree.map(np.testing.assert_array_equal, actual, calls(w))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("implementation", ["simulate:gfx1201", "native"])
+def test_integers_with_k_split(rng, mesh, dtype, implementation):
+    a, b = (random_plain(rng, dtype, (rows, 256)) for rows in (4, 8))
+
+    def product(a, b):
+        return mx.scaled_matmul(a, None, b, None, implementation=implementation)
+
+    placed = put(mesh, (a, b), None, "x")
+    for out in (product(*placed), jax.jit(product)(*placed)):
+        assert_product(out, np.float64(a), np.float64(b))
+
+
+def test_clamp_saturates_with_k_split(mesh, monkeypatch):
+    """Each device's part fits int32, and their sum does not."""
+    a = put(mesh, np.full((1, 131072 + 128), -128, np.int8), None, "x")
+
+    def product(a, implementation):
+        config = mx.KernelConfig(clamp=True, tile_k=1024)
+        return mx.scaled_matmul(a, None, a, None, implementation=implementation, config=config)
+
+    # XLA cannot split the simulator's callback, so a stand-in takes the part of a GPU's kernel.
+    def saturating(problem, buffers, config):
+        total = buffers["a"].astype(jnp.float32) @ buffers["b"].astype(jnp.float32).T
+        return {"out": total.astype(jnp.int32)}
+
+    assert product(a, "simulate:gfx1250").item() == 2**31 - 1
+    fields = rocm.LOWERINGS[Matmul].fields
+    monkeypatch.setitem(cpu.LOWERINGS, Matmul, Lowering(saturating, fields))
+    assert jax.jit(product, static_argnums=1)(a, "native").item() == 2**31 - 1
+
+
+@pytest.mark.parametrize("spec", [("x",), (None, "x")])
+def test_quantize_tree_reports_the_same_errors(rng, mesh, spec, monkeypatch):
+    monkeypatch.setattr(rounding_error, "_PANEL_ELEMENTS", 1000)
+    w = random_plain(rng, "float32", (12, 20, 128))
+    (_, actual), (_, expected) = (mx.quantize_tree([x], "mxfp8") for x in (put(mesh, w, *spec), w))
+    assert dataclasses.astuple(actual["0"]) == pytest.approx(dataclasses.astuple(expected["0"]))

@@ -1,10 +1,12 @@
 """Products in plain JAX operations, for any platform."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mxmma._backends import xla_blocks
@@ -20,6 +22,11 @@ _PANEL_ELEMENTS = 1 << 22
 _MIN_PANEL_ROWS = 128
 # Each row is shifted to peak at 2^50: sums of products stay finite, with most room below.
 _ROW_PEAK = 50
+# No float sum takes more terms than this before it is set aside, and no more than eight of those
+# are added at a time. For K = 8192 that is at most 142 roundings, which is under 1e-5.
+_CHAIN, _FAN_IN = 128, 8
+# Partial sums up to this many are made side by side, which spares a GPU a launch for each.
+_PARTIAL_SUMS = 1 << 19
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
@@ -32,11 +39,9 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
     def panel_product(panel: Arrays) -> jax.Array:
         if is_scaled:
             b, b_shift = _shifted_rows(panel, "b", problem.b)
-            return packing.ldexp(dense_matmul(a, b.mT), a_shift + b_shift.mT)
+            return packing.ldexp(_long_product(a, b), a_shift + b_shift.mT)
         b = packing.decode(panel["b"], problem.b.element)
-        return dense_matmul(
-            a, (xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b).mT
-        )
+        return _long_product(a, xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b)
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = panel_product(_rows_of_b(problem, buffers, start, rows))
@@ -73,6 +78,29 @@ LOWERINGS: dict[type[Problem], Lowering] = {
 
 def dense_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b.mT`, summed as a tree. XLA may add a whole row in sequence, which drifts."""
+    k, step = a.shape[-1], _CHAIN
+    if k <= step or a.dtype == jnp.int32:
+        return dense_matmul(a, b.mT)
+    while step * _FAN_IN < k:
+        step *= _FAN_IN
+    count, rest = divmod(k, step)
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+
+    def add_part(i: jax.Array, total: jax.Array) -> jax.Array:
+        part = (lax.dynamic_slice_in_dim(x, i * step, step, -1) for x in (a, b))
+        return total + _long_product(*part)
+
+    if math.prod(shape) * (k // _CHAIN) <= _PARTIAL_SUMS:
+        parts = (packing.split_last(x[..., : count * step], step).swapaxes(-2, -3) for x in (a, b))
+        # Added one by one, or XLA would merge the levels of the tree into one reduction.
+        total = functools.reduce(lax.add, jnp.unstack(_long_product(*parts), axis=-3))
+    else:
+        total = lax.fori_loop(0, count, add_part, jnp.zeros(shape, a.dtype))
+    return total + _long_product(a[..., -rest:], b[..., -rest:]) if rest else total
 
 
 def _shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:

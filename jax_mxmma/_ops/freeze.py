@@ -29,6 +29,7 @@ def freeze(tree: _Tree) -> _Tree:
 @jax.tree_util.register_pytree_with_keys_class
 class _FrozenMXArray(MXArray):
     _LEAVES = ("data_bits", "scale_bits", "global_scale_bits")
+    _GLOBAL_SCALE_DTYPE = np.uint32
 
     @property
     def data(self) -> Any:  # type: ignore[override]

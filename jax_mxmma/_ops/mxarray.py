@@ -40,6 +40,7 @@ class MXArray:
     _static: _Static
     # The attributes that hold the leaves.
     _LEAVES = ("data", "scale", "global_scale")
+    _GLOBAL_SCALE_DTYPE: type = np.float32
 
     # Leaves `x @ q` to us when `x` is a NumPy array.
     __array_ufunc__ = None
@@ -218,7 +219,8 @@ def check_leaves(name: str, q: MXArray) -> None:
     described = f"{name}, {q.format} of shape {q.shape}, whose leaves have been changed"
     _check_blocks(data, scale, SCALED_FORMATS[q.format], q.shape, q.axis, described)
     if global_scale is not None:
-        _check_leaf("global_scale", q.global_scale, (*data.shape[:-1], 1), [np.float32], described)
+        shape = (*data.shape[:-1], 1)
+        _check_leaf("global_scale", global_scale, shape, [q._GLOBAL_SCALE_DTYPE], described)
 
 
 def as_operand(q: MXArray) -> Operand:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_mxmma as mx
+from jax_mxmma._ops import rounding_error
 
 
 @pytest.fixture
@@ -89,3 +90,24 @@ def test_bad_arguments(tree):
         mx.quantize_tree(tree, "mxfp4", axis=2)
     with pytest.raises(ValueError, match=r"two weights named 'a\.b'"):
         mx.quantize_tree({"a.b": tree["table"], "a": {"b": tree["table"]}}, "mxfp4")
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_errors_are_measured_a_panel_at_a_time(axis, monkeypatch):
+    w = np.random.default_rng(0).normal(size=(40, 300, 200)).astype(np.float32)
+    w[:3] *= 100
+    temporaries, measure = [], rounding_error._measure_panel
+
+    def watched(*arguments):
+        temporaries.append(measure.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        return measure(*arguments)
+
+    monkeypatch.setattr(rounding_error, "_PANEL_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(rounding_error, "_measure_panel", watched)
+    (q,), report = mx.quantize_tree([w], "mxfp8", axis=axis)
+    error = np.float64(mx.dequantize(q)) - w
+    assert report["0"].relative_error == pytest.approx(
+        np.linalg.norm(error) / np.linalg.norm(w), 1e-4
+    )
+    assert report["0"].max_error == np.abs(error).max()
+    assert max(temporaries) < 8 * 4 << 17

@@ -18,7 +18,7 @@ class Read(NamedTuple):
     slice: int  # Along K.
 
 
-class Product(NamedTuple):
+class Multiplication(NamedTuple):
     step: int  # Along K.
     m: int
     n: int
@@ -54,7 +54,7 @@ class Wave:
         rows, columns, steps = plan.fragments
         # Back and forth along M, so that each instruction shares an operand with the last.
         self.products = [
-            Product(step, rows - 1 - m if n % 2 else m, n)
+            Multiplication(step, rows - 1 - m if n % 2 else m, n)
             for step in range(steps)
             for n in range(columns)
             for m in range(rows)
@@ -106,13 +106,13 @@ class Wave:
                     c = tile.mma(instruction, b, a, c, clamp=plan.clamp)
         registers.accumulators[key] = c.value
 
-    def _source(self, buffer: str, product: Product) -> Read:
+    def _source(self, buffer: str, product: Multiplication) -> Read:
         stream = self.plan.streams[buffer]
         fragment = product.m if stream.operand == "a" else product.n
         return Read(buffer, fragment, product.step // stream.steps_per_read)
 
     def _terms(
-        self, buffer: str, feed: Feed, product: Product, registers: Registers
+        self, buffer: str, feed: Feed, product: Multiplication, registers: Registers
     ) -> list[Fragment]:
         """The instruction's operand, as a sum of fragments."""
         steps = self.plan.streams[buffer].steps_per_read
@@ -132,7 +132,7 @@ class Wave:
         return [Fragment(term, feed.element, feed.layout) for term in terms]
 
     def _scale(
-        self, buffer: str, feed: Feed, product: Product, registers: Registers
+        self, buffer: str, feed: Feed, product: Multiplication, registers: Registers
     ) -> tuple[Fragment, int]:
         """The register that holds the instruction's scales, and the byte at which they start."""
         assert feed.input.scales
@@ -143,7 +143,7 @@ class Wave:
             value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
         return Fragment(value, self.plan.feeding.instruction.scale, feed.input.scales), selector
 
-    def _index(self, product: Product, registers: Registers) -> Fragment:
+    def _index(self, product: Multiplication, registers: Registers) -> Fragment:
         layout = self.plan.feeding.b.input.index
         assert layout
         words = registers.fragments[self._source("b_index", product)]
