@@ -1,11 +1,13 @@
 import subprocess
 import sys
+import types
 
 import pytest
 
 from jax_mxmma.__main__ import main
-from jax_mxmma._backends import cpu
+from jax_mxmma._backends import cpu, rocm
 from jax_mxmma._commands import selftest
+from jax_mxmma._core.formats import FORMATS
 
 
 def test_info_names_the_kernels_and_the_reason(tmp_path, monkeypatch):
@@ -14,6 +16,22 @@ def test_info_names_the_kernels_and_the_reason(tmp_path, monkeypatch):
     text = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     assert "native portable kernels" in text and ", ".join(cpu.instruction_sets()) in text
     assert "flydsl" in text and "ld.lld" in text
+
+
+@pytest.mark.parametrize(
+    "target", ["gfx950:xnack-", "gfx950:sramecc+:xnack-", "amdgcn-amd-amdhsa--gfx950:xnack+"]
+)
+def test_a_chip_may_be_named_with_its_features(capsys, monkeypatch, target):
+    gpus = []
+    monkeypatch.setattr(rocm, "devices", lambda: gpus)
+    monkeypatch.setenv("JAX_MXMMA_CHIP", target)
+    main(["info"])
+    assert "generated kernels for gfx950;" in capsys.readouterr().out
+
+    monkeypatch.delenv("JAX_MXMMA_CHIP")
+    gpus += [types.SimpleNamespace(compute_capability=name) for name in (target, "gfx950")]
+    assert rocm.target_chip() == "gfx950"
+    assert selftest.error_bound(gpus[0], FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"]) == 1e-3
 
 
 def test_selftest_passes(capsys):
@@ -33,7 +51,7 @@ def test_selftest_notices_a_wrong_result(capsys, monkeypatch, factor):
 @pytest.mark.parametrize(
     ("options", "mnemonic"),
     [
-        ("--chip gfx950 --a mxfp8 --b mxfp4", "v_mfma_scale_f32_16x16x128_f8f6f4"),
+        ("--chip gfx950:sramecc+:xnack- --a mxfp8 --b mxfp4", "v_mfma_scale_f32_16x16x128_f8f6f4"),
         ("--chip gfx1201 --a int8 --b int8 --sparse", "v_swmmac_i32_16x16x32_iu8"),
     ],
 )

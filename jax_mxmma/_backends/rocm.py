@@ -12,6 +12,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import chip_name
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -26,11 +27,11 @@ def devices() -> list[jax.Device]:
 
 def target_chip() -> str:
     """The chip of this process's GPUs. `JAX_MXMMA_CHIP` decides if they have none, or several."""
-    chips = sorted({device.compute_capability for device in devices()})
+    chips = sorted({chip_name(device.compute_capability) for device in devices()})
     if len(chips) == 1:
         return chips[0]
     if chip := os.environ.get("JAX_MXMMA_CHIP"):
-        return chip
+        return chip_name(chip)
     seen = f"several kinds of AMD GPU ({', '.join(chips)})" if chips else "no AMD GPU"
     raise UnsupportedError(
         f"JAX sees {seen}; set JAX_MXMMA_CHIP to the chip to compile for, such as gfx950"

@@ -11,13 +11,13 @@ from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = [*FORMATS, *ALIASES]
-    parser.add_argument("--chip", choices=CHIPS, default="gfx950")
+    parser.add_argument("--chip", type=chip_name, choices=CHIPS, default="gfx950")
     parser.add_argument("--shape", type=_shape, required=True, metavar="M,N,K")
     for name in ("--a", "--b"):
         parser.add_argument(

@@ -13,6 +13,7 @@ from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, PLAIN_FORMATS, SCALED_FORMATS, Format
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.sparse import sparse_matmul
+from jax_mxmma._rocm.hardware.chips import chip_name
 
 _ROWS, _COLUMNS, _K = (1, 45), 70, 416
 
@@ -53,7 +54,7 @@ def error_bound(device: jax.Device, a: Format, b: Format) -> float:
     elements = {a.element, b.element}
     is_narrow = max(element.bits for element in elements) <= 8
     is_cut = is_narrow and (elements & {E4M3, E5M2} or elements == {E3M2})
-    is_gfx950 = device in rocm.devices() and device.compute_capability == "gfx950"
+    is_gfx950 = device in rocm.devices() and chip_name(device.compute_capability) == "gfx950"
     return 1e-3 if is_cut and is_gfx950 else 1e-5
 
 

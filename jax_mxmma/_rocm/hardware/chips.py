@@ -73,6 +73,14 @@ CHIPS = {
 }  # fmt: skip
 
 
+def chip_name(target: str) -> str:
+    """`gfx942`, from a target as ROCm prints it: `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`.
+
+    Our code objects run under every setting of those features.
+    """
+    return target.removeprefix("amdgcn-amd-amdhsa--").partition(":")[0]
+
+
 def find_chip(name: str) -> Chip:
     if name not in CHIPS:
         raise UnsupportedError(f"there are no kernels for {name!r}, only for {', '.join(CHIPS)}")
