@@ -18,6 +18,30 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-plugin", action="store_true", help="fail if JAX's ROCm plugin is not installed"
+    )
+    parser.addoption(
+        "--plugin-sweep",
+        action="store_true",
+        help="have the plugin compile each case on every chip and at every size, not at one",
+    )
+
+
+@pytest.fixture(scope="session")
+def placeholder_libraries(request, tmp_path_factory):
+    """A folder of stand-ins for ROCm's libraries, over which the real plugin loads."""
+    from rocm.plugin import placeholders
+
+    if not placeholders.plugin_libraries():
+        stop = pytest.fail if request.config.getoption("require_plugin") else pytest.skip
+        stop(placeholders.NO_PLUGIN)
+    folder = tmp_path_factory.mktemp("placeholders")
+    placeholders.build(folder)
+    return folder
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

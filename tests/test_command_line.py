@@ -5,9 +5,15 @@ import types
 import pytest
 
 from jax_mxmma.__main__ import main
-from jax_mxmma._backends import cpu, rocm
+from jax_mxmma._backends import cpu, rocm, rocm_plugin
 from jax_mxmma._commands import selftest
 from jax_mxmma._core.formats import FORMATS
+
+
+@pytest.fixture(autouse=True)
+def no_plugin_failure(monkeypatch):
+    """These tests also run where the ROCm plugin is installed and has no GPU."""
+    monkeypatch.setattr(rocm_plugin, "failure", lambda: None)
 
 
 def test_info_names_the_kernels_and_the_reason(tmp_path, monkeypatch):
@@ -46,6 +52,11 @@ def test_selftest_notices_a_wrong_result(capsys, monkeypatch, factor):
     monkeypatch.setattr(selftest, "scaled_matmul", lambda *a, **k: right(*a, **k) * factor)
     assert main(["selftest"]) == 1
     assert "checks FAILED" in capsys.readouterr().out
+
+
+def test_selftest_takes_gpus_that_are_not_the_default(monkeypatch):
+    monkeypatch.setattr(rocm, "devices", lambda: ["a GPU"])
+    assert "a GPU" in selftest._devices()
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,14 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
 
 
 def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
-    data, scale = xla_blocks.quantize(buffers["x"], problem.rounding, buffers.get("seeds"))
+    x = lax.platform_dependent(buffers["x"], rocm=_unfused, default=lambda x: x)
+    data, scale = xla_blocks.quantize(x, problem.rounding, buffers.get("seeds"))
     return {"data": data, "scale": scale}
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """ROCm plugins from 0.11.2 on crash if they fuse a transpose into the quantiser."""
+    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
 
 
 LOWERINGS: dict[type[Problem], Lowering] = {

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import jax
 
-from jax_mxmma._backends import cpu, rocm
 from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._backends import cpu, rocm, rocm_plugin
 from jax_mxmma._rocm.hardware.chips import CHIPS, find_chip
 from jax_mxmma._rocm.toolchain import cache, compiler, linker
 
@@ -17,11 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    plugin_failure = rocm_plugin.failure()
     rows: dict[str, Callable[[], object]] = {
         "jax_mxmma": lambda: f"{importlib.metadata.version('jax_mxmma')}, on JAX {jax.__version__}",
-        "default device": lambda: f"{jax.devices()[0]} ({jax.devices()[0].device_kind})",
+        "default device": _default_device,
         "cpu": _cpu_kernels,
-        "rocm": _rocm_kernels,
+        "rocm": lambda: f"unavailable: {plugin_failure}" if plugin_failure else _rocm_kernels(),
         "other platforms": lambda: 'plain JAX operations (implementation="xla")',
         "MLIR toolchain": lambda: f"flydsl {compiler.toolchain_version()}",
         "linker": lambda: " ".join(linker.find_linker()),
@@ -35,6 +36,14 @@ def run(arguments: argparse.Namespace) -> int:
             text = f"unavailable: {error}"
         print(f"{name:<16} {text}")
     return 0
+
+
+def _default_device() -> str:
+    try:
+        device = jax.devices()[0]
+    except RuntimeError as error:
+        raise UnsupportedError(str(error)) from error
+    return f"{device} ({device.device_kind})"
 
 
 def _cpu_kernels() -> str:

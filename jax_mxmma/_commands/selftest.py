@@ -1,6 +1,7 @@
 """Checks every format on this machine's devices against float64."""
 
 import argparse
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mxmma._backends import rocm
 from jax_mxmma._backends.table import IMPLEMENTATIONS
+from jax_mxmma._backends import rocm, rocm_plugin
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, PLAIN_FORMATS, SCALED_FORMATS, Format
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.sparse import sparse_matmul
@@ -30,8 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if reason := rocm_plugin.failure():
+        print(f"FAILED: {reason}\nTo check the CPU alone, set JAX_PLATFORMS=cpu")
+        return 1
     failures = 0
-    for device in dict.fromkeys([jax.local_devices(backend="cpu")[0], *_accelerators()]):
+    for device in _devices():
         has_kernels = device.platform == "cpu" or device in rocm.devices()
         implementation = arguments.implementation or ("native" if has_kernels else "xla")
         print(f"{device} ({device.device_kind}), {implementation}: worst error / sum(|a| |b|)")
@@ -58,8 +62,12 @@ def error_bound(device: jax.Device, a: Format, b: Format) -> float:
     return 1e-3 if is_cut and is_gfx950 else 1e-5
 
 
-def _accelerators() -> list[jax.Device]:
-    return [device for device in jax.local_devices() if device.platform != "cpu"]
+def _devices() -> list[jax.Device]:
+    """One CPU and every accelerator. `JAX_PLATFORMS` may omit the CPU, or make it the default."""
+    devices = [device for device in jax.local_devices() if device.platform != "cpu"]
+    with contextlib.suppress(RuntimeError):
+        devices.insert(0, jax.local_devices(backend="cpu")[0])
+    return list(dict.fromkeys(devices + rocm.devices()))
 
 
 def _cases() -> Iterator[tuple[str, Format, Format, Callable[[Format, Format, int], _Case]]]:

@@ -1,0 +1,116 @@
+"""What the plugin must compile: every public call and preset, on the arrays of one layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+import jax_mxmma as mx
+
+
+class Arrays(NamedTuple):
+    x: jax.Array  # [tokens, inputs]
+    w: jax.Array  # [outputs, inputs]
+    g: jax.Array  # [tokens, outputs], the gradient of the result
+    ids: jax.Array  # [tokens]
+    key: jax.Array
+
+
+class Layer(NamedTuple):
+    tokens: int
+    inputs: int
+    outputs: int
+
+    def __str__(self):
+        return "x".join(map(str, self))
+
+    def arrays(self):
+        m, k, n = self
+        matrices = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((m, k), (n, k), (m, n)))
+        ids = jax.ShapeDtypeStruct((m,), jnp.int32)
+        return Arrays(*matrices, ids, jax.eval_shape(jax.random.key, 0))
+
+
+class Case(NamedTuple):
+    products: int  # How many of its launches are our matrix kernels.
+    function: Callable
+    arguments: Callable  # From `Arrays` to the function's arguments. This part is not compiled.
+    specs: tuple[P, ...] | None = None  # Shards the arguments over four devices.
+
+
+def matmul(x, w, **options):
+    return mx.scaled_matmul(x, None, w, None, **options)
+
+
+def dot(x, w, key=None, **options):
+    return mx.dot_general(x, w.T, (((1,), (0,)), ((), ())), key=key, **options)
+
+
+def step(product, **options):
+    """A layer's result and both its gradients."""
+
+    def run(x, w, g, *rest):
+        out, backward = jax.vjp(lambda x, w: product(x, w, *rest, **options), x, w)
+        return out, backward(g.astype(out.dtype))
+
+    return run
+
+
+def training(products=3, specs=None, **options):
+    return Case(products, step(dot, **options), lambda t: (t.x, t.w, t.g, t.key), specs)
+
+
+def stored(x_format, w_format):
+    """The arguments `x` and `w`, each quantised beforehand if it has a format."""
+    return lambda t: (mx.quantize(t.x, x_format) if x_format else t.x, mx.quantize(t.w, w_format))
+
+
+def quantizing(format, axis, random=False):
+    def run(x, key):
+        return mx.quantize(x, format, axis=axis, key=key if random else None)
+
+    return Case(0, run, lambda t: (t.x, t.key))
+
+
+PRESETS = ("mxfp8", "mxfp6", "mxfp4", "mxfp4_deterministic", "nvfp4")
+CASES = {
+    **{f"train_{recipe}": training(recipe=recipe) for recipe in PRESETS},
+    "train_xla": training(products=0, implementation="xla"),
+    "train_sharded": training(specs=(P("devices"), P(), P("devices"), P())),
+    "dot_general": Case(1, dot, lambda t: (t.x, t.w)),
+    "dot_general_stored": Case(1, dot, stored(None, "mxfp4")),
+    "matmul_leaves": Case(
+        1, mx.scaled_matmul, lambda t: (*mx.quantize(t.x, "mxfp8"), *mx.quantize(t.w, "mxfp4"))
+    ),
+    "matmul_mxfp6": Case(1, matmul, stored("mxfp6_e3m2", "mxfp6_e2m3")),
+    "matmul_nvfp4": Case(1, matmul, stored("nvfp4", "nvfp4")),
+    "matmul_weight_only": Case(1, matmul, stored(None, "mxint8")),
+    "matmul_plain": Case(1, matmul, lambda t: (t.x.astype(jnp.int8), t.w.astype(jnp.int4))),
+    "matmul_one_row": Case(1, matmul, lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))),
+    "matmul_a_format": Case(1, partial(matmul, a_format="mxfp4"), stored(None, "mxfp4")),
+    "matmul_xla": Case(0, partial(matmul, implementation="xla"), stored("mxfp8", "mxfp4")),
+    "matmul_gradients": Case(
+        1, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
+    ),
+    "quantize_mxfp8_rows": quantizing("mxfp8", 1),
+    "quantize_mxfp8_columns": quantizing("mxfp8", 0),
+    "quantize_mxfp6_rows_random": quantizing("mxfp6_e2m3", 1, random=True),
+    "quantize_mxfp4_columns_random": quantizing("mxfp4", 0, random=True),
+    "quantize_mxint8_columns": quantizing("mxint8", 0),
+    "quantize_nvfp4_rows": quantizing("nvfp4", 1),
+    "quantize_nvfp4_columns": quantizing("nvfp4", 0),
+    "quantize_nvfp4_columns_random": quantizing("nvfp4", 0, random=True),
+    "dequantize_rows": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "nvfp4"),)),
+    "dequantize_columns": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "mxfp8", axis=0),)),
+    "sparsify": Case(0, mx.sparsify, lambda t: (t.w,)),
+    "densify": Case(0, mx.densify, lambda t: mx.sparsify(t.w)),
+    "sparse_matmul": Case(1, mx.sparse_matmul, lambda t: (t.x, *mx.sparsify(t.w))),
+    "sparse_gradients": Case(
+        1, step(mx.sparse_matmul), lambda t: (t.x, mx.sparsify(t.w)[0], t.g, mx.sparsify(t.w)[1])
+    ),
+    "index": Case(0, lambda q, ids: (q[ids], q[2:5]), lambda t: (mx.quantize(t.w, "mxfp8"), t.ids)),
+    "operator": Case(1, lambda x, q: x @ q.T, stored(None, "mxfp4")),
+}

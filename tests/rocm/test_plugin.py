@@ -1,0 +1,68 @@
+"""JAX's real ROCm plugin compiles every public call and preset at real layer sizes."""
+
+import itertools
+import random
+import re
+
+import pytest
+from rocm.plugin.cases import CASES, PRESETS, Layer
+from rocm.plugin.compiling import compile_case
+from rocm.plugin.hlo import Launch, launches
+
+import jax_mxmma as mx
+
+CHIPS = ("gfx942", "gfx950", "gfx1201")
+LAYERS = (Layer(8192, 4096, 14336), Layer(8192, 2880, 5760))
+OUR_CALL = "jax_mxmma_rocm_launch"
+# Plugins 0.11.2 and 0.12.0 crash on these if XLA may fuse a transpose into the quantiser.
+KNOWN_CRASHES = {
+    "train_mxfp8": ("gfx950", LAYERS[0]),
+    "train_xla": ("gfx950", Layer(4096, 4096, 4096)),
+    "quantize_mxfp8_columns": ("gfx950", Layer(8192, 8192, 8192)),
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "chip" not in metafunc.fixturenames:
+        return
+    everywhere = list(itertools.product(CHIPS, LAYERS))
+    runs = []
+    for name in CASES:
+        # Seeded by name, so that a new case leaves the others where they were.
+        places = [KNOWN_CRASHES.get(name) or random.Random(name).choice(everywhere)]
+        if metafunc.config.getoption("plugin_sweep"):
+            places += everywhere
+        runs += [(name, *place) for place in dict.fromkeys(places)]
+    metafunc.parametrize(("name", "chip", "layer"), runs, ids=str)
+
+
+def test_compiles(placeholder_libraries, name, chip, layer):
+    hlo = compile_case(name, chip, layer, placeholder_libraries)
+    operations = [launch.operation for launch in launches(hlo)]
+    assert operations and operations.count(OUR_CALL) == CASES[name].products
+    assert "all-gather" not in hlo
+
+
+def test_every_preset_is_a_case():
+    with pytest.raises(ValueError) as error:
+        mx.Recipe.preset("")
+    assert set(re.findall(r"'(\w+)'", str(error.value))) == set(PRESETS)
+
+
+def test_launches_are_read_with_their_bytes():
+    hlo = """HloModule jit_f
+
+%fused (p: bf16[4,64]) -> bf16[4,64] {
+  %p = bf16[4,64]{1,0} parameter(0)
+  ROOT %negate = bf16[4,64]{1,0} negate(%p)
+}
+
+ENTRY %main (x.1: bf16[4,64], w: s4[8,64]) -> f32[] {
+  %x.1 = bf16[4,64]{1,0} parameter(0), metadata={op_name="x"}
+  %w = s4[8,64]{1,0:E(4)} parameter(1)
+  %both = (f8e4m3fn[4,64]{1,0}, /*index=1*/pred[4,2]{1,0}) fusion(%x.1, %x.1), calls=%fused
+  %data = f8e4m3fn[4,64]{1,0} get-tuple-element(%both), index=0
+  ROOT %call.2 = f32[] custom-call(%data, /*index=1*/%w), custom_call_target="ours"
+}
+"""
+    assert launches(hlo) == [Launch("both", "fusion", 512, 264), Launch("call.2", "ours", 512, 4)]
