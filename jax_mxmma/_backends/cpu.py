@@ -12,7 +12,6 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._core.rounding import Quantize
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 
@@ -51,28 +50,8 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
     }
 
 
-def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
-    format = problem.rounding.format
-    element = format.element
-    attributes = {
-        "blocks": np.int64(problem.outputs["scale"].nbytes),
-        "input": _describe(problem.input),
-        "element": _describe(element),
-        "rounding": {
-            "mantissa_bits": np.int32(element.mantissa_bits),
-            "min_exponent": np.int32(element.min_exponent + format.shift),
-            "max_exponent": np.int32(element.max_exponent + format.shift),
-            "largest_code": np.int32(np.argmax(element.values() == element.largest)),
-            "scale_carry": np.int32(problem.rounding.scale_carry),
-        },
-        "instruction_set": instruction_set(),
-    }
-    return _call(extension.QUANTIZE_TARGET, problem, buffers, attributes)
-
-
 LOWERINGS: dict[type[Problem], Lowering] = {
     Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse"),
-    Quantize: Lowering(quantize, "input shape rounding format scale_rule stochastic"),
 }
 
 

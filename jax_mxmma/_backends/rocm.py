@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jax_mxmma._backends import extension
+from jax_mxmma._backends import extension, xla
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
@@ -51,9 +51,10 @@ def lowerings(
             return outputs
         # One by one, because XLA may reorder a reduction from one compilation to the next.
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
-        return {"out": total.astype(problem.out.dtype)}
+        return {"out": xla.finish(total, problem, buffers)}
 
-    return {Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse clamp")}
+    epilogue = "epilogue row_scales column_scales bias bias_batch"
+    return {Matmul: Lowering(matmul, f"a b out m n k a_batch b_batch sparse clamp {epilogue}")}
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

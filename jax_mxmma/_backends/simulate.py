@@ -20,4 +20,5 @@ def _simulate(kernel: Kernel, buffers: Arrays) -> Arrays:
         return simulator.simulate(kernel, jax.tree.map(np.asarray, buffers)).outputs
 
     simulator.check_size(kernel)
-    return jax.pure_callback(on_host, extension.result_types(kernel.outputs), buffers)
+    inputs = {x.name: buffers[x.name] for x in kernel.inputs}
+    return jax.pure_callback(on_host, extension.result_types(kernel.outputs), inputs)

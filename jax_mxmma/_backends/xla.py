@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends import xla_blocks
+from jax_mxmma._backends import xla_blocks, xla_rounding
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import Matmul, TransposedMatmul
-from jax_mxmma._core.rounding import Quantize
+from jax_mxmma._core.rounding import Peaks, Quantize
 
 # Packed weights are expanded this many elements at a time, which bounds the workspace.
 _PANEL_ELEMENTS = 1 << 22
@@ -44,8 +44,9 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
         return _long_product(a, xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b)
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        panel = panel_product(_rows_of_b(problem, buffers, start, rows))
-        return lax.dynamic_update_slice_in_dim(out, panel.astype(out.dtype), start, -1)
+        panel = _panel(problem, buffers, start, rows)
+        part = finish(panel_product(panel), problem, panel)
+        return lax.dynamic_update_slice_in_dim(out, part, start, -1)
 
     out = jnp.zeros(problem.out_shape, problem.out.dtype)
     return {"out": _fold_panels(add_panel, out, (*problem.b_batch, problem.n), problem.k)}
@@ -56,29 +57,40 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
     buffers = lax.optimization_barrier(buffers)
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        panel = _rows_of_b(problem, buffers, start, rows)
+        panel = _panel(problem, buffers, start, rows)
         b = xla_blocks.dequantize(panel["b"], panel["b_scale"], problem.b)
-        return out + dense_matmul(lax.dynamic_slice_in_dim(buffers["a"], start, rows, -1), b)
+        return out + dense_matmul(panel["a"], b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
     return {"out": _fold_panels(add_panel, out, (*problem.b_batch, problem.n), problem.k)}
 
 
-def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
-    x = lax.platform_dependent(buffers["x"], rocm=_unfused, default=lambda x: x)
-    data, scale = xla_blocks.quantize(x, problem.rounding, buffers.get("seeds"))
-    return {"data": data, "scale": scale}
+def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
+    """The epilogue, here and wherever a kernel has only a part of each sum."""
+    if problem.epilogue.row_scales:
+        sums *= buffers["a_global_scale"]
+    if problem.epilogue.column_scales:
+        sums *= buffers["b_global_scale"].mT
+    if problem.epilogue.bias:
+        bias = buffers["bias"].astype(sums.dtype)
+        if problem.clamp:
+            limits = np.iinfo(sums.dtype)
+            sums = jnp.clip(
+                sums, limits.min - jnp.minimum(bias, 0), limits.max - jnp.maximum(bias, 0)
+            )
+        sums += bias
+    return sums.astype(problem.out.dtype)
 
 
-def _unfused(x: jax.Array) -> jax.Array:
-    """ROCm plugins from 0.11.2 on crash if they fuse a transpose into the quantiser."""
-    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
-
-
+_PRODUCT = "a b out m n k a_batch b_batch"
+_PASS = "input shape rows columns format scale_rule rotation size sign_stream"
 LOWERINGS: dict[type[Problem], Lowering] = {
-    Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse"),
-    TransposedMatmul: Lowering(transposed_matmul, "a b out m n k a_batch b_batch"),
-    Quantize: Lowering(quantize, "input shape rounding format scale_rule stochastic"),
+    Matmul: Lowering(
+        matmul, f"{_PRODUCT} sparse epilogue row_scales column_scales bias bias_batch"
+    ),
+    TransposedMatmul: Lowering(transposed_matmul, _PRODUCT),
+    Peaks: Lowering(xla_rounding.peaks, _PASS),
+    Quantize: Lowering(xla_rounding.quantize, f"{_PASS} stream is_seeded has_peaks"),
 }
 
 
@@ -126,12 +138,15 @@ def _shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array
     return packing.merge_last(blocks * factor), shift[..., 0]
 
 
-def _rows_of_b(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
-    return {
-        name: packing.move_bits(lax.dynamic_slice_in_dim, buffers[name], start, rows, -2)
-        for name, buffer in problem.inputs.items()
-        if buffer.operand == "b"
-    }
+def _panel(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
+    """The inputs, with those that run along N cut to `rows` of it."""
+
+    def cut(x: jax.Array, labels: str) -> jax.Array:
+        axis = labels.index("n") - len(labels)
+        return packing.move_bits(lax.dynamic_slice_in_dim, x, start, rows, axis)
+
+    along_n = {name: x.labels for name, x in problem.inputs.items() if "n" in x.labels}
+    return buffers | {name: cut(buffers[name], labels) for name, labels in along_n.items()}
 
 
 def _fold_panels(

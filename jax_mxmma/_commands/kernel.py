@@ -6,8 +6,7 @@ from pathlib import Path
 
 from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.messages import either
-from jax_mxmma._core.packing import round_up
-from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig

@@ -2,6 +2,7 @@
 
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.batching import BatchTracer
+from jax._src.interpreters.partial_eval import dce_rules
 from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
@@ -15,6 +16,7 @@ __all__ = [
     "ad",
     "batching",
     "custom_partitioning",
+    "dce_rules",
     "mlir",
     "prim_requires_devices_during_lowering",
 ]

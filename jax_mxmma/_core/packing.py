@@ -115,6 +115,10 @@ def pad_last(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
     return move_bits(lambda x: jnp.pad(x, widths, constant_values=fill), x)
 
 
+def cut_last(x: jax.Array, size: int) -> jax.Array:
+    return x if x.shape[-1] == size else move_bits(lambda x: x[..., :size], x)
+
+
 def zero_from(data: jax.Array, k: int, element: Element) -> jax.Array:
     """Keeps the first `k` elements of each stored row, and makes the rest zero."""
     if jax.dtypes.itemsize_bits(data.dtype) < 8:
@@ -142,10 +146,6 @@ def _with_tangent_of(x: jax.Array, twin: jax.Array) -> jax.Array:
 
 
 _with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _regroup(fields: jax.Array, bits: int, new_bits: int) -> jax.Array:

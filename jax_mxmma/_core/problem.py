@@ -120,3 +120,7 @@ def broadcast_batches(*batches: Shape) -> Shape | None:
         return None
     sizes = [set(axis) - {1} for axis in zip(*batches, strict=True)]
     return None if any(len(x) > 1 for x in sizes) else tuple(max(x, default=1) for x in sizes)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

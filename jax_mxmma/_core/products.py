@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, I32, U8, U32, WIDE_FLOATS, Element, Format
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Shape, broadcast_batches
+from jax_mxmma._core.formats import F32, I32, U8, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, broadcast_batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,23 @@ class _Product(Problem):
 
 
 @dataclasses.dataclass(frozen=True)
+class Epilogue(Settings):
+    """What happens to each whole sum, in this order, before it is rounded to the result's type.
+
+    Attributes:
+      row_scales: it is multiplied by its row's `a_global_scale`.
+      column_scales: and by its column's `b_global_scale`. One at a time, since the product of two
+        small scales may underflow.
+      bias: the type of a value for each column, which is added.
+    """
+
+    row_scales: bool = False
+    column_scales: bool = False
+    bias: Element | None = None
+    bias_batch: Shape = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Matmul(_Product):
     """`out[..., m, n] = sum over k of a[..., m, k] * b[..., n, k]`.
 
@@ -51,6 +68,7 @@ class Matmul(_Product):
 
     sparse: bool = False
     clamp: bool = False
+    epilogue: Epilogue = Epilogue()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,6 +80,22 @@ class Matmul(_Product):
         self._require(
             not self.sparse or not (self.a.scale or self.b.scale), "plain sparse operands"
         )
+        if bias := self.epilogue.bias:
+            self._require(bias in results, "a bias of one of the types that a result can have")
+            batch = broadcast_batches(self.a_batch, self.b_batch, self.epilogue.bias_batch)
+            self._require(batch is not None, "a bias whose batch broadcasts")
+        has_scales = self.epilogue.row_scales or self.epilogue.column_scales
+        self._require(not (integers and has_scales), "no scales for integers")
+
+    @property
+    def batch(self) -> Shape:
+        return np.broadcast_shapes(self.a_batch, self.b_batch, self.epilogue.bias_batch)
+
+    @property
+    def sums(self) -> "Matmul":
+        """The part before the epilogue, whose result is not rounded."""
+        out = I32 if self.out == I32 else F32
+        return dataclasses.replace(self, out=out, epilogue=Epilogue())
 
     @property
     def out_shape(self) -> Shape:
@@ -73,14 +107,23 @@ class Matmul(_Product):
         yield from self._operand("b", self.b, b_rows, self.k // 2 if self.sparse else self.k, "nk")
         if self.sparse:
             yield Buffer("b_index", (*b_rows, self.k // 8), U8.dtype, "nk", "b")
+        if self.epilogue.row_scales:
+            yield Buffer("a_global_scale", (*self.a_batch, self.m, 1), F32.dtype, "m_", "a")
+        if self.epilogue.column_scales:
+            yield Buffer("b_global_scale", (*b_rows, 1), F32.dtype, "n_", "b")
+        if bias := self.epilogue.bias:
+            yield Buffer("bias", (*self.epilogue.bias_batch, 1, self.n), bias.dtype, "_n", "bias")
 
     def _outputs(self) -> Iterator[Buffer]:
         yield Buffer("out", self.out_shape, self.out.dtype, "mn")
 
     def resized(self, shapes: Mapping[str, Shape]) -> Self:
         a, b = shapes["a"], shapes["b"]
-        k = self.a.length(a[-1])
-        return dataclasses.replace(self, m=a[-2], n=b[-2], k=k, a_batch=a[:-2], b_batch=b[:-2])
+        epilogue = dataclasses.replace(self.epilogue, bias_batch=shapes.get("bias", ())[:-2])
+        m, n, k = a[-2], b[-2], self.a.length(a[-1])
+        return dataclasses.replace(
+            self, m=m, n=n, k=k, a_batch=a[:-2], b_batch=b[:-2], epilogue=epilogue
+        )
 
     def pieces(self) -> dict[str, int]:
         # Sums that have saturated cannot be added up afterwards.
@@ -111,24 +154,3 @@ class TransposedMatmul(_Product):
 
     def pieces(self) -> dict[str, int]:
         return {"k": self.k // K_MULTIPLE}
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerTangent(_Product):
-    """`a @ b.mT` in full precision. The `seed` is for its transposes, the quantised gradients."""
-
-    seed_batch: Shape = ()
-
-    def _inputs(self) -> Iterator[Buffer]:
-        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.k, "mk")
-        yield from self._operand("b", self.b, (*self.b_batch, self.n), self.k, "nk")
-        yield Buffer("seed", (*self.seed_batch, 1, 1), U32.dtype, "__", "seed")
-
-    def _outputs(self) -> Iterator[Buffer]:
-        batch = np.broadcast_shapes(self.batch, self.seed_batch)
-        yield Buffer("out", (*batch, self.m, self.n), self.out.dtype, "mn")
-
-    def resized(self, shapes: Mapping[str, Shape]) -> Self:
-        a, b = shapes["a"], shapes["b"]
-        batches: dict[str, Any] = {f"{name}_batch": shape[:-2] for name, shape in shapes.items()}
-        return dataclasses.replace(self, m=a[-2], n=b[-2], k=a[-1], **batches)

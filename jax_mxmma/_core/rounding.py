@@ -1,21 +1,50 @@
-"""How plain values become quantised ones."""
+"""How plain values become quantised ones. `_backends/xla_rounding.py` defines every bit."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import E8M0, F32, U32, WIDE_FLOATS, Element, Format
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape
+from jax_mxmma._core.formats import F32, U32, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, round_up
 
 SCALE_RULES = ("floor", "ceil", "rceil", "even")
+# 2**32 over the golden ratio, whose multiples fall evenly; and MurmurHash3's multipliers.
+GOLDEN = 0x9E3779B9
+MIXERS = (0x85EBCA6B, 0xC2B2AE35)
+
+_ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation(Settings):
+    """A Hadamard rotation of each `size` elements, after signs from a stream of the key, if any."""
+
+    size: int
+    sign_stream: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Rounding(Settings):
+    """It is to nearest, unless it has a `stream` or `is_seeded`.
+
+    Attributes:
+      stream: which of the key's independent draws decide a stochastic rounding.
+      is_seeded: the draws come instead from a seed that is given for each block.
+    """
+
     format: Format
     scale_rule: str = "floor"
+    rotation: Rotation | None = None
+    stream: int | None = None
+    is_seeded: bool = False
+
+    @property
+    def needs_key(self) -> bool:
+        has_signs = self.rotation is not None and self.rotation.sign_stream is not None
+        return has_signs or self.stream is not None
 
     @property
     def scale_carry(self) -> int:
@@ -28,33 +57,120 @@ class Rounding(Settings):
             "even": 1 << (F32.mantissa_bits - element.mantissa_bits - 1),
         }[self.scale_rule]
 
+    @property
+    def rounds_scales_up(self) -> bool:
+        """What the rule means for scales that are not powers of two."""
+        return self.scale_rule in ("ceil", "rceil")
+
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(Problem):
-    """Quantises whole blocks along the last axis of `x`, at random if each has one of `seeds`."""
+class _Pass(Problem):
+    """One read of the matrices `x[..., m, k]`, for results in either direction or in both.
+
+    Attributes:
+      rows: for blocks that run along the rows of `x`.
+      columns: for blocks that run down its columns. This result is transposed, to `[..., k, m]`.
+    """
 
     input: Element
     shape: Shape
-    rounding: Rounding
-    stochastic: bool = False
+    rows: Rounding | None = None
+    columns: Rounding | None = None
 
     def __post_init__(self) -> None:
         self._require(self.input in WIDE_FLOATS, "a wide float as input")
-        self._require(self.rounding.format.scale == E8M0, "a format with E8M0 scales")
-        self._require(self.shape[-1] % K_MULTIPLE == 0, f"rows of a multiple of {K_MULTIPLE}")
+        self._require(len(self.shape) >= 2, "at least two dimensions")
+        self._require(self.roundings, "a rounding of rows or of columns")
+        for each in self.roundings.values():
+            self._require(each.format.scale, "scaled formats")
+            self._require(each.stream is None or not each.is_seeded, "a stream or seeds, not both")
+            self._require(
+                not each.rotation or each.rotation.size in (16, 32), "rotations of 16 or 32"
+            )
 
-    def _inputs(self) -> Iterator[Buffer]:
-        yield Buffer("x", self.shape, self.input.dtype, "k", "x")
-        if self.stochastic:
-            yield Buffer("seeds", self.outputs["scale"].shape, U32.dtype, "k", "x")
+    @property
+    def batch(self) -> Shape:
+        return self.shape[:-2]
 
-    def _outputs(self) -> Iterator[Buffer]:
-        format, (*rows, k) = self.rounding.format, self.shape
-        yield Buffer("data", (*rows, format.columns(k)), format.storage_dtype, "k")
-        yield Buffer("scale", (*rows, format.blocks(k)), E8M0.dtype, "k")
+    @property
+    def roundings(self) -> dict[str, Rounding]:
+        directions = {"rows": self.rows, "columns": self.columns}
+        return {name: rounding for name, rounding in directions.items() if rounding}
+
+    def extents(self, direction: str) -> tuple[int, int]:
+        """The number of rows in a result, and their length, which zeros make whole blocks."""
+        lines, length = self.shape[-2:] if direction == "rows" else self.shape[:-3:-1]
+        return lines, round_up(length, K_MULTIPLE)
 
     def resized(self, shapes: Mapping[str, Shape]) -> Self:
         return dataclasses.replace(self, shape=shapes["x"])
 
+    def _inputs(self) -> Iterator[Buffer]:
+        yield Buffer("x", self.shape, self.input.dtype, "mk", "x")
+        if any(rounding.needs_key for rounding in self.roundings.values()):
+            yield Buffer("key", (*self.batch, 1, 2), U32.dtype, "__", "x")
+
+    def _peaks(self, direction: str) -> Buffer:
+        count = min(math.ceil(math.prod(self.shape[-2:]) / _ELEMENTS_PER_PEAK), _MAX_PEAKS)
+        return Buffer(f"{direction}_peaks", (*self.batch, 1, count), F32.dtype, "__", "x")
+
+
+@dataclasses.dataclass(frozen=True)
+class Peaks(_Pass):
+    """The first pass for a global scale: numbers whose largest is that of a matrix's finite blocks.
+
+    There are several, so that workers need not meet. None is negative, and all are written.
+    """
+
+    def _outputs(self) -> Iterator[Buffer]:
+        return map(self._peaks, self.roundings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(_Pass):
+    """Its `origin` is the row and column at which each matrix lies in the plane of a key's draws.
+
+    Attributes:
+      has_peaks: the outputs of `first_pass` are among its inputs, as a backend needs them to be.
+    """
+
+    has_peaks: bool = False
+
+    @property
+    def first_pass(self) -> Peaks | None:
+        needy = {
+            direction: Rounding(rounding.format, rotation=rounding.rotation)
+            for direction, rounding in self.roundings.items()
+            if rounding.format.has_global_scale
+        }
+        return Peaks(self.input, self.shape, **needy) if needy else None
+
+    def _inputs(self) -> Iterator[Buffer]:
+        yield from super()._inputs()
+        if any(rounding.stream is not None for rounding in self.roundings.values()):
+            yield Buffer("origin", (*self.batch, 1, 2), U32.dtype, "__", "x")
+        for direction, rounding in self.roundings.items():
+            if rounding.is_seeded:
+                scale = self.outputs[f"{direction}_scale"]
+                yield Buffer(f"{direction}_seeds", scale.shape, U32.dtype, scale.labels, "x")
+            if rounding.format.has_global_scale and self.has_peaks:
+                yield self._peaks(direction)
+
+    def _outputs(self) -> Iterator[Buffer]:
+        for direction, rounding in self.roundings.items():
+            format, (lines, length) = rounding.format, self.extents(direction)
+            rows, labels = (*self.batch, lines), "mk" if direction == "rows" else "km"
+            assert format.scale is not None
+            yield Buffer(direction, (*rows, format.columns(length)), format.storage_dtype, labels)
+            shape = (*rows, format.blocks(length))
+            yield Buffer(f"{direction}_scale", shape, format.scale.dtype, labels)
+            if format.has_global_scale:
+                yield Buffer(f"{direction}_global_scale", (*rows, 1), F32.dtype, labels[0] + "_")
+
     def pieces(self) -> dict[str, int]:
-        return {"k": self.shape[-1] // K_MULTIPLE}
+        blocked = {"k": (self.rows, self.shape[-1]), "m": (self.columns, self.shape[-2])}
+        return {
+            label: 1 if size % K_MULTIPLE else size // K_MULTIPLE
+            for label, (rounding, size) in blocked.items()
+            if rounding
+        }

@@ -20,6 +20,10 @@ class Axes(NamedTuple):
     free: tuple[int, ...]
     contracted: tuple[int, ...]
 
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.free and self.contracted) and max(self.contracted) < min(self.free)
+
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
@@ -51,9 +55,14 @@ class Contraction:
             left, right, _sizes(lhs, left.batch + left.free) + _sizes(rhs, right.free)
         )
 
-    def as_matrices(self, lhs: Any, rhs: Any) -> tuple[Any, Any]:
-        """The operands as `[*batch, M, K]` and `[*batch, N, K]`."""
-        return _as_matrix(lhs, self.lhs), _as_matrix(rhs, self.rhs)
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        """Whether each operand, as it is stored, has its contracted axes before its free ones."""
+        return self.lhs.is_transposed, self.rhs.is_transposed
+
+    def as_matrices(self, lhs: Any, rhs: Any, transposed: tuple[bool, bool]) -> tuple[Any, Any]:
+        """The operands as `[*batch, M, K]` and `[*batch, N, K]`, or with K first if `transposed`."""
+        return _as_matrix(lhs, self.lhs, transposed[0]), _as_matrix(rhs, self.rhs, transposed[1])
 
     def out_spec(self, mesh: Any, lhs: Any, rhs: Any) -> PartitionSpec:
         """Each axis of the result is sharded like the operand's axis that it comes from."""
@@ -88,9 +97,10 @@ def _sizes(x: Any, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(x.shape[axis] for axis in axes)
 
 
-def _as_matrix(x: Any, axes: Axes) -> Any:
-    rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, axes.free)))
-    moved = x.transpose(axes.batch + axes.free + axes.contracted)
+def _as_matrix(x: Any, axes: Axes, is_transposed: bool) -> Any:
+    first, last = (axes.contracted, axes.free) if is_transposed else (axes.free, axes.contracted)
+    rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, first)))
+    moved = x.transpose(axes.batch + first + last)
     if isinstance(x, MXArray):
         return move_leaves(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), moved)
-    return jnp.reshape(moved, (*rows, math.prod(_sizes(x, axes.contracted))))
+    return jnp.reshape(moved, (*rows, math.prod(_sizes(x, last))))

@@ -14,9 +14,11 @@ from jax_mxmma._core.recipes import ProductRecipe, Recipe, read_recipe
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.contraction import Contraction
 from jax_mxmma._ops.mxarray import MXArray, as_argument
-from jax_mxmma._rules import layer, sharding
+from jax_mxmma._rules import sharding
+from jax_mxmma._rules.layer import Layer, treatments
 from jax_mxmma._rules.multiply import multiply
 from jax_mxmma._rules.product import Options
+from jax_mxmma._rules.quantize import key_words
 
 
 def dot_general(
@@ -97,11 +99,13 @@ def _dot_general(
     out_sharding: Any,
 ) -> jax.Array:
     def run(lhs: Any, rhs: Any, key: jax.Array | None) -> jax.Array:
-        a, b = contraction.as_matrices(lhs, rhs)
-        if isinstance(a, MXArray) or isinstance(b, MXArray):
-            out = _with_quantised(a, b, key, recipe.forward or ProductRecipe(None, None), options)
+        if isinstance(lhs, MXArray) or isinstance(rhs, MXArray):
+            a, b = contraction.as_matrices(lhs, rhs, (False, False))
+            out = _with_quantised(a, b, key, recipe.forward, options)
         else:
-            out = layer.layer(recipe, precision, options, a, b, key)
+            x, w = contraction.as_matrices(lhs, rhs, contraction.transposed)
+            words = key_words(key, x.ndim) if recipe.needs_key else None
+            out = Layer(recipe, precision, options, contraction.transposed)(x, w, words)
         return out.reshape(contraction.out_shape)
 
     out = sharding.follow_explicit_axes(
@@ -110,11 +114,12 @@ def _dot_general(
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
-def _with_quantised(a: Any, b: Any, key: Any, recipe: ProductRecipe, options: Options) -> jax.Array:
-    a_rounding, b_rounding = (
+def _with_quantised(
+    a: Any, b: Any, key: Any, recipe: ProductRecipe | None, options: Options
+) -> jax.Array:
+    roundings = tuple(
         None if isinstance(x, MXArray) else rounding
-        for x, rounding in zip((a, b), layer.roundings(recipe), strict=True)
+        for x, rounding in zip((a, b), treatments(recipe), strict=True)
     )
-    k, keys = a.shape[-1], layer.rounding_keys(recipe, key)
-    a, b = as_argument("lhs", a).operand, as_argument("rhs", b).operand
-    return multiply(a, b, keys, k, (a_rounding, b_rounding), options)
+    left, right = as_argument("lhs", a).operand, as_argument("rhs", b).operand
+    return multiply(left, right, None, key, a.shape[-1], roundings, options)

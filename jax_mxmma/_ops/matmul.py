@@ -22,11 +22,12 @@ def scaled_matmul(
     preferred_element_type: DTypeLike | None = None,
     implementation: str | None = None,
     config: KernelConfig | None = None,
+    bias: ArrayLike | None = None,
 ) -> jax.Array:
     """`dequantize(a) @ dequantize(b).mT`, computed from the packed operands.
 
     Each scale follows its operand, unlike in `jax.nn.scaled_matmul`. Leading dimensions broadcast.
-    Gradients reach plain operands, straight through any quantisation on the way in.
+    Gradients reach `bias` and plain operands, straight through any quantisation on the way in.
 
     Args:
       a: `[..., M, K]` elements, as stored by `quantize`, as `float4_e2m1fn` or as bytes. With a
@@ -40,6 +41,8 @@ def scaled_matmul(
         two plain integer operands.
       implementation: None (the best available), `"native"`, `"xla"` or `"simulate:<chip>"`.
       config: overrides parts of the AMD kernel's configuration. Others ignore all but `clamp`.
+      bias: `[..., N]`, added to each sum before that is rounded to the result's type. It is a wide
+        float, or int32 for integer operands, and its leading dimensions broadcast like `b`'s.
 
     Returns:
       An array of shape `[..., M, N]`.
@@ -53,7 +56,7 @@ def scaled_matmul(
             f"{error}. The arguments seem to be in jax.nn.scaled_matmul's order, (a, b, a_scale, "
             "b_scale); expected (a, a_scale, b, b_scale)"
         ) from None
-    return operands.product(left, right, preferred_element_type, implementation, config)
+    return operands.product(left, right, preferred_element_type, implementation, config, bias)
 
 
 def _read(name: str, x: Any, scale: Any, format_name: Any) -> operands.Argument:

@@ -29,7 +29,12 @@ class Argument:
 
 
 def product(
-    left: Argument, right: Argument, dtype: Any, implementation: Any = None, config: Any = None
+    left: Argument,
+    right: Argument,
+    dtype: Any,
+    implementation: Any = None,
+    config: Any = None,
+    bias: Any = None,
 ) -> jax.Array:
     formats = left.operand.format, right.operand.format
     if formats[0].is_plain_integer != formats[1].is_plain_integer:
@@ -48,7 +53,25 @@ def product(
         checks.result_element(dtype, formats[0].is_plain_integer), implementation, config
     )
     k, roundings = min(left.lengths[-1], right.lengths[-1]), (left.rounding, right.rounding)
-    return multiply(left.operand, right.operand, (None, None), k, roundings, options)
+    bias = None if bias is None else _read_bias(bias, left.operand, right.operand)
+    return multiply(left.operand, right.operand, bias, None, k, roundings, options)
+
+
+def _read_bias(bias: Any, a: Operand, b: Operand) -> jax.Array:
+    """As one row: `[..., 1, N]`."""
+    bias = checks.array("bias", bias)
+    if a.format.is_plain_integer:
+        checks.dtype_in("bias", bias, [np.int32], ", as the operands are integers")
+    else:
+        checks.wide_float("bias", bias)
+    batch, n = np.broadcast_shapes(a.data.shape[:-2], b.data.shape[:-2]), b.data.shape[-2]
+    pairs = zip(bias.shape[-2::-1], batch[::-1], strict=False)
+    if bias.shape[-1:] != (n,) or any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(
+            f"bias has shape {bias.shape}; expected {n} values, one for each row of b, after any "
+            f"leading dimensions that broadcast with {batch}"
+        )
+    return bias[..., None, :]
 
 
 def read(name: str, data: Any, scale: Any = None, format_name: Any = None) -> Argument:

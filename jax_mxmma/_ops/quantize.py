@@ -14,6 +14,7 @@ from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._core.rounding import SCALE_RULES, Rounding
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.mxarray import MXArray, as_operand, check_leaves
@@ -29,6 +30,7 @@ def quantize(
     axis: int = -1,
     scale_rule: str = "floor",
     key: jax.Array | None = None,
+    implementation: str | None = None,
 ) -> MXArray:
     """Quantises `x` in blocks along `axis`.
 
@@ -43,16 +45,17 @@ def quantize(
       scale_rule: how a block's maximum becomes its scale: `floor` (the OCP rule), `ceil`, `rceil`
         or `even`. Only `rceil` never saturates and wastes no range.
       key: if given, elements round stochastically.
+      implementation: as in `scaled_matmul`. Each gives the same bits.
     """
     x = checks.array("x", x, min_ndim=1)
     checks.wide_float("x", x)
     one_of("scale_rule", scale_rule, SCALE_RULES)
     if not isinstance(axis, numbers.Integral):
         raise TypeError(f"axis is {axis!r}; expected an integer")
-    rounding = Rounding(scaled_format(format), scale_rule)
-    return _quantize(
-        x, checks.random_key(key), rounding, normalize_axis_index(axis, x.ndim, "axis")
-    )
+    checks.backend(implementation)
+    rounding = Rounding(scaled_format(format), scale_rule, is_seeded=key is not None)
+    axis = normalize_axis_index(axis, x.ndim, "axis")
+    return _quantize(x, checks.random_key(key), rounding, axis, implementation)
 
 
 def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -65,14 +68,31 @@ def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return _dequantize(q, jnp.dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _quantize(x: jax.Array, key: jax.Array | None, rounding: Rounding, axis: int) -> MXArray:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _quantize(
+    x: jax.Array, key: jax.Array | None, rounding: Rounding, axis: int, implementation: str | None
+) -> MXArray:
+    format, k = rounding.format, x.shape[axis]
+    rows, blocks = x.shape[:axis] + x.shape[axis + 1 :], format.blocks(k)
+
     def run(x: jax.Array, key: jax.Array | None) -> MXArray:
-        length = packing.round_up(x.shape[axis], rounding.format.block)
-        q = rounded(packing.pad_last(jnp.moveaxis(x, axis, -1), length), rounding, key, None)
-        return MXArray(
-            q.data, q.scale, q.global_scale, format=q.format.name, shape=x.shape, axis=axis
-        )
+        seeds = None
+        if key is not None:
+            seeds = jnp.atleast_2d(jax.random.bits(key, (*rows, blocks), jnp.uint32))
+            seeds = packing.pad_last(seeds, format.blocks(round_up(k, K_MULTIPLE)))
+        if axis == x.ndim - 2:
+            _, q = rounded(x, None, rounding, implementation, columns_seeds=seeds)
+        else:
+            matrices = jnp.atleast_2d(jnp.moveaxis(x, axis, -1))
+            q, _ = rounded(matrices, rounding, None, implementation, rows_seeds=seeds)
+        assert q is not None
+        # A product's rows may end in a block more than an MXArray's.
+        lengths = format.columns(blocks * format.block), blocks, 1
+        leaves = [
+            leaf if leaf is None else packing.cut_last(leaf, length).reshape(*rows, length)
+            for leaf, length in zip((q.data, q.scale, q.global_scale), lengths, strict=True)
+        ]
+        return MXArray(*leaves, format=format.name, shape=x.shape, axis=axis)
 
     def out_specs(mesh: Any) -> Any:
         result = jax.eval_shape(run, jax.ShapeDtypeStruct(x.shape, x.dtype), None)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import PLAIN_FORMATS
-from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
@@ -91,13 +91,13 @@ def sparse_matmul(
 @functools.partial(jax.jit, static_argnums=3, inline=True)
 def _multiply(a: jax.Array, b: jax.Array, index: jax.Array, options: Options) -> jax.Array:
     def run(a: jax.Array, b: jax.Array, index: jax.Array) -> jax.Array:
-        k = packing.round_up(a.shape[-1], K_MULTIPLE)
+        k = round_up(a.shape[-1], K_MULTIPLE)
         if a.shape[-1] % 8:
             index = index.at[..., -1].set(index[..., -1] & 0x0F | _PADDING_INDEX & 0xF0)
         index = packing.pad_last(index, k // 8, _PADDING_INDEX)
         values = packing.as_bytes(packing.pad_last(b, k // 2))
         kept = Operand(values, PLAIN_FORMATS[b.dtype.name], index=index)
-        return product(Operand.plain(a).padded(a.shape[-1]), kept, options)
+        return product(Operand.plain(a).padded(), kept, options)
 
     return sharding.follow_explicit_axes(
         run, (a, b, index), lambda mesh: sharding.product_spec(mesh, a, b)
@@ -133,7 +133,7 @@ def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     first = jnp.where(kept[0], 0, jnp.where(kept[1], 1, 2))
     second = jnp.where(kept[3], 3, jnp.where(kept[2], 2, 1))
     pairs = (first | second << 2).astype(jnp.uint8)
-    pairs = packing.pad_last(pairs, packing.round_up(pairs.shape[-1], 2), _PADDING_INDEX & 0x0F)
+    pairs = packing.pad_last(pairs, round_up(pairs.shape[-1], 2), _PADDING_INDEX & 0x0F)
     index = packing.pack(pairs, 4)
     return xla_blocks.select_kept(w, index), index
 

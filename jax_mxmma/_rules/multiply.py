@@ -1,69 +1,119 @@
-"""The product of checked operands, with gradients straight through any rounding on the way in."""
+"""Products whose gradients go straight through the rounding of their operands."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_mxmma._core.rounding import Rounding
+from jax_mxmma._backends import xla_rounding
+from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand, refuse_gradient
-from jax_mxmma._rules.product import Options, product
-from jax_mxmma._rules.quantize import rounded
+from jax_mxmma._rules.product import Options, product, spread_like
+from jax_mxmma._rules.quantize import key_words, rounded
 
-Roundings = tuple[Rounding | None, Rounding | None]
-Keys = tuple[jax.Array | None, jax.Array | None]
+# What happens to a plain operand on its way into a product.
+Treatment = Rounding | Rotation | None
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """An operand and, if it was rounded on the way in, what from. Only derivatives use that."""
+
+    operand: Operand
+    source: jax.Array | None = None
+    key: jax.Array | None = None
+    rotation: Rotation | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @staticmethod
+    def of(x: jax.Array, treatment: Treatment, key: Any, quantised: Operand | None) -> "Factor":
+        if isinstance(treatment, Rounding):
+            assert quantised is not None
+            return Factor(quantised, x, key, treatment.rotation)
+        return Factor(Operand.plain(xla_rounding.rotate(x, treatment, key) if treatment else x))
+
+
+def factors(
+    x: jax.Array, rows: Treatment, columns: Treatment, key: Any, implementation: str | None
+) -> tuple[Factor, Factor]:
+    """`x` and its transpose, from one read."""
+    first, second = (each if isinstance(each, Rounding) else None for each in (rows, columns))
+    by_rows, by_columns = rounded(lax.stop_gradient(x), first, second, implementation, key=key)
+    return Factor.of(x, rows, key, by_rows), Factor.of(x.mT, columns, key, by_columns)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def multiply(
-    a: Operand, b: Operand, keys: Keys, k: int, roundings: Roundings, options: Options
+    a: Operand,
+    b: Operand,
+    bias: jax.Array | None,
+    key: jax.Array | None,
+    k: int,
+    roundings: tuple[Rounding | None, Rounding | None],
+    options: Options,
 ) -> jax.Array:
-    """Sums over the first `k` elements of each row."""
+    """The product of checked operands, over the first `k` elements of each row."""
 
-    def run(a: Operand, b: Operand, keys: Keys) -> jax.Array:
-        a, b = ((refuse_gradient(x) if x.format.scale else x).padded(k) for x in (a, b))
-        if any(roundings):
-            return _straight_through(roundings, options, a, b, keys)
-        return product(a, b, options)
+    def factor(x: Operand, rounding: Rounding | None, key: jax.Array | None) -> Factor:
+        if rounding:
+            words = key_words(key, x.data.ndim)
+            return factors(x.data, rounding, None, words, options.implementation)[0]
+        return Factor((refuse_gradient(x) if x.format.scale else x).padded(k))
+
+    def run(a: Operand, b: Operand, bias: jax.Array | None, key: jax.Array | None) -> jax.Array:
+        left, right = factor(a, roundings[0], key), factor(b, roundings[1], key)
+        return straight_through(left, right, options, bias)
 
     return sharding.follow_explicit_axes(
-        run, (a, b, keys), lambda mesh: sharding.product_spec(mesh, a.data, b.data)
+        run, (a, b, bias, key), lambda mesh: sharding.product_spec(mesh, a.data, b.data, bias)
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _straight_through(
-    roundings: Roundings, options: Options, a: Operand, b: Operand, keys: Keys
+def straight_through(
+    a: Factor, b: Factor, options: Options, bias: jax.Array | None = None
 ) -> jax.Array:
-    a, b = _rounded(roundings, options, (a, b), keys)
-    return product(a, b, options)
+    if a.source is None and b.source is None:
+        return product(a.operand.padded(), b.operand.padded(), options, bias)
+    return _straight_through(options, a, b, bias)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _straight_through(options: Options, a: Factor, b: Factor, bias: jax.Array | None) -> jax.Array:
+    return product(a.operand.padded(), b.operand.padded(), options, bias)
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
-def _straight_through_jvp(
-    roundings: Roundings, options: Options, primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    pair = _rounded(roundings, options, primals[:2], primals[2])
-    terms = []
-    for position, tangent in enumerate(tangents[:2]):
-        if all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent)):
+def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
+    out, terms = _straight_through(options, *primals), []
+    for own, other in ((0, 1), (1, 0)):
+        x, moved = primals[own], tangents[own]
+        tangent = moved.operand.data if x.source is None else moved.source
+        if isinstance(tangent, SymbolicZero) or (x.source is None and x.operand.format.scale):
             continue
-        if tangent.format.scale:
-            raise TypeError(NO_GRADIENT)
-        a, b = (pair[0], tangent) if position else (tangent, pair[1])
+        plain = Factor.of(tangent, x.rotation, x.key, None).operand.padded()
+        fixed = _only_once(primals[other].operand, primals[other].source).padded()
         # A configuration is for one pair of formats, and a tangent is never rounded.
-        config = None if roundings[position] else options.config
-        terms.append(product(a, b, dataclasses.replace(options, config=config)))
-    return product(pair[0], pair[1], options), sum(terms[1:], terms[0])
+        kept = options if x.source is None else dataclasses.replace(options, config=None)
+        terms.append(product(fixed, plain, kept) if own else product(plain, fixed, kept))
+    if tangents[2] is not None and not isinstance(tangents[2], SymbolicZero):
+        terms.append(spread_like(tangents[2], out))
+    if not terms:
+        return out, SymbolicZero(jax.typeof(out).to_tangent_aval())
+    return out, spread_like(sum(terms[1:], terms[0]), out)
 
 
-def _rounded(
-    roundings: Roundings, options: Options, pair: tuple[Operand, Operand], keys: Keys
-) -> list[Operand]:
-    return [
-        rounded(x.data, rounding, key, options.implementation) if rounding else x
-        for rounding, x, key in zip(roundings, pair, keys, strict=True)
-    ]
+@jax.custom_jvp
+def _only_once(operand: Operand, source: jax.Array | None) -> Operand:
+    """A rounded operand in a derivative. The next derivative would take it for a constant."""
+    return operand
+
+
+@_only_once.defjvp
+def _only_once_jvp(primals: Any, tangents: Any) -> Any:
+    if primals[1] is not None:
+        raise TypeError(NO_GRADIENT)
+    return primals[0], tangents[0]

@@ -8,7 +8,7 @@ import jax
 
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import PLAIN_FORMATS, Format
-from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 NO_GRADIENT = (
     "quantised data has no gradient. To train it, keep the float array and call "
@@ -16,6 +16,7 @@ NO_GRADIENT = (
     "differentiate straight through the rounding, though only once. To leave it as it is, pass it "
     "through jax_mxmma.freeze, and keep it out of what jax.grad and the optimiser are given"
 )
+_PARTS = ("scale", "global_scale", "index")
 
 
 @jax.tree_util.register_dataclass
@@ -41,12 +42,11 @@ class Operand:
     @classmethod
     def among(cls, buffers: Mapping[str, Any], name: str, format: Format) -> "Operand":
         """The inverse of `buffers`."""
-        scale, index = buffers.get(f"{name}_scale"), buffers.get(f"{name}_index")
-        return cls(buffers[name], format, scale, index=index)
+        return cls(buffers[name], format, *(buffers.get(f"{name}_{part}") for part in _PARTS))
 
     def buffers(self, name: str) -> dict[str, jax.Array]:
         """Its parts, under the names that a problem has for them."""
-        parts = {name: self.data, f"{name}_scale": self.scale, f"{name}_index": self.index}
+        parts = {name: self.data} | {f"{name}_{part}": getattr(self, part) for part in _PARTS}
         return {name: part for name, part in parts.items() if part is not None}
 
     @property
@@ -55,9 +55,10 @@ class Operand:
         bits = self.data.shape[-1] * jax.dtypes.itemsize_bits(self.data.dtype)
         return bits // self.format.element.bits
 
-    def padded(self, k: int) -> "Operand":
+    def padded(self, k: int | None = None) -> "Operand":
         """As a problem takes it: `k` elements and then zeros, whatever was stored after them."""
-        format, whole = self.format, packing.round_up(k, K_MULTIPLE)
+        k = self.length if k is None else k
+        format, whole = self.format, round_up(k, K_MULTIPLE)
         data = self.data if self.length == k else packing.zero_from(self.data, k, format.element)
         columns = format.row_bytes(whole) if data.dtype == "uint8" else whole
         data = packing.as_bytes(packing.pad_last(data, columns))

@@ -86,8 +86,8 @@ def define_primitive(name: str, local: Callable[..., Arrays]) -> Primitive:
             return primitive.bind(*operands, **params), [None] * len(problem.outputs)
         parts = list(zip(operands, dims, problem.inputs.values(), strict=True))
         sizes = {buffer.operand: x.shape[dim] for x, dim, buffer in parts if dim is not None}
-        leading = [_lead(x, dim, sizes.get(buffer.operand, 1)) for x, dim, buffer in parts]
-        return rebind(*leading, **params), [0] * len(problem.outputs)
+        led = [leading(x, dim, sizes.get(buffer.operand, 1)) for x, dim, buffer in parts]
+        return rebind(*led, **params), [0] * len(problem.outputs)
 
     def on_one_device(
         platform: str | None,
@@ -123,7 +123,7 @@ def define_primitive(name: str, local: Callable[..., Arrays]) -> Primitive:
     return primitive
 
 
-def _lead(x: jax.Array, dim: int | None, size: int) -> jax.Array:
+def leading(x: jax.Array, dim: int | None, size: int) -> jax.Array:
     """Gives `x` a first dimension of `size`: its mapped one, if it has one."""
     if dim is None:
         return lax.expand_dims(x, [0]) if size == 1 else move_bits(lax.broadcast, x, [size])

@@ -7,18 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mxmma._backends import xla, xla_blocks
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core.compat import Primitive, ad
-from jax_mxmma._core.formats import F32, I32, Element
+from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._core.products import Matmul, TransposedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
+
+_BIAS_TYPES = (*WIDE_FLOATS, I32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,24 +33,29 @@ class Options:
     config: KernelConfig | None = None
 
 
-def product(a: Operand, b: Operand, options: Options) -> jax.Array:
-    """`a @ b.mT` of padded operands, with leading dimensions that broadcast."""
-    rank = max(a.data.ndim, b.data.ndim)
-    a, b = jax.tree.map(lambda x: lax.expand_dims(x, range(rank - x.ndim)), (a, b))
-    is_wide = a.global_scale is not None or b.global_scale is not None
+def product(a: Operand, b: Operand, options: Options, bias: jax.Array | None = None) -> jax.Array:
+    """`a @ b.mT + bias` of padded operands, with leading dimensions that broadcast."""
+    buffers = a.buffers("a") | b.buffers("b") | ({} if bias is None else {"bias": bias})
+    rank = max(x.ndim for x in buffers.values())
+    buffers = {name: lax.expand_dims(x, range(rank - x.ndim)) for name, x in buffers.items()}
+    bias_type = None if bias is None else next(x for x in _BIAS_TYPES if x.dtype == bias.dtype)
     problem = Matmul(
         a.format,
         b.format,
-        I32 if a.format.is_plain_integer else F32 if is_wide else options.out,
+        I32 if a.format.is_plain_integer else options.out,
         sparse=b.index is not None,
         clamp=bool(options.config and options.config.clamp),
+        epilogue=Epilogue(a.global_scale is not None, b.global_scale is not None, bias_type),
     )
     chosen = {"implementation": options.implementation, "config": options.config}
-    out = bind(matmul_p, problem, a.buffers("a") | b.buffers("b"), **chosen)["out"]
-    # One at a time: the product of two small global scales may underflow.
-    out = out if a.global_scale is None else out * a.global_scale
-    out = out if b.global_scale is None else out * b.global_scale.mT
-    return out.astype(options.out.dtype)
+    return bind(matmul_p, problem, buffers, **chosen)["out"].astype(options.out.dtype)
+
+
+def spread_like(x: jax.Array, out: jax.Array) -> jax.Array:
+    """A term of the tangent of `out`. It spreads in float32, so its gradient is summed in that."""
+    if x.shape != out.shape:
+        x = jnp.broadcast_to(x.astype(jnp.float32), out.shape)
+    return sharding.vary_together((x.astype(out.dtype), out))[0]
 
 
 def fold_shared_batches(shape: Shape, g: jax.Array, other: Any) -> tuple[jax.Array, Any]:
@@ -70,16 +78,20 @@ def fold_shared_batches(shape: Shape, g: jax.Array, other: Any) -> tuple[jax.Arr
 
 def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
     # Trailing batch dimensions that share their weights are only more rows.
-    rank = max((i + 1 for i, size in enumerate(problem.b_batch) if size != 1), default=0)
+    shared = np.broadcast_shapes(problem.b_batch, problem.epilogue.bias_batch)
+    rank = max((i + 1 for i, size in enumerate(shared) if size != 1), default=0)
     buffers = {
         name: x.reshape(*x.shape[:rank], math.prod(x.shape[rank:-1]), x.shape[-1])
         for name, x in buffers.items()
     }
     local = problem.resized({name: x.shape for name, x in buffers.items()})
-    if call.axes("k") and problem.out != I32:
-        local = dataclasses.replace(local, out=F32)
-    out = lax.psum(call.run(local, buffers)["out"], call.axes("k"))
-    return {"out": out.astype(problem.out.dtype).reshape(problem.out_shape)}
+    # A kernel can finish only sums that it has whole, and its bias would wrap.
+    if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
+        sums = call.run(local.sums, {name: buffers[name] for name in local.sums.inputs})["out"]
+        out = xla.finish(lax.psum(sums, call.axes("k")), local, buffers)
+    else:
+        out = call.run(local, buffers)["out"]
+    return {"out": out.reshape(problem.out_shape)}
 
 
 def _linear_jvp(primitive: Primitive) -> Callable[..., Any]:
@@ -87,13 +99,22 @@ def _linear_jvp(primitive: Primitive) -> Callable[..., Any]:
 
     def jvp(primals: Any, tangents: Any, *, problem: Any, **params: Any) -> Any:
         buffers, terms = named(problem.inputs, primals), []
+        out = bind(primitive, problem, buffers, **params)["out"]
+        if buffers.pop("bias", None) is not None:
+            epilogue = dataclasses.replace(problem.epilogue, bias=None)
+            unbiased = dataclasses.replace(problem, epilogue=epilogue)
+        else:
+            unbiased = problem
         for name, tangent in named(problem.inputs, tangents).items():
             if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0:
                 continue
-            if getattr(problem, problem.inputs[name].operand).scale:
+            if name == "bias":
+                term = tangent
+            elif getattr(problem, problem.inputs[name].operand).scale:
                 raise TypeError(NO_GRADIENT)
-            terms.append(bind(primitive, problem, buffers | {name: tangent}, **params)["out"])
-        out = bind(primitive, problem, buffers, **params)["out"]
+            else:
+                term = bind(primitive, unbiased, buffers | {name: tangent}, **params)["out"]
+            terms.append(spread_like(term, out))
         zero = ad.Zero(jax.typeof(out).to_tangent_aval())
         return [out], [sum(terms[1:], terms[0]) if terms else zero]
 
@@ -120,6 +141,8 @@ def _matmul_transpose(
 
 def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
     """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
+    if x.global_scale is not None:
+        g, x = g * x.global_scale.mT, dataclasses.replace(x, global_scale=None)
     g, x = fold_shared_batches(shape, g, x)
     if x.scale is None:
         return xla.dense_matmul(g, x.data.astype(jnp.float32))

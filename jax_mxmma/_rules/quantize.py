@@ -1,31 +1,97 @@
 """The quantising primitive."""
 
+import dataclasses
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jax_mxmma._backends import xla_blocks
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core import compat
 from jax_mxmma._core.formats import PLAIN_FORMATS
 from jax_mxmma._core.rounding import Quantize, Rounding
 from jax_mxmma._rules.operand import Operand, refuse_gradient
-from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive
+from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
+
+
+def key_words(key: jax.Array | None, rank: int) -> jax.Array | None:
+    """A key as kernels take it: two words, in an array of the operands' rank."""
+    if key is None:
+        return None
+    words = jax.random.key_data(key)
+    words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    return lax.expand_dims(words, range(rank - 1))
 
 
 def rounded(
-    x: jax.Array, rounding: Rounding, key: jax.Array | None, implementation: str | None
-) -> Operand:
-    """Quantises along the last axis, which holds whole blocks."""
-    x, format = refuse_gradient(x), rounding.format
-    buffers = {"x": x}
-    if key is not None:
-        shape = (*x.shape[:-1], format.blocks(x.shape[-1]))
-        buffers["seeds"] = jax.random.bits(key, shape, jnp.uint32)
-    if format.has_global_scale:
-        data, *scales = xla_blocks.quantize_with_global_scale(x, rounding, buffers.get("seeds"))
-        return Operand(data, format, *scales)
-    problem = Quantize(PLAIN_FORMATS[x.dtype.name].element, x.shape, rounding, key is not None)
-    chosen = "xla" if implementation == "xla" else None
-    outputs = bind(quantize_p, problem, buffers, implementation=chosen)
-    return Operand(outputs["data"], format, outputs["scale"])
+    x: jax.Array,
+    rows: Rounding | None,
+    columns: Rounding | None,
+    implementation: str | None,
+    **randomness: jax.Array | None,
+) -> tuple[Operand | None, Operand | None]:
+    """`x` and its transpose, quantised in one read and padded as a product takes them.
+
+    Args:
+      randomness: those of `key`, `rows_seeds` and `columns_seeds` that the roundings need.
+    """
+    if not rows and not columns:
+        return None, None
+    given = {name: x for name, x in randomness.items() if x is not None} | {"x": refuse_gradient(x)}
+    problem = Quantize(PLAIN_FORMATS[x.dtype.name].element, x.shape, rows, columns)
+    given = {name: x for name, x in given.items() if name in problem.inputs}
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in given.values()))
+    buffers = {name: jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for name, x in given.items()}
+    if "origin" in problem.inputs:
+        # One matrix lies below another, so that each has its own draws.
+        tops = np.arange(math.prod(batch)).reshape(*batch, 1, 1) * x.shape[-2]
+        buffers["origin"] = jnp.asarray((tops * [1, 0]).astype(np.uint32))
+    outputs = bind(quantize_p, problem, buffers, implementation=implementation)
+    by_rows, by_columns = (
+        rounding and Operand.among(outputs, direction, rounding.format)
+        for direction, rounding in (("rows", rows), ("columns", columns))
+    )
+    return by_rows, by_columns
 
 
-quantize_p = define_primitive("mxmma_quantize", LocalCall.run)
+def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
+    if "origin" in buffers and call.axes("mk"):
+        corner = [
+            lax.axis_index(call.axes(label)) * size if call.axes(label) else 0
+            for label, size in zip("mk", problem.shape[-2:], strict=True)
+        ]
+        buffers = buffers | {"origin": buffers["origin"] + jnp.array(corner, jnp.uint32)}
+    if first_pass := problem.first_pass:
+        peaks = call.run(first_pass, {name: buffers[name] for name in first_pass.inputs})
+        buffers = buffers | lax.pmax(peaks, call.axes("mk"))
+        return call.run(dataclasses.replace(problem, has_peaks=True), buffers)
+    if problem.batch and not problem.columns and "key" not in buffers:
+        # A batch is then only more rows, which fill a kernel's tiles better.
+        rows = math.prod(problem.shape[:-1])
+        buffers = {name: x.reshape(rows, x.shape[-1]) for name, x in buffers.items()}
+        outputs = call.run(problem.resized({"x": buffers["x"].shape}), buffers)
+        return {name: x.reshape(problem.outputs[name].shape) for name, x in outputs.items()}
+    return call.run(problem, buffers)
+
+
+def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """A direction whose results nothing reads is not computed."""
+    problem = equation.params["problem"]
+    read = [name for name, is_used in named(problem.outputs, used).items() if is_used]
+    if not read:
+        return [False] * len(problem.inputs), None
+    unread = [x for x in problem.roundings if not any(name.startswith(x) for name in read)]
+    smaller = dataclasses.replace(problem, **dict.fromkeys(unread))
+    variables = named(problem.buffers, [*equation.invars, *equation.outvars])
+    return [name in smaller.inputs for name in problem.inputs], equation.replace(
+        invars=[variables[name] for name in smaller.inputs],
+        outvars=[variables[name] for name in smaller.outputs],
+        params=equation.params | {"problem": smaller},
+    )
+
+
+quantize_p = define_primitive("mxmma_quantize", _local_quantize)
+compat.dce_rules[quantize_p] = _drop_unused

@@ -69,13 +69,15 @@ def follow_explicit_axes(
         )(*operands)
 
 
-def product_spec(mesh: Any, a: jax.Array, b: jax.Array) -> PartitionSpec:
-    """The sharding of `a @ b.mT`: a mesh axis that both operands name goes to `a`."""
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+def product_spec(
+    mesh: Any, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
+) -> PartitionSpec:
+    """The sharding of `a @ b.mT + bias`: a mesh axis that several name goes to the first."""
+    operands = {own: x for own, x in (("mk", a), ("nk", b), ("_n", bias)) if x is not None}
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands.values()))
+    shape = (*batch, a.shape[-2], b.shape[-2])
     labels = label_dimensions("mn", shape)
-    arrays = [
-        (label_dimensions(own, x.shape), explicit_spec(x)) for own, x in (("mk", a), ("nk", b))
-    ]
+    arrays = [(label_dimensions(own, x.shape), explicit_spec(x)) for own, x in operands.items()]
     return spec_of(labels, assign_axes(mesh, arrays, dict(zip(labels, shape, strict=True))))
 
 

@@ -100,6 +100,11 @@ class Plan:
         return self.problem.out if self.split_k == 1 or self.problem.out == I32 else F32
 
     @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """Partial sums are finished by whoever adds them up."""
+        return (*(self.problem if self.split_k == 1 else self.problem.sums).inputs.values(),)
+
+    @property
     def output(self) -> Buffer:
         out = self.problem.outputs["out"]
         if self.split_k == 1:
