@@ -148,7 +148,7 @@ def _thresholds(
 def _block_seeds(
     buffers: Arrays, direction: str, rounding: Rounding, shape: tuple[int, ...]
 ) -> jax.Array:
-    """A hash of the key and of where each block starts in `x`, so any shard can work out its own."""
+    """A hash of the key and of where each block starts in `x`, which any shard can work out."""
     assert rounding.stream is not None
     line, block = (lax.broadcasted_iota(jnp.uint32, shape, len(shape) + axis) for axis in (-2, -1))
     start, origin = block * rounding.format.block, buffers["origin"]

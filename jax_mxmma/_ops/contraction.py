@@ -61,7 +61,7 @@ class Contraction:
         return self.lhs.is_transposed, self.rhs.is_transposed
 
     def as_matrices(self, lhs: Any, rhs: Any, transposed: tuple[bool, bool]) -> tuple[Any, Any]:
-        """The operands as `[*batch, M, K]` and `[*batch, N, K]`, or with K first if `transposed`."""
+        """The operands as `[*batch, M, K]` and `[*batch, N, K]`; K first if `transposed`."""
         return _as_matrix(lhs, self.lhs, transposed[0]), _as_matrix(rhs, self.rhs, transposed[1])
 
     def out_spec(self, mesh: Any, lhs: Any, rhs: Any) -> PartitionSpec:

@@ -1,7 +1,7 @@
 """A linear layer whose three products follow a recipe.
 
 Each of the input, the weight and the output's gradient takes part in two products, along its two
-axes, and is read once for both. So the forward pass keeps quantised transposes for the backward one.
+axes, and is read once for both. So the forward pass keeps quantised transposes for the gradients.
 
 The tangent is a primitive: a plain product, whose transpose is the two quantised gradients. A
 `custom_vjp` would not do, since under `vmap` it makes a whole weight gradient for each example.
@@ -105,7 +105,7 @@ def _forward(layer: Layer, pair: Any, key: Any, rounded: Any) -> jax.Array:
 
 
 @functools.partial(_forward.defjvp, symbolic_zeros=True)
-def _forward_jvp(layer: Layer, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _forward_jvp(layer: Layer, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     pair, key, _ = primals
     tokens, features = (layer.upright(side, x).shape[-2] for side, x in enumerate(pair))
     rounded, terms = [], {}
@@ -211,9 +211,9 @@ def _folded_factors(
         shared = [axis for axis, size in enumerate(shape[:-2]) if size != key.shape[axis]]
         key = key.sum(shared, dtype=key.dtype, keepdims=True)
     a, b = (layer.treatment(_GRADIENTS[side], each) for each in (0, 1))
-    return factors(g, a, None, key, implementation)[0], factors(
-        other, None, b, key, implementation
-    )[1]
+    by_rows, _ = factors(g, a, None, key, implementation)
+    _, by_columns = factors(other, None, b, key, implementation)
+    return by_rows, by_columns
 
 
 def _full_precision(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:

@@ -18,6 +18,7 @@ from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
 

@@ -50,11 +50,8 @@ def rounded(
         tops = np.arange(math.prod(batch)).reshape(*batch, 1, 1) * x.shape[-2]
         buffers["origin"] = jnp.asarray((tops * [1, 0]).astype(np.uint32))
     outputs = bind(quantize_p, problem, buffers, implementation=implementation)
-    by_rows, by_columns = (
-        rounding and Operand.among(outputs, direction, rounding.format)
-        for direction, rounding in (("rows", rows), ("columns", columns))
-    )
-    return by_rows, by_columns
+    results = {x: Operand.among(outputs, x, each.format) for x, each in problem.roundings.items()}
+    return results.get("rows"), results.get("columns")
 
 
 def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
@@ -77,8 +74,9 @@ def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arra
     return call.run(problem, buffers)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """A direction whose results nothing reads is not computed."""
+    equation = rest[-1]  # JAX 0.12 passes the live inputs before it.
     problem = equation.params["problem"]
     read = [name for name, is_used in named(problem.outputs, used).items() if is_used]
     if not read:
