@@ -1,0 +1,96 @@
+#include <cmath>
+
+#include "cpu/call.h"
+#include "cpu/driver.h"
+#include "cpu/handlers.h"
+#include "cpu/parallel.h"
+
+namespace mxmma::cpu {
+namespace {
+
+void ReadFormat(const Call& call, const std::string& operand, Format& format) {
+  const auto element = call.Attribute<Element>(operand + "_element");
+  const auto block = call.Attribute<int32_t>(operand + "_block");
+  // The value of each code, if elements are narrow, and then that of each scale byte.
+  const auto table = call.Attribute<Table>(operand + "_table");
+  Require(IsWideFloat(element) || IsNarrow(element), "no kernel reads this element type");
+  Require(block == 0 || (IsNarrow(element) && (block == kStep || block == kStep / 2)),
+          "no kernel reads this block size");
+  Require(-128 <= element.min_count && element.min_count <= 0 && element.max_count >= 0 &&
+              element.max_count <= 255 + element.min_count &&
+              (!element.has_counts() || element.bits < 8 ||
+               (element.bits == 8 && element.is_integer())),
+          "an element's counts do not fit a byte");
+  const size_t codes = IsNarrow(element) ? 1 << element.bits : 0;
+  Require(table.size() == codes + (block ? 256 : 0), "a format's table has the wrong length");
+
+  static_cast<Element&>(format) = element;
+  format.block = block;
+  format.scales[0] = 1;
+  std::copy(table.begin(), table.begin() + codes, format.values);
+  std::copy(table.begin() + codes, table.end(), format.scales);
+  format.has_exponent_scale = block && format.scales[1] == 0x1p-126f;
+  if (element.has_counts() && element.bits < 8) {
+    for (size_t code = 0; code < codes; ++code) {
+      format.counts[code] = std::lrint(format.values[code] / format.unit());
+    }
+  }
+}
+
+OperandBuffers TakeOperand(Call& call, const std::string& name, const Matrix& view,
+                           int64_t matrices, int64_t rows) {
+  auto take = [&](const char* suffix, int64_t row_bytes) {
+    return row_bytes ? call.Input(name + suffix, {matrices, rows, row_bytes}) : nullptr;
+  };
+  return {take("", view.row_bytes), take("_scale", view.scale_row_bytes),
+          take("_index", view.index_row_bytes)};
+}
+
+ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
+  const auto out_element = call.Attribute<Element>("out_element");
+  const bool sparse = call.Attribute<bool>("sparse");
+  // Shapes are (*batch, rows, k), in elements.
+  const auto a_shape = call.Attribute<Integers>("a_shape");
+  const auto b_shape = call.Attribute<Integers>("b_shape");
+  const size_t rank = a_shape.size();
+  Require(rank >= 2 && b_shape.size() == rank, "the operands' ranks differ");
+  int64_t a_matrices = 1, b_matrices = 1, matrices = 1;
+  std::vector<BatchAxis> batch;
+  for (size_t i = 0; i < rank; ++i) {
+    BatchAxis axis = {a_shape[i], b_shape[i]};
+    Require(Min(axis.a, axis.b) > 0 && std::max(axis.a, axis.b) < int64_t{1} << 56,
+            "a dimension is out of range");
+    if (i >= rank - 2) continue;
+    Require(axis.a == axis.b || axis.a == 1 || axis.b == 1, "the batches do not broadcast");
+    Require(!__builtin_mul_overflow(matrices, axis.size(), &matrices), "the sizes overflow");
+    a_matrices *= axis.a;
+    b_matrices *= axis.b;
+    batch.push_back(axis);
+  }
+
+  Product product = {
+      {}, {}, out_element, a_shape[rank - 2], b_shape[rank - 2], a_shape[rank - 1], sparse};
+  Require(b_shape[rank - 1] == product.k && product.k % kStep == 0,
+          "K must be one multiple of 32 in both operands");
+  ReadFormat(call, "a", product.a);
+  ReadFormat(call, "b", product.b);
+  const Format &a = product.a, &b = product.b;
+  Require(!sparse || (b.block == 0 && b.bits != 6), "sparse elements must be plain");
+  const bool integers = a.is_integer() && b.is_integer() && !a.block && !b.block;
+  Require(integers ? out_element.is_integer() && out_element.bits == 32 : IsWideFloat(out_element),
+          "the result's type does not suit the operands");
+
+  ProductBuffers buffers = {
+      TakeOperand(call, "a", View(a, product.k, false), a_matrices, product.m),
+      TakeOperand(call, "b", View(b, product.k, sparse), b_matrices, product.n),
+      call.Output("out", {matrices, product.m, product.n, out_element.bits / 8})};
+  call.RequireAllTaken();
+  return RunInParallel<Driver>(pool, FindInstructionSet(call), product, std::move(batch), buffers,
+                               pool.num_threads());
+}
+
+}  // namespace
+}  // namespace mxmma::cpu
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuMatmul, mxmma::cpu::Handle<mxmma::cpu::Matmul>,
+                              mxmma::cpu::Binding());
