@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <utility>
+#include <vector>
 
 namespace mxmma::cpu {
 namespace {
@@ -31,16 +33,15 @@ double Value(const Format& format, const uint8_t* data, int i) {
   return format.values[window >> first % 8 & ((1 << format.bits) - 1)];
 }
 
+int KeptColumn(const Matrix& row, int i) { return i / 2 * 4 + (row.index[i / 4] >> i % 4 * 2 & 3); }
+
 void DecodeRow(Matrix row, int k, double* values) {
   if (!row.is_sparse()) {
     for (int i = 0; i < k; ++i) values[i] = Value(*row.format, row.data, i) * row.Scale(i);
     return;
   }
   std::fill_n(values, k, 0.0);
-  for (int i = 0; i < k / 2; ++i) {
-    int position = row.index[i / 4] >> i % 4 * 2 & 3;
-    values[i / 2 * 4 + position] += Value(*row.format, row.data, i);
-  }
+  for (int i = 0; i < k / 2; ++i) values[KeptColumn(row, i)] += Value(*row.format, row.data, i);
 }
 
 double Dot(const double* a, const double* b, int k) {
@@ -52,10 +53,120 @@ double Dot(const double* a, const double* b, int k) {
   return std::accumulate(chains, chains + kChains, 0.0);
 }
 
-void RepairTile(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
-  auto is_suspect = [&](int i, int j) { return IsSuspect(Load<int32_t>(sums.At(i, j))); };
+double ValueAt(const Matrix& row, int64_t column) {
+  const Matrix step = row.At(0, column & -kStep);
+  const int i = column & (kStep - 1);
+  if (!row.is_sparse()) return Value(*row.format, step.data, i) * step.Scale(i);
+  double value = 0;
+  for (int kept = i / 4 * 2; kept < i / 4 * 2 + 2; ++kept) {
+    if (KeptColumn(step, kept) == i) value += Value(*row.format, step.data, kept);
+  }
+  return value;
+}
+
+// Infinity and NaN have the codes of greatest magnitude.
+template <typename Code>
+bool HasCodeFrom(const uint8_t* data, int64_t bytes, Code first) {
+  constexpr Code kMagnitude = static_cast<Code>(-1) >> 1;
+  Code carries = 0;
+  for (int64_t i = 0; i < bytes; i += sizeof(Code)) {
+    carries |= (Load<Code>(data + i) & kMagnitude) + (kMagnitude + 1 - first);
+  }
+  return carries > kMagnitude;
+}
+
+bool HasNonFiniteElement(const Matrix& row, int64_t k) {
+  const Format& format = *row.format;
+  const int64_t bytes = row.DataBytes(k);
+  if (format.bits == 32) return HasCodeFrom<uint32_t>(row.data, bytes, 0x7f800000);
+  if (format.bits == 16) {
+    return HasCodeFrom<uint16_t>(row.data, bytes, format.exponent_bits == 8 ? 0x7f80 : 0x7c00);
+  }
+  uint8_t first = 0x80;
+  while (format.bits == 8 && first > 1 && !std::isfinite(format.values[first - 1])) --first;
+  return first < 0x80 && HasCodeFrom(row.data, bytes, first);
+}
+
+// Whether a row holds NaN, and where its first infinities are.
+struct Infinities {
+  static constexpr int kListed = 16;
+
+  Infinities(const Matrix& row, int64_t k) {
+    for (int64_t i = 0; i < row.ScaleBytes(k); ++i) {
+      has_nan |= std::isnan(row.format->scales[row.scales[i]]);
+    }
+    if (has_nan || !HasNonFiniteElement(row, k)) return;
+    for (int64_t k0 = 0; k0 < k && !has_nan && count < kListed; k0 += kStep) {
+      if (!HasNonFiniteElement(row.At(0, k0), kStep)) continue;
+      for (int64_t column = k0; column < k0 + kStep && count < kListed; ++column) {
+        const double value = ValueAt(row, column);
+        has_nan |= std::isnan(value);
+        if (std::isinf(value)) listed[count++] = {column, value};
+      }
+    }
+  }
+
+  // Adds their products with another row, until the sum is NaN.
+  double AddTerms(double sum, const Matrix& other) const {
+    for (int i = 0; i < count && !std::isnan(sum); ++i) {
+      sum += listed[i].value * ValueAt(other, listed[i].column);
+    }
+    return sum;
+  }
+
+  struct {
+    int64_t column;
+    double value;
+  } listed[kListed];
+  int count = 0;
+  bool has_nan = false;
+};
+
+// The rows of an operand, each searched once, when it is first needed.
+class Rows {
+ public:
+  Rows(Matrix matrix, int rows, int64_t k) : matrix_(matrix), k_(k), found_(rows) {}
+
+  Matrix At(int row, int64_t k = 0) const { return matrix_.At(row, k); }
+  const Infinities& InfinitiesOf(int row) {
+    return found_[row] ? *found_[row] : found_[row].emplace(At(row), k_);
+  }
+
+ private:
+  Matrix matrix_;
+  int64_t k_;
+  std::vector<std::optional<Infinities>> found_;
+};
+
+// Corrects a sum that has a term which is not finite, and so needs no other. False if it cannot.
+bool Settle(Rows& a, int i, Rows& b, int j, float& sum) {
+  if (std::isfinite(sum)) return false;
+  if (a.InfinitiesOf(i).has_nan || b.InfinitiesOf(j).has_nan) {
+    sum = NAN;
+    return true;
+  }
+  const Infinities &left = a.InfinitiesOf(i), &right = b.InfinitiesOf(j);
+  if (left.count + right.count == 0) return false;
+  // A route keeps the sign of each infinite term, or else makes it NaN.
+  if (std::isinf(sum)) return true;
+  const double terms = right.AddTerms(left.AddTerms(0, b.At(j)), a.At(i));
+  const bool has_all = std::max(left.count, right.count) < Infinities::kListed;
+  sum = terms;
+  return has_all || std::isnan(terms);
+}
+
+void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums sums) {
+  bool is_open[kRows][kRows], unfinished = false;
+  for (int j = 0; j < n; ++j) {
+    for (int i = 0; i < m; ++i) {
+      float& sum = *sums.At(i0 + i, j0 + j);
+      is_open[j][i] = IsSuspect(Load<int32_t>(&sum)) && !Settle(a, i0 + i, b, j0 + j, sum);
+      unfinished |= is_open[j][i];
+    }
+  }
+  if (!unfinished) return;
+
   double exact[kRows][kRows] = {}, a_values[kRows][kChunk], b_values[kChunk];
-  bool unfinished = true;
   for (int64_t k0 = 0; k0 < k && std::exchange(unfinished, false); k0 += kChunk) {
     const int count = Min<int64_t>(kChunk, k - k0);
     bool has_a[kRows] = {};
@@ -63,9 +174,9 @@ void RepairTile(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
       bool has_b = false;
       for (int i = 0; i < m; ++i) {
         // A sum that is NaN stays so.
-        if (!is_suspect(i, j) || std::isnan(exact[j][i])) continue;
-        if (!std::exchange(has_a[i], true)) DecodeRow(a.At(i, k0), count, a_values[i]);
-        if (!std::exchange(has_b, true)) DecodeRow(b.At(j, k0), count, b_values);
+        if (!is_open[j][i] || std::isnan(exact[j][i])) continue;
+        if (!std::exchange(has_a[i], true)) DecodeRow(a.At(i0 + i, k0), count, a_values[i]);
+        if (!std::exchange(has_b, true)) DecodeRow(b.At(j0 + j, k0), count, b_values);
         exact[j][i] += Dot(a_values[i], b_values, count);
         unfinished = true;
       }
@@ -73,7 +184,7 @@ void RepairTile(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
   }
   for (int j = 0; j < n; ++j) {
     for (int i = 0; i < m; ++i) {
-      if (is_suspect(i, j)) *sums.At(i, j) = static_cast<float>(exact[j][i]);
+      if (is_open[j][i]) *sums.At(i0 + i, j0 + j) = static_cast<float>(exact[j][i]);
     }
   }
 }
@@ -81,10 +192,10 @@ void RepairTile(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
 }  // namespace
 
 void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
+  Rows a_rows(a, m, k), b_rows(b, n, k);
   for (int j = 0; j < n; j += kRows) {
     for (int i = 0; i < m; i += kRows) {
-      RepairTile(a.At(i), Min(kRows, m - i), b.At(j), Min(kRows, n - j), k,
-                 {sums.At(i, j), sums.stride});
+      RepairTile(a_rows, i, Min(kRows, m - i), b_rows, j, Min(kRows, n - j), k, sums);
     }
   }
 }

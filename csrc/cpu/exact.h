@@ -5,7 +5,7 @@
 namespace mxmma::cpu {
 
 // The slow route: recomputes each suspect sum in float64, which no scale can overflow or underflow.
-// The others keep their bits.
+// Those that infinity or NaN decide are settled from those terms alone. The others keep their bits.
 void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums);
 
 }  // namespace mxmma::cpu

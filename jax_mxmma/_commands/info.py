@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import jax
 
-from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._backends import cpu, rocm, rocm_plugin
+from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.hardware.chips import CHIPS, find_chip
 from jax_mxmma._rocm.toolchain import cache, compiler, linker
 

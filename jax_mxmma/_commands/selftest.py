@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._backends import rocm, rocm_plugin
+from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, PLAIN_FORMATS, SCALED_FORMATS, Format
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.sparse import sparse_matmul

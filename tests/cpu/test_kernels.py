@@ -7,7 +7,16 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from reference import PLAIN, SCALED, assert_product, decode, named, random_buffers, random_operand
+from reference import (
+    PLAIN,
+    SCALED,
+    assert_product,
+    decode,
+    densify,
+    named,
+    random_buffers,
+    random_operand,
+)
 
 from jax_mxmma._backends import cpu, xla
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, I32
@@ -138,6 +147,36 @@ def test_extreme_scales_and_nan(rng, name, m):
     b[0].view(np.uint8)[3] &= 0x77 if name == "mxfp4" else 0x5F
     b[0].view(np.uint8)[6:8, [0, 33]] = [[0x7F, 1], [1, 0xFF]]
     check(problem(name, name, m, 9, 512), named(*a, *b), decode(name, *a), decode(name, *b))
+
+
+@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize(
+    ("a", "b", "sparse"),
+    [
+        ("float32", "mxfp4", False),
+        ("bfloat16", "mxfp8_e5m2", False),
+        ("mxfp8_e5m2", "float16", False),
+        ("float16", "nvfp4", False),
+        ("bfloat16", "bfloat16", True),
+        ("float32", "float8_e5m2", True),
+    ],
+)
+def test_infinite_terms_decide_a_sum(rng, a, b, sparse, m):
+    """From none to most of a row, of one sign or both, among finite terms that overflow."""
+    drawn = problem(a, b, m, 24, 544, sparse=sparse)
+    buffers, values = random_buffers(rng, drawn)[0], []
+    for side, name in (("a", a), ("b", b)):
+        data, scale = buffers[side], buffers.get(f"{side}_scale")
+        for i, row in enumerate(data if data.dtype != np.uint8 else ()):
+            row[:] = np.abs(row) + 1 if i % 3 else row
+            row[rng.choice(len(row), rng.choice([0, 0, 1, 2, 17, 200]))] = np.inf
+            row[rng.integers(len(row))] = rng.choice([0, 1, 1, 1, np.nan, -np.inf])
+        if scale is not None:
+            scale.view(np.uint8)[::2, :3] = rng.choice([0, 1, 254], scale[::2, :3].shape)
+            scale.view(np.uint8)[2, -1] = 255
+        is_sparse = sparse and side == "b"
+        values.append(densify(data, buffers["b_index"]) if is_sparse else decode(name, data, scale))
+    check(drawn, buffers, *values)
 
 
 @pytest.mark.parametrize("m", [1, 18])
