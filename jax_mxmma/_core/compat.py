@@ -1,5 +1,7 @@
 """Every import from an unstable part of JAX, so that a new release needs changes only here."""
 
+from jax._src.callback import _callback_op_sharding as callback_sharding
+from jax._src.callback import emit_python_callback
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.batching import BatchTracer
 from jax.core import ShapedArray, Tracer
@@ -14,7 +16,9 @@ __all__ = [
     "Tracer",
     "ad",
     "batching",
+    "callback_sharding",
     "custom_partitioning",
+    "emit_python_callback",
     "mlir",
     "prim_requires_devices_during_lowering",
 ]
