@@ -150,7 +150,8 @@ def mean_loss(config, gain, table, x, targets):
 
 class Model:
     def __init__(self, config, weights):
-        self.config = config
+        # JAX converts float8 leaves when it joins or slices them. Frozen ones move as bytes.
+        self.config, weights = config, mx.freeze(weights)
         self.table, self.gain = weights[EMBEDDING], weights["model.norm.weight"]
         self.layers = [Layer.pick(weights, n) for n in range(config.num_hidden_layers)]
 
