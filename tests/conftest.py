@@ -3,6 +3,7 @@ import os
 import jax
 import numpy as np
 import pytest
+from backends import backend  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)

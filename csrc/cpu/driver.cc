@@ -83,7 +83,9 @@ Driver::Workspace Driver::NewWorkspace() const {
     return std::unique_ptr<Line[]>(new Line[CeilDiv(bytes, sizeof(Line))]);
   };
   return {allocate(CeilDiv(std::min(kc_, product_.k), route_.chunk) * ChunkBytes()),
-          allocate(SumsBytes(nc_))};
+          allocate(SumsBytes(nc_)),
+          std::vector<float>(buffers_.b.global_scales ? RoundUp(nc_, set_.lanes) : 0),
+          std::vector<float>(buffers_.bias ? RoundUp(nc_, set_.lanes) : 0)};
 }
 
 void Driver::Run(int64_t first, int64_t end, Workspace& workspace) const {
@@ -100,15 +102,17 @@ void Driver::RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) con
   const int64_t matrix = band / bands_, m0 = band % bands_ * mc_;
   const int m = Min(mc_, product_.m - m0);
 
-  int64_t a_row = m0, b_row = n0;
-  int64_t rest = matrix, a_stride = product_.m, b_stride = product_.n;
+  int64_t a_row = m0, b_row = n0, bias_column = n0;
+  int64_t rest = matrix, a_stride = product_.m, b_stride = product_.n, bias_stride = product_.n;
   for (auto axis = batch_.rbegin(); axis != batch_.rend(); ++axis) {
     int64_t index = rest % axis->size();
     rest /= axis->size();
     a_row += index % axis->a * a_stride;
     b_row += index % axis->b * b_stride;
+    bias_column += index % axis->bias * bias_stride;
     a_stride *= axis->a;
     b_stride *= axis->b;
+    bias_stride *= axis->bias;
   }
   Matrix a = View(product_.a, product_.k, false, buffers_.a).At(a_row);
   Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(b_row);
@@ -119,10 +123,27 @@ void Driver::RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) con
 
   const int64_t out_bytes = product_.out.bits / 8, out_row_bytes = product_.n * out_bytes;
   uint8_t* out = buffers_.out + (matrix * product_.m + m0) * out_row_bytes + n0 * out_bytes;
-  if (!set_.store(sums, m, n, product_.out, out, out_row_bytes)) {
+  const Epilogue epilogue = EpilogueAt(a_row, b_row, bias_column, n, workspace);
+  if (!set_.store(sums, m, n, epilogue, out, out_row_bytes)) {
     RepairSums(a, m, b, n, product_.k, sums);
-    set_.store(sums, m, n, product_.out, out, out_row_bytes);
+    set_.store(sums, m, n, epilogue, out, out_row_bytes);
   }
+}
+
+Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
+                            Workspace& workspace) const {
+  Epilogue epilogue = {nullptr, nullptr, nullptr, product_.out};
+  if (buffers_.a.global_scales) epilogue.row_scales = buffers_.a.global_scales + a_row;
+  if (buffers_.b.global_scales) {
+    std::copy_n(buffers_.b.global_scales + b_row, n, workspace.column_scales.data());
+    epilogue.column_scales = workspace.column_scales.data();
+  }
+  if (buffers_.bias) {
+    const Element type = buffers_.bias_type;
+    Widen(type, buffers_.bias + bias_column * type.bits / 8, n, workspace.bias.data());
+    epilogue.bias = workspace.bias.data();
+  }
+  return epilogue;
 }
 
 void Driver::Accumulate(Matrix a, int m, Matrix b, int n, Workspace& workspace, Sums sums) const {

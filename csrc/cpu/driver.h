@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -16,20 +17,24 @@ struct OperandBuffers {
   const uint8_t* data = nullptr;
   const uint8_t* scales = nullptr;
   const uint8_t* index = nullptr;
+  const float* global_scales = nullptr;
 };
 
 struct ProductBuffers {
   OperandBuffers a;
   OperandBuffers b;
+  const uint8_t* bias;
+  Element bias_type;
   uint8_t* out;
 };
 
-// The extents of one batch axis in each operand: equal, or one of them 1.
+// The extents of one batch axis: those that are not 1 are equal.
 struct BatchAxis {
   int64_t a;
   int64_t b;
+  int64_t bias;
 
-  int64_t size() const { return a == 1 ? b : a; }
+  int64_t size() const { return std::max({a, b, bias}); }
 };
 
 // A whole operand, with rows of `k` elements.
@@ -44,6 +49,7 @@ class Driver {
     };
     std::unique_ptr<Line[]> panel;
     std::unique_ptr<Line[]> sums;
+    std::vector<float> column_scales, bias;
     const uint8_t* packed_from = nullptr;  // Lets consecutive blocks share a panel.
   };
 
@@ -60,6 +66,8 @@ class Driver {
   void ChooseBlocks();
   void RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) const;
   void Accumulate(Matrix a, int m, Matrix b, int n, Workspace& workspace, Sums sums) const;
+  Epilogue EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
+                      Workspace& workspace) const;
   int64_t ChunkBytes() const { return mc_ / route_.tile_rows * route_.tile_bytes; }
   // An odd number of vectors, so that a strip of sums spreads over the cache's sets.
   int SumsStride() const { return (CeilDiv(mc_, set_.lanes) | 1) * set_.lanes; }

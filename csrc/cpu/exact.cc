@@ -21,13 +21,15 @@ double HalfValue(uint16_t bits) {
   return bits >> 15 ? -magnitude : magnitude;
 }
 
+float ShortValue(const Element& type, const uint8_t* data, int i) {
+  uint16_t bits = Load<uint16_t>(data + 2 * i);
+  uint32_t widened = uint32_t{bits} << 16;
+  return type.exponent_bits == 8 ? Load<float>(&widened) : HalfValue(bits);
+}
+
 double Value(const Format& format, const uint8_t* data, int i) {
   if (format.bits == 32) return Load<float>(data + 4 * i);
-  if (format.bits == 16) {
-    uint16_t bits = Load<uint16_t>(data + 2 * i);
-    uint32_t widened = uint32_t{bits} << 16;
-    return format.exponent_bits == 8 ? Load<float>(&widened) : HalfValue(bits);
-  }
+  if (format.bits == 16) return ShortValue(format, data, i);
   int first = i * format.bits, last = first + format.bits - 1;
   int window = data[first / 8] | data[last / 8] << 8;
   return format.values[window >> first % 8 & ((1 << format.bits) - 1)];
@@ -190,6 +192,11 @@ void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums 
 }
 
 }  // namespace
+
+void Widen(Element type, const uint8_t* data, int count, float* out) {
+  if (type.bits == 32) return static_cast<void>(std::memcpy(out, data, count * sizeof(float)));
+  for (int i = 0; i < count; ++i) out[i] = ShortValue(type, data, i);
+}
 
 void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
   Rows a_rows(a, m, k), b_rows(b, n, k);

@@ -52,7 +52,7 @@ struct InstructionSet {
 
   Route (*choose_route)(const Product& product);
   // Transposes sums, padded both ways to whole vectors, into the result. False if any is suspect.
-  bool (*store)(Sums sums, int m, int n, Element type, uint8_t* out, int64_t out_row_bytes);
+  bool (*store)(Sums sums, int m, int n, Epilogue epilogue, uint8_t* out, int64_t out_row_bytes);
   // Rounds stochastically with a seed for each block, or to nearest even if `seeds` is null.
   void (*quantize)(const Quantizer& quantizer, const uint8_t* x, int64_t blocks,
                    const uint32_t* seeds, uint8_t* data, uint8_t* scale);

@@ -42,8 +42,10 @@ OperandBuffers TakeOperand(Call& call, const std::string& name, const Matrix& vi
   auto take = [&](const char* suffix, int64_t row_bytes) {
     return row_bytes ? call.Input(name + suffix, {matrices, rows, row_bytes}) : nullptr;
   };
+  const int64_t global_scale_bytes = call.Has(name + "_global_scale") ? sizeof(float) : 0;
   return {take("", view.row_bytes), take("_scale", view.scale_row_bytes),
-          take("_index", view.index_row_bytes)};
+          take("_index", view.index_row_bytes),
+          reinterpret_cast<const float*>(take("_global_scale", global_scale_bytes))};
 }
 
 ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
@@ -52,19 +54,23 @@ ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
   // Shapes are (*batch, rows, k), in elements.
   const auto a_shape = call.Attribute<Integers>("a_shape");
   const auto b_shape = call.Attribute<Integers>("b_shape");
+  const auto bias_batch = call.Attribute<Integers>("bias_batch");
   const size_t rank = a_shape.size();
-  Require(rank >= 2 && b_shape.size() == rank, "the operands' ranks differ");
-  int64_t a_matrices = 1, b_matrices = 1, matrices = 1;
+  Require(bias_batch.size() + 2 == rank && b_shape.size() == rank, "the operands' ranks differ");
+  int64_t a_matrices = 1, b_matrices = 1, biases = 1, matrices = 1;
   std::vector<BatchAxis> batch;
   for (size_t i = 0; i < rank; ++i) {
-    BatchAxis axis = {a_shape[i], b_shape[i]};
-    Require(Min(axis.a, axis.b) > 0 && std::max(axis.a, axis.b) < int64_t{1} << 56,
+    BatchAxis axis = {a_shape[i], b_shape[i], i < rank - 2 ? bias_batch[i] : 1};
+    Require(std::min({axis.a, axis.b, axis.bias}) > 0 && axis.size() < int64_t{1} << 56,
             "a dimension is out of range");
     if (i >= rank - 2) continue;
-    Require(axis.a == axis.b || axis.a == 1 || axis.b == 1, "the batches do not broadcast");
+    for (int64_t extent : {axis.a, axis.b, axis.bias}) {
+      Require(extent == 1 || extent == axis.size(), "the batches do not broadcast");
+    }
     Require(!__builtin_mul_overflow(matrices, axis.size(), &matrices), "the sizes overflow");
     a_matrices *= axis.a;
     b_matrices *= axis.b;
+    biases *= axis.bias;
     batch.push_back(axis);
   }
 
@@ -77,13 +83,19 @@ ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
   const Format &a = product.a, &b = product.b;
   Require(!sparse || (b.block == 0 && b.bits != 6), "sparse elements must be plain");
   const bool integers = a.is_integer() && b.is_integer() && !a.block && !b.block;
-  Require(integers ? out_element.is_integer() && out_element.bits == 32 : IsWideFloat(out_element),
-          "the result's type does not suit the operands");
+  const auto bias_type = call.Attribute<Element>("bias_element");
+  for (Element type : {out_element, bias_type}) {
+    Require(integers ? type.is_integer() && type.bits == 32 : IsWideFloat(type),
+            "the type of the result or of the bias does not suit the operands");
+  }
 
   ProductBuffers buffers = {
       TakeOperand(call, "a", View(a, product.k, false), a_matrices, product.m),
       TakeOperand(call, "b", View(b, product.k, sparse), b_matrices, product.n),
-      call.Output("out", {matrices, product.m, product.n, out_element.bits / 8})};
+      call.Has("bias") ? call.Input("bias", {biases, product.n, bias_type.bits / 8}) : nullptr,
+      bias_type, call.Output("out", {matrices, product.m, product.n, out_element.bits / 8})};
+  Require(!integers || !(buffers.a.global_scales || buffers.b.global_scales),
+          "integers have no scales");
   call.RequireAllTaken();
   return RunInParallel<Driver>(pool, FindInstructionSet(call), product, std::move(batch), buffers,
                                pool.num_threads());

@@ -89,6 +89,15 @@ struct Sums {
   float* At(int m, int n) const { return data + n * stride + m; }
 };
 
+// What turns a block of whole sums into results. Each vector may be null, and those along the
+// columns are padded to whole vectors.
+struct Epilogue {
+  const float* row_scales;
+  const float* column_scales;
+  const float* bias;  // Holds int32 if the sums do.
+  Element out;
+};
+
 // Whether a fast route's sum may be wrong, given the bits of one float or of a vector of them.
 // Overflow anywhere, a NaN scale and whatever else a route cannot represent all leave a sum that is
 // not finite. Underflow matters only to a tiny one.

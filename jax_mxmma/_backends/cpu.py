@@ -11,7 +11,7 @@ from jax_mxmma._backends import extension
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 
@@ -35,6 +35,7 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
 
 
 def matmul_attributes(problem: Matmul) -> dict[str, Any]:
+    epilogue = problem.epilogue
     return {
         "a_element": _describe(problem.a.element),
         "a_block": _block(problem.a),
@@ -44,6 +45,8 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
         "b_block": _block(problem.b),
         "b_table": _table(problem.b),
         "b_shape": np.array([*problem.b_batch, problem.n, problem.k], np.int64),
+        "bias_element": _describe(epilogue.bias or problem.out),
+        "bias_batch": np.array(epilogue.bias_batch or [1] * len(problem.batch), np.int64),
         "out_element": _describe(problem.out),
         "sparse": problem.sparse,
         "instruction_set": instruction_set(),
@@ -51,7 +54,7 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
 
 
 LOWERINGS: dict[type[Problem], Lowering] = {
-    Matmul: Lowering(matmul, "a b out m n k a_batch b_batch sparse"),
+    Matmul: Lowering(matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
 }
 
 

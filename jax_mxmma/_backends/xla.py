@@ -14,7 +14,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._core.products import Matmul, TransposedMatmul
+from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
 from jax_mxmma._core.rounding import Peaks, Quantize
 
 # Packed weights are expanded this many elements at a time, which bounds the workspace.
@@ -82,13 +82,10 @@ def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
     return sums.astype(problem.out.dtype)
 
 
-_PRODUCT = "a b out m n k a_batch b_batch"
 _PASS = "input shape rows columns format scale_rule rotation size sign_stream"
 LOWERINGS: dict[type[Problem], Lowering] = {
-    Matmul: Lowering(
-        matmul, f"{_PRODUCT} sparse epilogue row_scales column_scales bias bias_batch"
-    ),
-    TransposedMatmul: Lowering(transposed_matmul, _PRODUCT),
+    Matmul: Lowering(matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
+    TransposedMatmul: Lowering(transposed_matmul, PRODUCT_FIELDS),
     Peaks: Lowering(xla_rounding.peaks, _PASS),
     Quantize: Lowering(xla_rounding.quantize, f"{_PASS} stream is_seeded has_peaks"),
 }

@@ -9,6 +9,10 @@ import numpy as np
 from jax_mxmma._core.formats import F32, I32, U8, WIDE_FLOATS, Element, Format
 from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, broadcast_batches
 
+# For the lowerings that heed them.
+PRODUCT_FIELDS = "a b out m n k a_batch b_batch"
+EPILOGUE_FIELDS = "epilogue row_scales column_scales bias bias_batch"
+
 
 @dataclasses.dataclass(frozen=True)
 class _Product(Problem):

@@ -1,4 +1,4 @@
-// Sums to the result.
+// The epilogue: sums to the result.
 
 #pragma once
 
@@ -19,7 +19,16 @@ MXMMA_INLINE void StoreLanes(uint8_t* out, V values, int count) {
   std::memcpy(out, &values, count * sizeof values[0]);
 }
 
-bool StoreResult(Sums sums, int m, int n, Element type, uint8_t* out, int64_t out_row_bytes) {
+MXMMA_INLINE Floats Finish(Floats sums, const Epilogue& epilogue, int row, int column) {
+  if (epilogue.row_scales) sums *= epilogue.row_scales[row];
+  if (epilogue.column_scales) sums *= Load<Floats>(epilogue.column_scales + column);
+  if (!epilogue.bias) return sums;
+  const Floats bias = Load<Floats>(epilogue.bias + column);
+  return epilogue.out.is_integer() ? (Floats)((Words)sums + (Words)bias) : sums + bias;
+}
+
+bool StoreResult(Sums sums, int m, int n, Epilogue epilogue, uint8_t* out, int64_t out_row_bytes) {
+  const Element type = epilogue.out;
   Ints suspect = {};
   for (int i = 0; i < m; i += kLanes) {
     for (int j = 0; j < n; j += kLanes) {
@@ -28,6 +37,7 @@ bool StoreResult(Sums sums, int m, int n, Element type, uint8_t* out, int64_t ou
       for (int row = 0; row < Min(kLanes, m - i); ++row) {
         uint8_t* to = out + (i + row) * out_row_bytes + j * type.bits / 8;
         suspect |= IsSuspect((Ints)rows[row]);
+        rows[row] = Finish(rows[row], epilogue, i + row, j);
         Prefetch(to, 256);
         if (type.bits == 32) {
           StoreLanes(to, rows[row], n - j);

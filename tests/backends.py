@@ -1,0 +1,53 @@
+"""The fixture `backend`: each implementation in turn."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from reference import SCALED, assert_product, decode, random_operand
+
+import jax_mxmma as mx
+from jax_mxmma._backends import cpu
+
+CHIPS = ("gfx950", "gfx942", "gfx1201", "gfx1250")
+# gfx950 cuts FP8 products to 13 bits below the largest of eight.
+DEVICE_TOLERANCE = 1e-3
+
+
+class Backend:
+    def __init__(self, name):
+        self.name = name
+        self.implementation = name if name == "xla" or "simulate" in name else "native"
+        self.tolerance = DEVICE_TOLERANCE if name == "rocm" else 1e-5
+        self.scaled = functools.partial(mx.scaled_matmul, implementation=self.implementation)
+        self.sparse = functools.partial(mx.sparse_matmul, implementation=self.implementation)
+
+    def check(self, a_format, a, b_format, b, **kwargs):
+        names = {"a_format": a_format, "b_format": b_format}
+        out = self.scaled(*a, *b, **{k: v for k, v in names.items() if v in SCALED}, **kwargs)
+        assert_product(out, decode(a_format, *a), decode(b_format, *b), self.tolerance)
+        return np.asarray(out)
+
+    def check_random(self, rng, a_format, a_shape, b_format, b_shape, **kwargs):
+        a, b = random_operand(rng, a_format, a_shape), random_operand(rng, b_format, b_shape)
+        return self.check(a_format, a, b_format, b, **kwargs)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "xla",
+        *(f"cpu:{name}" for name in cpu.instruction_sets()),
+        *(f"simulate:{chip}" for chip in CHIPS),
+        pytest.param("rocm", marks=pytest.mark.device),
+    ],
+)
+def backend(request):
+    on_cpu = request.param.startswith(("cpu", "simulate"))
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param.startswith("cpu:"):
+            patch.setenv("JAX_MXMMA_CPU_ISA", request.param.removeprefix("cpu:"))
+        jax.clear_caches()  # The instruction set is read when a call is lowered.
+        with jax.default_device(jax.devices("cpu" if on_cpu else None)[0]):
+            yield Backend(request.param)
