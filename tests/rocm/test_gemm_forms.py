@@ -105,7 +105,8 @@ def run_form(chip, mnemonic, first, second, **fields):
     tolerance = 2 * float(ml_dtypes.finfo(PLAIN[accumulator]).eps) if is_narrow else 1e-5
     check_product(problem, chip, config, tolerance)
     text = compile_kernel(generate(problem, chip, config)).assembly
-    assert re.search(r"\.kernarg_segment_size: +(\d+)", text)[1] == "40"  # Five pointers.
+    # A pointer for each buffer, and no hidden argument.
+    assert int(re.search(r"\.kernarg_segment_size: +(\d+)", text)[1]) == 8 * len(problem.buffers)
     if chip.startswith("gfx120"):
         assert re.search(r"\.wavefront_size: +(\d+)", text)[1] == str(fields.get("wave_size", 32))
     found = [each for each in assembly.instructions(text) if each.kind == "matrix"]
