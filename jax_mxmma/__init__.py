@@ -5,6 +5,7 @@ from jax_mxmma._checkpoints import load, save
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.dot_general import dot_general
+from jax_mxmma._ops.experts import gather_matmul, grouped_matmul, ragged_dot
 from jax_mxmma._ops.freeze import freeze
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.mxarray import MXArray
@@ -25,9 +26,12 @@ __all__ = [
     "dequantize",
     "dot_general",
     "freeze",
+    "gather_matmul",
+    "grouped_matmul",
     "load",
     "quantize",
     "quantize_tree",
+    "ragged_dot",
     "save",
     "scaled_matmul",
     "sparse_matmul",

@@ -22,6 +22,8 @@ class Backend:
         self.tolerance = DEVICE_TOLERANCE if name == "rocm" else 1e-5
         self.scaled = functools.partial(mx.scaled_matmul, implementation=self.implementation)
         self.sparse = functools.partial(mx.sparse_matmul, implementation=self.implementation)
+        self.grouped = functools.partial(mx.grouped_matmul, implementation=self.implementation)
+        self.gather = functools.partial(mx.gather_matmul, implementation=self.implementation)
 
     def check(self, a_format, a, b_format, b, **kwargs):
         names = {"a_format": a_format, "b_format": b_format}

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-plugin", action="store_true", help="fail if JAX's ROCm plugin is not installed"
     )
+    parser.addoption("--sweep", action="store_true", help="try every combination, not a sample")
     parser.addoption(
         "--plugin-sweep",
         action="store_true",
@@ -41,6 +42,11 @@ def placeholder_libraries(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("placeholders")
     placeholders.build(folder)
     return folder
+
+
+@pytest.fixture
+def sweep(request):
+    return request.config.getoption("sweep")
 
 
 @pytest.fixture

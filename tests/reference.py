@@ -3,6 +3,8 @@
 import ml_dtypes as md
 import numpy as np
 
+from jax_mxmma import MXArray
+
 # name: (element type, bits, block, scale type, constant factor)
 SCALED = {
     "mxfp8_e4m3": (md.float8_e4m3fn, 8, 32, md.float8_e8m0fnu, 1),
@@ -108,6 +110,42 @@ def assert_product(actual, a, b, tolerance=1e-5):
         f"{wrong.sum()} of {wrong.size} elements are wrong, first at {np.argwhere(wrong)[0]}: "
         f"got {actual[wrong][0]}, expected {exact[wrong][0]}"
     )
+
+
+def random_nvfp4(rng, shape):
+    """An array with another global scale in every row, and its values."""
+    parts = random_operand(rng, "nvfp4", shape)
+    global_scale = rng.uniform(0.1, 10, (*shape[:-1], 1)).astype(np.float32)
+    q = MXArray(*parts, global_scale, format="nvfp4", shape=shape)
+    return q, decode("nvfp4", *parts)[..., : shape[-1]] * global_scale
+
+
+def assert_biased(out, a, b, bias, tolerance=1e-5):
+    """The bias is one more term of each sum."""
+    batch = np.broadcast_shapes(b.shape[:-2], bias.shape[:-1])
+    b, bias = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (b, bias[..., None]))
+    ones = np.ones((*a.shape[:-1], 1))
+    terms = np.concatenate([a, ones], -1), np.concatenate([b, np.float64(bias)], -1)
+    assert_product(out, *terms, tolerance)
+
+
+def matrix_of_rows(sizes, rows):
+    """The group of each row. Those of none get the number after the last."""
+    sizes = np.clip(np.int64(sizes), 0, rows)
+    return np.repeat(np.arange(len(sizes) + 1), [*sizes, rows])[:rows]
+
+
+def assert_by_rows(out, a, b, matrix, bias=None, tolerance=1e-5):
+    """Each row of `out` is one of `a` times the matrix of `b` that `matrix` names, or zeros."""
+    out, rows = np.asarray(out), np.broadcast_shapes(a.shape[:-1], np.shape(matrix))
+    assert out.shape == (*rows, b.shape[1])
+    k = min(a.shape[-1], b.shape[-1])
+    a, matrix = np.broadcast_to(np.float64(a), (*rows, a.shape[-1])), np.broadcast_to(matrix, rows)
+    bias = np.zeros(b.shape[:2]) if bias is None else bias
+    for group in set(matrix.flat) & set(range(len(b))):
+        own = matrix == group
+        assert_biased(out[own], a[own][:, :k], b[group, :, :k], bias[group], tolerance)
+    assert not out[(matrix < 0) | (matrix >= len(b))].any()
 
 
 def random_buffers(rng, problem):

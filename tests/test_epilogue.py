@@ -7,26 +7,9 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from reference import assert_product, decode, random_operand, random_plain
+from reference import assert_biased, assert_product, random_nvfp4, random_plain
 
 import jax_mxmma as mx
-
-
-def nvfp4(rng, shape):
-    """An array with another global scale in every row, and its values."""
-    parts = random_operand(rng, "nvfp4", shape)
-    global_scale = rng.uniform(0.1, 10, (*shape[:-1], 1)).astype(np.float32)
-    q = mx.MXArray(*parts, global_scale, format="nvfp4", shape=shape)
-    return q, decode("nvfp4", *parts)[..., : shape[-1]] * global_scale
-
-
-def assert_biased(out, a, b, bias, tolerance=1e-5):
-    """The bias is one more term of each sum."""
-    batch = np.broadcast_shapes(b.shape[:-2], bias.shape[:-1])
-    b, bias = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (b, bias[..., None]))
-    ones = np.ones((*a.shape[:-1], 1))
-    terms = np.concatenate([a, ones], -1), np.concatenate([b, np.float64(bias)], -1)
-    assert_product(out, *terms, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +22,7 @@ def assert_biased(out, a, b, bias, tolerance=1e-5):
     ],
 )
 def test_scales_and_bias(backend, rng, a_shape, b_shape, bias_shape, bias_type, result):
-    (a, a_values), (b, b_values) = nvfp4(rng, a_shape), nvfp4(rng, b_shape)
+    (a, a_values), (b, b_values) = random_nvfp4(rng, a_shape), random_nvfp4(rng, b_shape)
     bias = (100 * rng.normal(size=bias_shape)).astype(bias_type)
     out = backend.scaled(a, None, b, None, bias=bias, preferred_element_type=result)
     assert out.dtype == result
@@ -69,7 +52,7 @@ def test_a_clamped_bias_saturates():
 @pytest.mark.parametrize("specs", [(P(None, "x"), P(None, "x"), P()), (P(), P("x"), P("x"))])
 def test_across_devices(rng, kind, specs):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,), devices=jax.devices("cpu"))
-    x, (w, values) = random_plain(rng, "float32", (6, 256)), nvfp4(rng, (8, 256))
+    x, (w, values) = random_plain(rng, "float32", (6, 256)), random_nvfp4(rng, (8, 256))
     bias = 100 * random_plain(rng, "float32", (8,))
     x_place, w_place, bias_place = (NamedSharding(mesh, spec) for spec in specs)
     arguments = jax.device_put((x, w, bias), (x_place, w.shardings(w_place), bias_place))
@@ -86,7 +69,7 @@ def test_across_devices(rng, kind, specs):
 
 @pytest.mark.parametrize("a_format", [None, "mxfp8"])
 def test_gradients(rng, a_format):
-    x, (w, values) = random_plain(rng, "float32", (2, 300, 64)), nvfp4(rng, (9, 64))
+    x, (w, values) = random_plain(rng, "float32", (2, 300, 64)), random_nvfp4(rng, (9, 64))
     bias, g = random_plain(rng, "bfloat16", (9,)), 1 + random_plain(rng, "bfloat16", (2, 300, 9))
 
     def product(x, bias):
@@ -101,7 +84,7 @@ def test_gradients(rng, a_format):
 
 
 def test_vmap_over_the_bias_alone(rng):
-    (a, a_values), (b, b_values) = nvfp4(rng, (4, 32)), nvfp4(rng, (5, 32))
+    (a, a_values), (b, b_values) = random_nvfp4(rng, (4, 32)), random_nvfp4(rng, (5, 32))
     biases = random_plain(rng, "float32", (5, 3))
     out = jax.vmap(lambda bias: mx.scaled_matmul(a, None, b, None, bias=bias), 1)(biases)
     assert_biased(out, a_values, b_values, biases.T)

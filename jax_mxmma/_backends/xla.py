@@ -11,8 +11,9 @@ from jax import lax
 
 from jax_mxmma._backends import xla_blocks, xla_rounding
 from jax_mxmma._backends.backend import Arrays, Lowering
-from jax_mxmma._core import packing
+from jax_mxmma._core import packing, segments
 from jax_mxmma._core.formats import Format
+from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
 from jax_mxmma._core.rounding import Peaks, Quantize
@@ -58,7 +59,7 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
-        b = xla_blocks.dequantize(panel["b"], panel["b_scale"], problem.b)
+        b = xla_blocks.values(panel["b"], panel.get("b_scale"), problem.b)
         return out + dense_matmul(panel["a"], b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
@@ -67,12 +68,23 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
 
 def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
     """The epilogue, here and wherever a kernel has only a part of each sum."""
-    if problem.epilogue.row_scales:
-        sums *= buffers["a_global_scale"]
-    if problem.epilogue.column_scales:
-        sums *= buffers["b_global_scale"].mT
-    if problem.epilogue.bias:
-        bias = buffers["bias"].astype(sums.dtype)
+    columns = {name: buffers[name] for name in ("b_global_scale", "bias") if name in buffers}
+    rows = buffers.get("a_global_scale")
+    if isinstance(problem, Stacked):
+        matrix = segments.matrix_of_results(buffers, problem.m)
+        columns = {
+            name: segments.pick(x.reshape(len(x), problem.n), matrix, problem.groups)
+            for name, x in columns.items()
+        }
+        if rows is not None:
+            rows = jnp.where(segments.is_within(matrix, problem.groups)[..., None], rows, 0)
+    elif "b_global_scale" in columns:
+        columns["b_global_scale"] = columns["b_global_scale"].mT
+    for scales in (rows, columns.get("b_global_scale")):
+        if scales is not None:
+            sums *= lax.expand_dims(scales, range(sums.ndim - scales.ndim))
+    if "bias" in columns:
+        bias = columns["bias"].astype(sums.dtype)
         if problem.clamp:
             limits = np.iinfo(sums.dtype)
             sums = jnp.clip(

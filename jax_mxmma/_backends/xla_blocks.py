@@ -24,6 +24,11 @@ def dequantize(data: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     return packing.merge_last(packing.ldexp(*factor_blocks(data, scale, format)))
 
 
+def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Array:
+    """Those of a scaled or plain operand, in float32."""
+    return data.astype(jnp.float32) if scale is None else dequantize(data, scale, format)
+
+
 def densify(values: jax.Array, index: jax.Array) -> jax.Array:
     """Spreads each pair of kept values over its group of four."""
     chosen = _chosen(index, values.shape[-1])

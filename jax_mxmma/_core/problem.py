@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -71,6 +71,9 @@ class Settings:
 
 class Problem(Settings, abc.ABC):
     """Each kind is a frozen dataclass, which refuses fields that do not fit together."""
+
+    # The labels that keep a mesh axis which others name too.
+    favoured: ClassVar[str] = ""
 
     @abc.abstractmethod
     def _inputs(self) -> Iterable[Buffer]: ...

@@ -15,7 +15,7 @@ EPILOGUE_FIELDS = "epilogue row_scales column_scales bias bias_batch"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product(Problem):
+class Product(Problem):
     """What all products share: sizes, and two operands whose batches broadcast."""
 
     a: Format
@@ -29,12 +29,15 @@ class _Product(Problem):
 
     def __post_init__(self) -> None:
         self._require(min(self.m, self.n, self.k) >= 0, "no negative size")
-        batch = broadcast_batches(self.a_batch, self.b_batch)
+        batch = broadcast_batches(*self._batches())
         self._require(batch is not None, "batches of one rank that broadcast")
+
+    def _batches(self) -> list[Shape]:
+        return [self.a_batch, self.b_batch]
 
     @property
     def batch(self) -> Shape:
-        return np.broadcast_shapes(self.a_batch, self.b_batch)
+        return np.broadcast_shapes(*self._batches())
 
     def _operand(self, name: str, format: Format, rows: Shape, k: int, labels: str) -> list[Buffer]:
         data = Buffer(name, (*rows, format.columns(k)), format.storage_dtype, labels, name)
@@ -62,7 +65,7 @@ class Epilogue(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Matmul(_Product):
+class Matmul(Product):
     """`out[..., m, n] = sum over k of a[..., m, k] * b[..., n, k]`.
 
     Attributes:
@@ -86,17 +89,14 @@ class Matmul(_Product):
         )
         if bias := self.epilogue.bias:
             self._require(bias in results, "a bias of one of the types that a result can have")
-            batch = broadcast_batches(self.a_batch, self.b_batch, self.epilogue.bias_batch)
-            self._require(batch is not None, "a bias whose batch broadcasts")
         has_scales = self.epilogue.row_scales or self.epilogue.column_scales
         self._require(not (integers and has_scales), "no scales for integers")
 
-    @property
-    def batch(self) -> Shape:
-        return np.broadcast_shapes(self.a_batch, self.b_batch, self.epilogue.bias_batch)
+    def _batches(self) -> list[Shape]:
+        return super()._batches() + [self.epilogue.bias_batch] * bool(self.epilogue.bias)
 
     @property
-    def sums(self) -> "Matmul":
+    def sums(self) -> Self:
         """The part before the epilogue, whose result is not rounded."""
         out = I32 if self.out == I32 else F32
         return dataclasses.replace(self, out=out, epilogue=Epilogue())
@@ -135,14 +135,13 @@ class Matmul(_Product):
 
 
 @dataclasses.dataclass(frozen=True)
-class TransposedMatmul(_Product):
+class TransposedMatmul(Product):
     """`out[..., m, k] = sum over n of a[..., m, n] * b[..., n, k]`: across the blocks of `b`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(self.k % K_MULTIPLE == 0, f"k to be a multiple of {K_MULTIPLE}")
-        is_float32 = self.a.element == self.out == F32
-        self._require(is_float32 and self.b.scale, "float32 against a scaled operand")
+        self._require(self.a.element == self.out == F32, "float32 on the left and as the result")
 
     def _inputs(self) -> Iterator[Buffer]:
         yield from self._operand("a", self.a, (*self.a_batch, self.m), self.n, "mn")

@@ -31,6 +31,17 @@ def wide_float(name: str, x: jax.Array, context: str = "") -> None:
     dtype_in(name, x, [element.dtype for element in WIDE_FLOATS], context)
 
 
+def integers(name: str, x: Any) -> jax.Array:
+    if isinstance(x, int) and not isinstance(x, bool):
+        x = np.int32(min(max(x, -(2**31)), 2**31 - 1))
+    elif isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.itemsize > 4:
+        x = np.clip(x, -(2**31) * (x.dtype.kind == "i"), 2**31 - 1)  # Or JAX would wrap it.
+    x = array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected integers")
+    return x
+
+
 def backend(implementation: Any, config: Any = None) -> None:
     one_of("implementation", implementation, IMPLEMENTATIONS)
     if not isinstance(config, KernelConfig | None):

@@ -49,8 +49,18 @@ def dot_general(
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
     """
-    lhs, rhs = _read("lhs", lhs), _read("rhs", rhs)
+    lhs, rhs = read_side("lhs", lhs), read_side("rhs", rhs)
     contraction = Contraction.read(lhs, rhs, dimension_numbers)
+    chosen, options = read_settings(lhs, rhs, recipe, key, preferred_element_type, implementation)
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    key = checks.random_key(key)
+    return _dot_general(lhs, rhs, key, contraction, chosen, precision, options, out_sharding)
+
+
+def read_settings(
+    lhs: Any, rhs: Any, recipe: Recipe | str, key: Any, dtype: Any, implementation: Any
+) -> tuple[Recipe, Options]:
+    """The part of `recipe` that applies to these operands, and the options of their product."""
     chosen = read_recipe(recipe)
     plain = [x.dtype for x in (lhs, rhs) if not isinstance(x, MXArray)]
     if len(plain) < 2:
@@ -61,12 +71,9 @@ def dot_general(
             "for each step, such as jax.random.fold_in(key, step). jax_mxmma.nnx draws its own"
         )
     checks.backend(implementation)
-    if preferred_element_type is None and plain:
-        preferred_element_type = functools.reduce(jnp.promote_types, plain)
-    options = Options(checks.result_element(preferred_element_type), implementation)
-    precision = tuple(precision) if isinstance(precision, list) else precision
-    key = checks.random_key(key)
-    return _dot_general(lhs, rhs, key, contraction, chosen, precision, options, out_sharding)
+    if dtype is None and plain:
+        dtype = functools.reduce(jnp.promote_types, plain)
+    return chosen, Options(checks.result_element(dtype), implementation)
 
 
 def _without_rotation(forward: ProductRecipe) -> ProductRecipe:
@@ -74,12 +81,12 @@ def _without_rotation(forward: ProductRecipe) -> ProductRecipe:
         warnings.warn(
             f"the recipe's forward product has rotation={forward.rotation!r}, which is left out: "
             "a rotation cancels only if both operands get it, and an MXArray is already rounded",
-            stacklevel=3,
+            stacklevel=4,
         )
     return dataclasses.replace(forward, rotation="none")
 
 
-def _read(name: str, x: Any) -> Any:
+def read_side(name: str, x: Any) -> Any:
     if isinstance(x, MXArray):
         return x
     x = checks.array(name, x)
@@ -101,7 +108,7 @@ def _dot_general(
     def run(lhs: Any, rhs: Any, key: jax.Array | None) -> jax.Array:
         if isinstance(lhs, MXArray) or isinstance(rhs, MXArray):
             a, b = contraction.as_matrices(lhs, rhs, (False, False))
-            out = _with_quantised(a, b, key, recipe.forward, options)
+            out = with_quantised(a, b, key, recipe.forward, options)
         else:
             x, w = contraction.as_matrices(lhs, rhs, contraction.transposed)
             words = key_words(key, x.ndim) if recipe.needs_key else None
@@ -114,12 +121,13 @@ def _dot_general(
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
-def _with_quantised(
-    a: Any, b: Any, key: Any, recipe: ProductRecipe | None, options: Options
+def with_quantised(
+    a: Any, b: Any, key: Any, recipe: ProductRecipe | None, options: Options, routing: Any = None
 ) -> jax.Array:
+    """`a @ b.mT`, where at least one is an `MXArray`."""
     roundings = tuple(
         None if isinstance(x, MXArray) else rounding
         for x, rounding in zip((a, b), treatments(recipe), strict=True)
     )
     left, right = as_argument("lhs", a).operand, as_argument("rhs", b).operand
-    return multiply(left, right, None, key, a.shape[-1], roundings, options)
+    return multiply(left, right, None, key, a.shape[-1], roundings, options, routing)

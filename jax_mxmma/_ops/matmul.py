@@ -48,7 +48,10 @@ def scaled_matmul(
       An array of shape `[..., M, N]`.
     """
     try:
-        left, right = _read("a", a, a_scale, a_format), _read("b", b, b_scale, b_format)
+        left, right = (
+            read_operand("a", a, a_scale, a_format),
+            read_operand("b", b, b_scale, b_format),
+        )
     except (TypeError, ValueError) as error:
         if not _looks_like_jax_nn_order(a, a_scale, b, b_scale):
             raise
@@ -59,7 +62,7 @@ def scaled_matmul(
     return operands.product(left, right, preferred_element_type, implementation, config, bias)
 
 
-def _read(name: str, x: Any, scale: Any, format_name: Any) -> operands.Argument:
+def read_operand(name: str, x: Any, scale: Any, format_name: Any) -> operands.Argument:
     if not isinstance(x, MXArray):
         return operands.read(name, x, scale, format_name)
     if scale is not None:

@@ -1,6 +1,7 @@
 """Reads arrays as the operands of a product: their formats, and the length that they share."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax_mxmma._core.formats import E8M0, PLAIN_FORMATS, SCALED_FORMATS, U8, For
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._ops import checks
-from jax_mxmma._rules.multiply import multiply
+from jax_mxmma._rules.multiply import Choices, Sizes, multiply
 from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.product import Options
 
@@ -35,6 +36,7 @@ def product(
     implementation: Any = None,
     config: Any = None,
     bias: Any = None,
+    routing: Sizes | Choices | None = None,
 ) -> jax.Array:
     formats = left.operand.format, right.operand.format
     if formats[0].is_plain_integer != formats[1].is_plain_integer:
@@ -47,23 +49,32 @@ def product(
             f"a ({formats[0]}) has K={left.lengths[-1]} and b ({formats[1]}) has "
             f"K={right.lengths[-1]}; expected the same K, as the last axis of both"
         )
-    checks.batches_broadcast(left.operand.data, right.operand.data)
+    if routing is None:
+        checks.batches_broadcast(left.operand.data, right.operand.data)
     checks.backend(implementation, config)
     options = Options(
         checks.result_element(dtype, formats[0].is_plain_integer), implementation, config
     )
     k, roundings = min(left.lengths[-1], right.lengths[-1]), (left.rounding, right.rounding)
-    bias = None if bias is None else _read_bias(bias, left.operand, right.operand)
-    return multiply(left.operand, right.operand, bias, None, k, roundings, options)
+    bias = None if bias is None else _read_bias(bias, left.operand, right.operand, routing)
+    return multiply(left.operand, right.operand, bias, None, k, roundings, options, routing)
 
 
-def _read_bias(bias: Any, a: Operand, b: Operand) -> jax.Array:
+def _read_bias(bias: Any, a: Operand, b: Operand, routing: Sizes | Choices | None) -> jax.Array:
     """As one row: `[..., 1, N]`."""
     bias = checks.array("bias", bias)
     if a.format.is_plain_integer:
         checks.dtype_in("bias", bias, [np.int32], ", as the operands are integers")
     else:
         checks.wide_float("bias", bias)
+    if routing is not None:
+        groups, n = b.data.shape[:2]
+        if bias.shape not in ((groups, n), (1, n), (n,)):
+            raise ValueError(
+                f"bias has shape {bias.shape}; expected {(groups, n)}, one value for each row of "
+                f"b, or {(n,)} for all its matrices"
+            )
+        return bias.reshape(math.prod(bias.shape[:-1]), 1, n)
     batch, n = np.broadcast_shapes(a.data.shape[:-2], b.data.shape[:-2]), b.data.shape[-2]
     pairs = zip(bias.shape[-2::-1], batch[::-1], strict=False)
     if bias.shape[-1:] != (n,) or any(x != y and 1 not in (x, y) for x, y in pairs):

@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.messages import one_of
@@ -105,10 +104,7 @@ def _quantize(
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantize(q: MXArray, dtype: Any) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
-        x = as_operand(q)
-        assert x.scale is not None
-        values = xla_blocks.dequantize(x.data, x.scale, x.format)
-        values = values if x.global_scale is None else values * x.global_scale
+        values = as_operand(q).values()
         return jnp.moveaxis(values[..., : q.shape[q.axis]], -1, q.axis).astype(dtype)
 
     def out_spec(mesh: Any) -> PartitionSpec:

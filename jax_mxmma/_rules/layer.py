@@ -27,9 +27,9 @@ from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.primitive import leading
 from jax_mxmma._rules.product import Options, fold_shared_batches
 
-_PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+PRODUCTS = ("forward", "input_gradient", "weight_gradient")
 # Of the input and then of the weight: the product that gives its gradient.
-_GRADIENTS = _PRODUCTS[1:]
+_GRADIENTS = PRODUCTS[1:]
 # A weight's transpose is kept only if it has at most this many rows for each token. Otherwise a
 # loop that shares one weight among many small steps would keep a copy for every step.
 _KEPT_ROWS_PER_TOKEN = 4
@@ -56,7 +56,7 @@ class Layer:
         return x.mT if self.transposed[side] else x
 
     def treatment(self, product: str, side: int) -> Treatment:
-        return treatments(getattr(self.recipe, product), _PRODUCTS.index(product))[side]
+        return treatments(getattr(self.recipe, product), PRODUCTS.index(product))[side]
 
     def factors(
         self, side: int, x: jax.Array, along_k: Treatment, across_k: Treatment, key: Any

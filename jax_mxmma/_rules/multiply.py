@@ -5,14 +5,19 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
 
 from jax_mxmma._backends import xla_rounding
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core import segments
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
+from jax_mxmma._rules.grouped import product
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand, refuse_gradient
-from jax_mxmma._rules.product import Options, product, spread_like
+from jax_mxmma._rules.product import Options, bias_term, spread_like
 from jax_mxmma._rules.quantize import key_words, rounded
 
 # What happens to a plain operand on its way into a product.
@@ -46,6 +51,29 @@ def factors(
     return Factor.of(x, rows, key, by_rows), Factor.of(x.mT, columns, key, by_columns)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """How many of the sorted rows each group has, as a caller gives that."""
+
+    sizes: jax.Array
+    offset: jax.Array | None
+
+    def table(self, a: jax.Array, b: jax.Array) -> Arrays:
+        return segments.from_sizes(self.sizes, self.offset, len(b), len(a))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The matrix of `b` for each of `a`, as a caller gives that, with the rank of their batch."""
+
+    index: jax.Array
+
+    def table(self, a: jax.Array, b: jax.Array) -> Arrays:
+        return {"index": segments.as_int32(self.index)[..., None]}
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def multiply(
     a: Operand,
@@ -55,6 +83,7 @@ def multiply(
     k: int,
     roundings: tuple[Rounding | None, Rounding | None],
     options: Options,
+    routing: Sizes | Choices | None = None,
 ) -> jax.Array:
     """The product of checked operands, over the first `k` elements of each row."""
 
@@ -64,31 +93,49 @@ def multiply(
             return factors(x.data, rounding, None, words, options.implementation)[0]
         return Factor((refuse_gradient(x) if x.format.scale else x).padded(k))
 
-    def run(a: Operand, b: Operand, bias: jax.Array | None, key: jax.Array | None) -> jax.Array:
+    def run(a: Operand, b: Operand, bias: jax.Array | None, key: Any, routing: Any) -> jax.Array:
+        groups = routing and routing.table(a.data, b.data)
+        if isinstance(routing, Sizes):
+            a = dataclasses.replace(a, data=live_rows(a.data, roundings[0], groups, len(b.data)))
         left, right = factor(a, roundings[0], key), factor(b, roundings[1], key)
-        return straight_through(left, right, options, bias)
+        return straight_through(left, right, options, bias, groups)
 
-    return sharding.follow_explicit_axes(
-        run, (a, b, bias, key), lambda mesh: sharding.product_spec(mesh, a.data, b.data, bias)
-    )
+    def out_spec(mesh: Any) -> PartitionSpec:
+        if routing is None:
+            return sharding.product_spec(mesh, a.data, b.data, bias)
+        return sharding.grouped_spec(mesh, a.data, b.data, getattr(routing, "index", None))
+
+    return sharding.follow_explicit_axes(run, (a, b, bias, key, routing), out_spec)
+
+
+def live_rows(x: jax.Array, treatment: Treatment, table: Arrays, groups: int) -> jax.Array:
+    """Zeroes the rows of no group, where they would have a say in a global scale."""
+    if not (isinstance(treatment, Rounding) and treatment.format.has_global_scale):
+        return x
+    is_live = segments.is_within(segments.matrix_of_results(table, len(x)), groups)
+    return jnp.where(is_live[:, None], x, 0)
 
 
 def straight_through(
-    a: Factor, b: Factor, options: Options, bias: jax.Array | None = None
+    a: Factor,
+    b: Factor,
+    options: Options,
+    bias: jax.Array | None = None,
+    groups: Arrays | None = None,
 ) -> jax.Array:
     if a.source is None and b.source is None:
-        return product(a.operand.padded(), b.operand.padded(), options, bias)
-    return _straight_through(options, a, b, bias)
+        return product(a.operand.padded(), b.operand.padded(), options, bias, groups)
+    return _straight_through(options, a, b, bias, groups)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _straight_through(options: Options, a: Factor, b: Factor, bias: jax.Array | None) -> jax.Array:
-    return product(a.operand.padded(), b.operand.padded(), options, bias)
+def _straight_through(options: Options, a: Factor, b: Factor, bias: Any, groups: Any) -> jax.Array:
+    return product(a.operand.padded(), b.operand.padded(), options, bias, groups)
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
 def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
-    out, terms = _straight_through(options, *primals), []
+    out, groups, terms = _straight_through(options, *primals), primals[3], []
     for own, other in ((0, 1), (1, 0)):
         x, moved = primals[own], tangents[own]
         tangent = moved.operand.data if x.source is None else moved.source
@@ -98,9 +145,11 @@ def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
         fixed = _only_once(primals[other].operand, primals[other].source).padded()
         # A configuration is for one pair of formats, and a tangent is never rounded.
         kept = options if x.source is None else dataclasses.replace(options, config=None)
-        terms.append(product(fixed, plain, kept) if own else product(plain, fixed, kept))
+        a, b = (fixed, plain) if own else (plain, fixed)
+        terms.append(product(a, b, kept, None, groups))
     if tangents[2] is not None and not isinstance(tangents[2], SymbolicZero):
-        terms.append(spread_like(tangents[2], out))
+        bias = bias_term(tangents[2], groups, len(primals[1].operand.data), out.shape[-2])
+        terms.append(spread_like(bias, out))
     if not terms:
         return out, SymbolicZero(jax.typeof(out).to_tangent_aval())
     return out, spread_like(sum(terms[1:], terms[0]), out)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import PLAIN_FORMATS, Format
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
@@ -54,6 +55,11 @@ class Operand:
         """The number of elements stored in a row."""
         bits = self.data.shape[-1] * jax.dtypes.itemsize_bits(self.data.dtype)
         return bits // self.format.element.bits
+
+    def values(self) -> jax.Array:
+        """What a dense operand stands for, in float32."""
+        values = xla_blocks.values(self.data, self.scale, self.format)
+        return values if self.global_scale is None else values * self.global_scale
 
     def padded(self, k: int | None = None) -> "Operand":
         """As a problem takes it: `k` elements and then zeros, whatever was stored after them."""

@@ -31,7 +31,8 @@ def partitioned(
         for side in (outputs, inputs)
     )
     # Result dimensions have first claim to a mesh axis, since a split contraction costs a sum.
-    pieces = {label: problem.pieces().get(label, size) for label, size in (kept | given).items()}
+    sizes = {label: given[label] for label in problem.favoured if label in given} | kept | given
+    pieces = {label: problem.pieces().get(label, size) for label, size in sizes.items()}
     pieces = {label: count for label, count in pieces.items() if count > 1}
 
     def partition(mesh: Mesh, operand_types: Any, _: Any) -> tuple[Any, ...]:

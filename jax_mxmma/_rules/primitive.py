@@ -34,6 +34,10 @@ class LocalCall:
         """The mesh axes that split these dimensions."""
         return tuple(axis for label, axes in self.split if label in labels for axis in axes)
 
+    def start(self, label: str, size: int) -> jax.Array | int:
+        """Where this device's `size` elements of a dimension start."""
+        return lax.axis_index(self.axes(label)) * size if self.axes(label) else 0
+
     def run(self, problem: Problem, buffers: Arrays) -> Arrays:
         if any(buffer.nbytes == 0 for buffer in problem.buffers.values()):
             return {x.name: lax.full(x.shape, 0, x.dtype) for x in problem.outputs.values()}

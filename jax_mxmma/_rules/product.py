@@ -12,6 +12,7 @@ from jax import lax
 
 from jax_mxmma._backends import xla, xla_blocks
 from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core import segments
 from jax_mxmma._core.compat import Primitive, ad
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.packing import move_bits
@@ -33,23 +34,30 @@ class Options:
     implementation: str | None = None
     config: KernelConfig | None = None
 
+    def run(self, primitive: Primitive, problem: Matmul, buffers: Arrays) -> jax.Array:
+        chosen = {"implementation": self.implementation, "config": self.config}
+        return bind(primitive, problem, buffers, **chosen)["out"].astype(self.out.dtype)
+
 
 def product(a: Operand, b: Operand, options: Options, bias: jax.Array | None = None) -> jax.Array:
     """`a @ b.mT + bias` of padded operands, with leading dimensions that broadcast."""
     buffers = a.buffers("a") | b.buffers("b") | ({} if bias is None else {"bias": bias})
     rank = max(x.ndim for x in buffers.values())
     buffers = {name: lax.expand_dims(x, range(rank - x.ndim)) for name, x in buffers.items()}
+    problem = Matmul(**describe(a, b, options, bias), sparse=b.index is not None)
+    return options.run(matmul_p, problem, buffers)
+
+
+def describe(a: Operand, b: Operand, options: Options, bias: jax.Array | None) -> dict[str, Any]:
+    """The fields of a `Matmul` that are not sizes."""
     bias_type = None if bias is None else next(x for x in _BIAS_TYPES if x.dtype == bias.dtype)
-    problem = Matmul(
-        a.format,
-        b.format,
-        I32 if a.format.is_plain_integer else options.out,
-        sparse=b.index is not None,
-        clamp=bool(options.config and options.config.clamp),
-        epilogue=Epilogue(a.global_scale is not None, b.global_scale is not None, bias_type),
-    )
-    chosen = {"implementation": options.implementation, "config": options.config}
-    return bind(matmul_p, problem, buffers, **chosen)["out"].astype(options.out.dtype)
+    return {
+        "a": a.format,
+        "b": b.format,
+        "out": I32 if a.format.is_plain_integer else options.out,
+        "clamp": bool(options.config and options.config.clamp),
+        "epilogue": Epilogue(a.global_scale is not None, b.global_scale is not None, bias_type),
+    }
 
 
 def spread_like(x: jax.Array, out: jax.Array) -> jax.Array:
@@ -86,35 +94,45 @@ def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
         for name, x in buffers.items()
     }
     local = problem.resized({name: x.shape for name, x in buffers.items()})
-    # A kernel can finish only sums that it has whole, and its bias would wrap.
+    return {"out": finished(call, local, buffers).reshape(problem.out_shape)}
+
+
+def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
+    """A kernel can finish only sums that it has whole, and its bias would wrap."""
     if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
-        sums = call.run(local.sums, {name: buffers[name] for name in local.sums.inputs})["out"]
-        out = xla.finish(lax.psum(sums, call.axes("k")), local, buffers)
-    else:
-        out = call.run(local, buffers)["out"]
-    return {"out": out.reshape(problem.out_shape)}
+        sums = call.run(problem.sums, {name: buffers[name] for name in problem.sums.inputs})["out"]
+        return xla.finish(lax.psum(sums, call.axes("k")), problem, buffers)
+    return call.run(problem, buffers)["out"]
 
 
-def _linear_jvp(primitive: Primitive) -> Callable[..., Any]:
-    """The rule of a product that is linear in each plain operand."""
+def bias_term(bias: jax.Array, groups: Arrays | None, stack: int, rows: int) -> jax.Array:
+    """What `bias` adds to each row. With `groups`, it has a row for each matrix of a `stack`."""
+    if not groups:
+        return bias
+    matrix = segments.matrix_of_results(groups, rows)
+    return segments.pick(bias[:, 0].astype(jnp.float32), matrix, stack)
+
+
+def linear_jvp(primitive: Primitive, again: Callable[..., Arrays] = bind) -> Callable[..., Any]:
+    """The rule of a product that is linear in each plain operand. `again` binds a tangent."""
 
     def jvp(primals: Any, tangents: Any, *, problem: Any, **params: Any) -> Any:
         buffers, terms = named(problem.inputs, primals), []
         out = bind(primitive, problem, buffers, **params)["out"]
+        unbiased = problem
         if buffers.pop("bias", None) is not None:
-            epilogue = dataclasses.replace(problem.epilogue, bias=None)
+            epilogue = dataclasses.replace(problem.epilogue, bias=None, bias_batch=())
             unbiased = dataclasses.replace(problem, epilogue=epilogue)
-        else:
-            unbiased = problem
         for name, tangent in named(problem.inputs, tangents).items():
             if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0:
                 continue
             if name == "bias":
-                term = tangent
+                groups = {x: buffers[x] for x, y in problem.inputs.items() if y.operand == "groups"}
+                term = bias_term(tangent, groups, len(buffers["b"]), problem.m)
             elif getattr(problem, problem.inputs[name].operand).scale:
                 raise TypeError(NO_GRADIENT)
             else:
-                term = bind(primitive, unbiased, buffers | {name: tangent}, **params)["out"]
+                term = again(primitive, unbiased, buffers | {name: tangent}, **params)["out"]
             terms.append(spread_like(term, out))
         zero = ad.Zero(jax.typeof(out).to_tangent_aval())
         return [out], [sum(terms[1:], terms[0]) if terms else zero]
@@ -169,9 +187,9 @@ def _transposed_transpose(
 
 
 matmul_p = define_primitive("mxmma_matmul", _local_matmul)
-ad.primitive_jvps[matmul_p] = _linear_jvp(matmul_p)
+ad.primitive_jvps[matmul_p] = linear_jvp(matmul_p)
 ad.primitive_transposes[matmul_p] = _matmul_transpose
 
 transposed_matmul_p = define_primitive("mxmma_transposed_matmul", _local_transposed)
-ad.primitive_jvps[transposed_matmul_p] = _linear_jvp(transposed_matmul_p)
+ad.primitive_jvps[transposed_matmul_p] = linear_jvp(transposed_matmul_p)
 ad.primitive_transposes[transposed_matmul_p] = _transposed_transpose

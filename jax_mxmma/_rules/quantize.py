@@ -56,10 +56,7 @@ def rounded(
 
 def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
     if "origin" in buffers and call.axes("mk"):
-        corner = [
-            lax.axis_index(call.axes(label)) * size if call.axes(label) else 0
-            for label, size in zip("mk", problem.shape[-2:], strict=True)
-        ]
+        corner = [*map(call.start, "mk", problem.shape[-2:])]
         buffers = buffers | {"origin": buffers["origin"] + jnp.array(corner, jnp.uint32)}
     if first_pass := problem.first_pass:
         peaks = call.run(first_pass, {name: buffers[name] for name in first_pass.inputs})

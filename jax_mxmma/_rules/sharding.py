@@ -81,6 +81,19 @@ def product_spec(
     return spec_of(labels, assign_axes(mesh, arrays, dict(zip(labels, shape, strict=True))))
 
 
+def grouped_spec(
+    mesh: Any, a: jax.Array, b: jax.Array, index: jax.Array | None = None, b_labels: str = "gnk"
+) -> PartitionSpec:
+    """The same for a stack `b`, whose rows keep a mesh axis that `a` names too."""
+    operands = [("mk", a), (b_labels, b)] + ([] if index is None else [("", index)])
+    batch = np.broadcast_shapes(a.shape[:-2], () if index is None else index.shape)
+    shape = (*batch, a.shape[-2], b.shape[b_labels.index("n")])
+    labels = label_dimensions("mn", shape)
+    arrays = [(label_dimensions(own, x.shape), explicit_spec(x)) for own, x in operands]
+    sizes = {labels[-1]: shape[-1]} | dict(zip(labels, shape, strict=True))
+    return spec_of(labels, assign_axes(mesh, arrays, sizes))
+
+
 def vary_together(tree: T) -> T:
     """Makes all leaves vary over the same `shard_map` axes, so that shared ones sum gradients."""
 

@@ -1,0 +1,111 @@
+"""Grouped products in plain JAX operations: a loop of dense ones, over the tiles that exist."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_mxmma._backends import xla
+from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._core import segments
+from jax_mxmma._core.grouped import (
+    IndexedMatmul,
+    Ragged,
+    RaggedContraction,
+    RaggedMatmul,
+    RaggedTransposedMatmul,
+)
+from jax_mxmma._core.packing import move_bits
+from jax_mxmma._core.problem import K_MULTIPLE, Problem, round_up
+from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
+
+# A tile is about as long as the average group, and no longer than this.
+_MAX_TILE = 512
+
+
+def ragged(problem: Ragged, buffers: Arrays, config: object = None) -> Arrays:
+    ends, matrices = buffers["ends"], buffers["matrices"]
+    starts = jnp.where(segments.is_within(matrices, problem.groups), segments.starts_of(ends), ends)
+    tile = min(round_up(-(-problem.m // problem.segments), 8), _MAX_TILE, problem.m)
+
+    def add_tile(out: jax.Array, segment: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
+        parts = {}
+        for name, buffer in problem.inputs.items():
+            if buffer.operand == "a":
+                parts[name] = move_bits(lax.dynamic_slice_in_dim, buffers[name], first, tile)
+            elif buffer.operand != "groups":
+                # An index is clamped, so a single bias serves every matrix.
+                matrix = move_bits(lax.dynamic_slice_in_dim, buffers[name], matrices[segment], 1)
+                parts[name] = matrix[0]
+        old = lax.dynamic_slice_in_dim(out, first, tile)
+        new = jnp.where(own[:, None], _dense(problem, parts), old)
+        return lax.dynamic_update_slice_in_dim(out, new, first, 0)
+
+    out = jnp.zeros(problem.outputs["out"].shape, problem.out.dtype)
+    return {"out": _fold_tiles(add_tile, out, starts, ends, tile, problem.m)}
+
+
+def indexed(problem: IndexedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+    return segments.by_sorting(problem, buffers, ragged)
+
+
+def contraction(problem: RaggedContraction, buffers: Arrays, config: object = None) -> Arrays:
+    sums, blocks = problem.sums, problem.k // K_MULTIPLE
+    tile = min(-(-blocks // problem.groups), _MAX_TILE // K_MULTIPLE)
+
+    def add_tile(out: jax.Array, group: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
+        def cut(x: jax.Array) -> jax.Array:
+            x = lax.dynamic_slice_in_dim(x.reshape(len(x), blocks, -1), first, tile, 1)
+            return jnp.where(own[None, :, None], x, 0).reshape(len(x), -1)
+
+        parts = {name: move_bits(cut, buffers[name]) for name in sums.inputs if name != "spans"}
+        total = lax.dynamic_index_in_dim(out, group) + _dense(sums, parts)[None]
+        return lax.dynamic_update_slice_in_dim(out, total, group, 0)
+
+    starts, ends = buffers["spans"].T // K_MULTIPLE
+    out = _fold_tiles(
+        add_tile, jnp.zeros(sums.out_shape, sums.out.dtype), starts, ends, tile, blocks
+    )
+    return {"out": xla.finish(out, problem, buffers)}
+
+
+def _dense(problem: Any, buffers: Arrays) -> jax.Array:
+    kinds, shapes = (problem.a, problem.b, problem.out), {x: y.shape for x, y in buffers.items()}
+    if isinstance(problem, TransposedMatmul):
+        return xla.transposed_matmul(TransposedMatmul(*kinds).resized(shapes), buffers)["out"]
+    epilogue = dataclasses.replace(problem.epilogue, bias_batch=())
+    return xla.matmul(Matmul(*kinds, epilogue=epilogue).resized(shapes), buffers)["out"]
+
+
+def _fold_tiles(
+    add_tile: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array],
+    out: jax.Array,
+    starts: jax.Array,
+    ends: jax.Array,
+    tile: int,
+    length: int,
+) -> jax.Array:
+    """Calls `add_tile(out, span, first, own)`, where `own` marks the part that is new to a span."""
+    last_tiles = jnp.cumsum((ends - starts + (tile - 1)) // tile)
+    first_tiles = segments.starts_of(last_tiles)
+
+    def step(number: jax.Array, out: jax.Array) -> jax.Array:
+        span = jnp.sum(last_tiles <= number, dtype=jnp.int32)
+        start = starts[span] + (number - first_tiles[span]) * tile
+        first = jnp.minimum(start, length - tile)
+        positions = first + jnp.arange(tile, dtype=jnp.int32)
+        return add_tile(out, span, first, (start <= positions) & (positions < ends[span]))
+
+    return lax.fori_loop(jnp.int32(0), last_tiles[-1], step, out)
+
+
+_FIELDS = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS}"
+LOWERINGS: dict[type[Problem], Lowering] = {
+    RaggedMatmul: Lowering(ragged, f"{_FIELDS} segments"),
+    RaggedTransposedMatmul: Lowering(ragged, f"{PRODUCT_FIELDS} segments"),
+    IndexedMatmul: Lowering(indexed, f"{_FIELDS} index_batch"),
+    RaggedContraction: Lowering(contraction, f"{_FIELDS} groups"),
+}

@@ -1,0 +1,127 @@
+"""The tables that say which rows meet which matrix, made in plain JAX operations."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
+from jax_mxmma._core.packing import move_bits
+from jax_mxmma._core.problem import K_MULTIPLE, round_up
+
+Arrays = dict[str, jax.Array]
+
+# Up to this many sizes, each running total is a sum of its own, which is one launch on a GPU.
+_SUMMED_APART = 4096
+
+
+def as_int32(x: jax.Array) -> jax.Array:
+    """Integers of any type. One that does not fit saturates, so it cannot wrap into range."""
+    ours, theirs = np.iinfo(np.int32), jnp.iinfo(x.dtype)
+    if theirs.max > ours.max:
+        x = jnp.clip(x, max(ours.min, theirs.min), ours.max)
+    return x.astype(jnp.int32)
+
+
+def from_sizes(sizes: jax.Array, offset: jax.Array | None, groups: int, rows: int) -> Arrays:
+    """A segment for each of `groups` sizes from `offset` on, between two that have no matrix."""
+    # A last size takes whatever rows are left.
+    sizes = jnp.append(jnp.clip(as_int32(sizes), 0, rows), np.int32(rows)).astype(jnp.uint32)
+    count, position = len(sizes) - 1, jnp.arange(groups + 2, dtype=jnp.int32)
+    first = 0 if offset is None else jnp.clip(as_int32(offset).reshape(()), -groups, count)
+    summed = jnp.where(position > groups, count + 1, jnp.clip(first + position, 0, count))
+
+    def add(x: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.minimum(x + y, np.uint32(rows))
+
+    def in_turn(sizes: jax.Array, summed: jax.Array) -> jax.Array:
+        return jnp.pad(lax.associative_scan(add, sizes), (1, 0))[summed]
+
+    def apart(sizes: jax.Array, summed: jax.Array) -> jax.Array:
+        is_term = jnp.arange(count + 1, dtype=jnp.int32)[None] < summed[:, None]
+        return lax.reduce(jnp.where(is_term, sizes[None], 0), np.uint32(0), add, [1])
+
+    on_gpu = apart if count <= _SUMMED_APART else in_turn
+    ends = lax.platform_dependent(sizes, summed, cpu=in_turn, default=on_gpu)
+    matrices = jnp.asarray(np.arange(-1, groups + 1, dtype=np.int32))
+    return {"ends": ends.astype(jnp.int32), "matrices": matrices}
+
+
+def is_within(matrix: jax.Array, groups: int) -> jax.Array:
+    return (matrix >= 0) & (matrix < groups)
+
+
+def starts_of(ends: jax.Array) -> jax.Array:
+    return jnp.pad(ends[:-1], (1, 0))
+
+
+def matrix_of_results(table: Arrays, rows: int) -> jax.Array:
+    """For each row of a ragged or indexed product's result, or for all of a matrix's at once."""
+    if "index" in table:
+        return table["index"]
+    return table["matrices"][segment_of(table["ends"], rows)]
+
+
+def pick(stack: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:
+    """`stack[matrix]`, or zeros where that is no matrix. A stack of one serves every group."""
+    index = jnp.where(is_within(matrix, groups), matrix % len(stack), len(stack))
+    return stack.at[index].get(mode="fill", fill_value=0)
+
+
+def aligned(table: Arrays, groups: int, rows: int) -> tuple[jax.Array, jax.Array]:
+    """Lays the rows out so that each matrix's lie together, from a multiple of `K_MULTIPLE` on.
+
+    Returns:
+      For each place its row, which is `rows` where it has none; and the span of each matrix.
+    """
+    places = round_up(rows + min(groups, rows) * (K_MULTIPLE - 1), K_MULTIPLE)
+    matrices = jnp.where(is_within(table["matrices"], groups), table["matrices"], groups)
+    order = jnp.argsort(matrices)
+    matrices, starts = matrices[order], starts_of(table["ends"])[order]
+    sizes = jnp.where(matrices < groups, table["ends"][order] - starts, 0)
+    counts = jax.ops.segment_sum(sizes, matrices, groups)
+    padding = -counts % K_MULTIPLE
+    ends = jnp.cumsum(counts + padding)
+    shifts = jnp.pad(jnp.cumsum(padding), (1, 0))[matrices]
+    segment_ends = jnp.cumsum(sizes) + shifts
+    segment = jnp.minimum(segment_of(segment_ends, places), len(sizes) - 1)
+    within = jnp.arange(places, dtype=jnp.int32) - (segment_ends - sizes)[segment]
+    source = jnp.where((within >= 0) & (within < sizes[segment]), starts[segment] + within, rows)
+    return source, jnp.stack([ends - counts - padding, ends], 1)
+
+
+def by_sorting(
+    problem: IndexedMatmul, buffers: Arrays, run: Callable[[RaggedMatmul, Arrays], Arrays]
+) -> Arrays:
+    """Does an indexed product as a ragged one, in which each matrix is met once."""
+    batch, groups, entries = problem.batch, problem.groups, math.prod(problem.batch)
+    index = jnp.broadcast_to(buffers["index"][..., 0], batch).ravel()
+    index = jnp.where(is_within(index, groups), index, groups)
+    index, order = lax.sort_key_val(index, jnp.arange(entries, dtype=jnp.int32))
+    matrices = index if entries <= groups else jnp.arange(groups + 1, dtype=jnp.int32)
+    ends = jnp.searchsorted(index, matrices, "right").astype(jnp.int32) * problem.m
+    sources = jnp.arange(math.prod(problem.a_batch), dtype=jnp.int32).reshape(problem.a_batch)
+    sources = jnp.broadcast_to(sources, batch).ravel()[order]
+
+    def in_order(x: jax.Array) -> jax.Array:
+        taken = x.reshape(math.prod(problem.a_batch), *x.shape[-2:])[sources]
+        return taken.reshape(entries * problem.m, x.shape[-1])
+
+    buffers = {"ends": ends, "matrices": matrices} | {
+        name: move_bits(in_order, buffers[name]) if x.operand == "a" else buffers[name]
+        for name, x in problem.inputs.items()
+        if name != "index"
+    }
+    kinds = {name: getattr(problem, name) for name in ("a", "b", "out", "clamp", "epilogue")}
+    ragged = RaggedMatmul(**kinds, b_batch=problem.b_batch)
+    out = run(ragged.resized({name: x.shape for name, x in buffers.items()}), buffers)["out"]
+    out = out.reshape(entries, problem.m, problem.n)[jnp.argsort(order)]
+    return {"out": out.reshape(problem.out_shape)}
+
+
+def segment_of(ends: jax.Array, rows: int) -> jax.Array:
+    """How many segments end at or before each row."""
+    return jnp.cumsum(jnp.zeros(rows, jnp.int32).at[ends].add(1, mode="drop"))
