@@ -100,7 +100,14 @@ def test_a_class_name_means_one_thing():
     assert [name for name, count in collections.Counter(python).items() if count > 1] == []
     native = [x for path in ROOT.glob("csrc/**/*.h") for x in classes(path, r"^struct (\w+)")]
     # These stand for the same thing in both languages.
-    assert set(python) & set(native) == {"Buffer", "Element", "Format", "Rounding"}
+    assert set(python) & set(native) == {
+        "Buffer",
+        "Element",
+        "Epilogue",
+        "Format",
+        "Product",
+        "Rounding",
+    }
 
 
 def classes(path, pattern):

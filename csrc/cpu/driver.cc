@@ -33,99 +33,121 @@ Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers
   return view;
 }
 
-Driver::Driver(const InstructionSet& set, const Product& product, std::vector<BatchAxis> batch,
-               ProductBuffers buffers, int64_t max_threads)
-    : set_(set),
-      product_(product),
-      batch_(std::move(batch)),
-      buffers_(buffers),
-      route_(set.choose_route(product)) {
-  for (BatchAxis axis : batch_) matrices_ *= axis.size();
-  double work = 1.0 * matrices_ * (product.m + kDecodeCost) * product.n * product.k;
-  threads_ = std::max(1.0, std::min<double>(work / kWorkPerThread, max_threads));
-  ChooseBlocks();
-}
-
-void Driver::ChooseBlocks() {
+Blocking::Blocking(const InstructionSet& set, const Product& part, double peers, int64_t threads)
+    : route(set.choose_route(part)), lanes(set.lanes) {
   // Kernels take tiles two at a time.
-  const int64_t m_unit =
-      std::min<int64_t>(2, CeilDiv(product_.m, route_.tile_rows)) * route_.tile_rows;
-  bands_ = CeilDiv(product_.m, set_.panel_bytes / kChunkRowBytes);
+  const int64_t m_unit = std::min<int64_t>(2, CeilDiv(part.m, route.tile_rows)) * route.tile_rows;
+  bands = CeilDiv(part.m, set.panel_bytes / kChunkRowBytes);
   // Threads that share a band each pack it, so no band is much taller than a thread's part is wide.
   auto is_tall = [&] {
-    return product_.m / bands_ > std::max(4 * m_unit, matrices_ * bands_ * product_.n / threads_);
+    return part.m / bands > std::max<double>(4 * m_unit, peers * bands * part.n / threads);
   };
-  while (threads_ > 1 && is_tall()) ++bands_;
-  mc_ = RoundUp(CeilDiv(product_.m, bands_), m_unit);
-  bands_ = CeilDiv(product_.m, mc_);
-  kc_ = std::max<int64_t>(1, set_.panel_bytes / ChunkBytes()) * route_.chunk;
+  while (threads > 1 && is_tall()) ++bands;
+  mc = RoundUp(CeilDiv(part.m, bands), m_unit);
+  bands = CeilDiv(part.m, mc);
+  const int64_t chunks = std::max<int64_t>(1, set.panel_bytes / ChunkBytes());
+  kc = std::min(chunks, CeilDiv(part.k, route.chunk)) * route.chunk;
 
   // Units of whole vectors are stored quicker, but narrow products need finer ones.
-  const int64_t aligned = std::lcm(route_.strip_rows, set_.lanes);
-  const bool is_wide = matrices_ * bands_ * product_.n >= 16 * aligned * threads_;
-  unit_columns_ = is_wide ? aligned : route_.strip_rows;
-  units_per_band_ = CeilDiv(product_.n, unit_columns_);
-  nc_ = CeilDiv(units_per_band_, CeilDiv(product_.n, kMaxNc)) * unit_columns_;
-}
-
-int64_t Driver::grain() const {
+  const int64_t aligned = std::lcm(route.strip_rows, lanes);
+  const bool is_wide = peers * bands * part.n >= 16 * aligned * threads;
+  unit_columns = is_wide ? aligned : route.strip_rows;
+  units_per_band = CeilDiv(part.n, unit_columns);
+  nc = CeilDiv(units_per_band, CeilDiv(part.n, kMaxNc)) * unit_columns;
   // Small blocks cost nothing if they share a panel.
-  return CeilDiv(kc_ >= product_.k ? set_.lanes : kColumnsPerPacking, unit_columns_);
+  grain = CeilDiv(kc >= part.k ? lanes : kColumnsPerPacking, unit_columns);
 }
 
-int64_t Driver::SumsBytes(int n) const {
-  return RoundUp(RoundUp(n, route_.strip_rows), set_.lanes) * SumsStride() * sizeof(float);
+int64_t Blocking::SumsBytes(int n) const {
+  return RoundUp(RoundUp(n, route.strip_rows), lanes) * SumsStride() * sizeof(float);
+}
+
+Driver::Driver(const InstructionSet& set, const Product& product, Grouping grouping,
+               ProductBuffers buffers, int64_t max_threads)
+    : set_(set), product_(product), grouping_(std::move(grouping)), buffers_(buffers) {
+  const int64_t length = grouping_.is_uniform ? grouping_.parts : 1;
+  Product sized = product;
+  auto resize_and_weigh = [&](int64_t first_part) {
+    if (!grouping_.is_uniform) {
+      const Part part = grouping_.part(first_part);
+      sized.m = part.m;
+      sized.k = std::max<int64_t>(part.k, kStep);
+    }
+    return 1.0 * (sized.m + kDecodeCost) * sized.n * sized.k;
+  };
+  double work = 0;
+  for (int64_t i = 0; i < grouping_.parts; i += length) work += length * resize_and_weigh(i);
+  threads_ = std::max(1.0, std::min<double>(work / kWorkPerThread, max_threads));
+
+  for (int64_t i = 0, start = 0; i < grouping_.parts; i += length, start = units()) {
+    const double own = resize_and_weigh(i);
+    const Blocking blocking(set, sized, work / own, threads_);
+    const int64_t weight = length == grouping_.parts ? 1 : own / blocking.units() / kStep + 1;
+    series_.push_back({blocking, i, weight, start, start + length * blocking.units() * weight});
+    grain_ = std::max(grain_, blocking.grain * weight);
+  }
 }
 
 Driver::Workspace Driver::NewWorkspace() const {
+  int64_t panel_bytes = 0, sums_bytes = 0, columns = 0;
+  for (const Series& series : series_) {
+    const Blocking& each = series.blocking;
+    panel_bytes = std::max(panel_bytes, each.kc / each.route.chunk * each.ChunkBytes());
+    sums_bytes = std::max(sums_bytes, each.SumsBytes(each.nc));
+    columns = std::max(columns, RoundUp(each.nc, set_.lanes));
+  }
   using Line = Workspace::Line;
   auto allocate = [](int64_t bytes) {
     return std::unique_ptr<Line[]>(new Line[CeilDiv(bytes, sizeof(Line))]);
   };
-  return {allocate(CeilDiv(std::min(kc_, product_.k), route_.chunk) * ChunkBytes()),
-          allocate(SumsBytes(nc_)),
-          std::vector<float>(buffers_.b.global_scales ? RoundUp(nc_, set_.lanes) : 0),
-          std::vector<float>(buffers_.bias ? RoundUp(nc_, set_.lanes) : 0)};
+  return {allocate(panel_bytes), allocate(sums_bytes),
+          std::vector<float>(buffers_.b.global_scales ? columns : 0),
+          std::vector<float>(buffers_.bias ? columns : 0)};
 }
 
-void Driver::Run(int64_t first, int64_t end, Workspace& workspace) const {
-  while (first < end) {
-    const int64_t band = first / units_per_band_, n0 = first % units_per_band_ * unit_columns_;
-    const int64_t units = Min(end, (band + 1) * units_per_band_) - first;
-    const int64_t taken = CeilDiv(units, CeilDiv(units * unit_columns_, nc_));
-    RunBlock(band, n0, Min(taken * unit_columns_, product_.n - n0), workspace);
-    first += taken;
+void Driver::Run(int64_t from, int64_t to, Workspace& workspace) const {
+  auto series = std::partition_point(series_.begin(), series_.end(),
+                                     [from](const Series& each) { return each.end <= from; });
+  for (; series != series_.end() && series->start < to; ++series) {
+    const Blocking& blocking = series->blocking;
+    // A unit belongs to the range in which it starts.
+    auto unit_at = [&](int64_t at) {
+      return CeilDiv(std::clamp(at, series->start, series->end) - series->start, series->weight);
+    };
+    for (int64_t first = unit_at(from), end = unit_at(to); first < end;) {
+      const int64_t band = first / blocking.units_per_band;
+      const int64_t n0 = first % blocking.units_per_band * blocking.unit_columns;
+      const int64_t units = Min(end, (band + 1) * blocking.units_per_band) - first;
+      const int64_t taken = CeilDiv(units, CeilDiv(units * blocking.unit_columns, blocking.nc));
+      const Part part = grouping_.part(series->first_part + band / blocking.bands);
+      const int n = Min(taken * blocking.unit_columns, product_.n - n0);
+      RunBlock(blocking, part, band % blocking.bands, n0, n, workspace);
+      first += taken;
+    }
   }
 }
 
-void Driver::RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) const {
-  const int64_t matrix = band / bands_, m0 = band % bands_ * mc_;
-  const int m = Min(mc_, product_.m - m0);
-
-  int64_t a_row = m0, b_row = n0, bias_column = n0;
-  int64_t rest = matrix, a_stride = product_.m, b_stride = product_.n, bias_stride = product_.n;
-  for (auto axis = batch_.rbegin(); axis != batch_.rend(); ++axis) {
-    int64_t index = rest % axis->size();
-    rest /= axis->size();
-    a_row += index % axis->a * a_stride;
-    b_row += index % axis->b * b_stride;
-    bias_column += index % axis->bias * bias_stride;
-    a_stride *= axis->a;
-    b_stride *= axis->b;
-    bias_stride *= axis->bias;
-  }
-  Matrix a = View(product_.a, product_.k, false, buffers_.a).At(a_row);
-  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(b_row);
-
-  Sums sums = {reinterpret_cast<float*>(workspace.sums.get()), SumsStride()};
-  std::memset(sums.data, 0, SumsBytes(n));
-  Accumulate(a, m, b, n, workspace, sums);
-
+void Driver::RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t n0, int n,
+                      Workspace& workspace) const {
+  const int64_t m0 = band * blocking.mc;
+  const int m = Min(blocking.mc, part.m - m0);
   const int64_t out_bytes = product_.out.bits / 8, out_row_bytes = product_.n * out_bytes;
-  uint8_t* out = buffers_.out + (matrix * product_.m + m0) * out_row_bytes + n0 * out_bytes;
-  const Epilogue epilogue = EpilogueAt(a_row, b_row, bias_column, n, workspace);
+  uint8_t* out = buffers_.out + (part.out_row + m0) * out_row_bytes + n0 * out_bytes;
+  if (part.k == 0) {
+    for (int i = 0; i < m; ++i) std::memset(out + i * out_row_bytes, 0, n * out_bytes);
+    return;
+  }
+
+  const int64_t a_row = part.a_row + m0, b_row = part.matrix * product_.n + n0;
+  Matrix a = View(product_.a, product_.k, false, buffers_.a).At(a_row, part.k0);
+  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(b_row, part.k0);
+  Sums sums = {reinterpret_cast<float*>(workspace.sums.get()), blocking.SumsStride()};
+  std::memset(sums.data, 0, blocking.SumsBytes(n));
+  Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
+
+  const Epilogue epilogue = EpilogueAt(a_row, b_row, part.bias * product_.n + n0, n, workspace);
   if (!set_.store(sums, m, n, epilogue, out, out_row_bytes)) {
-    RepairSums(a, m, b, n, product_.k, sums);
+    RepairSums(a, m, b, n, part.k, sums);
     set_.store(sums, m, n, epilogue, out, out_row_bytes);
   }
 }
@@ -146,29 +168,31 @@ Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, i
   return epilogue;
 }
 
-void Driver::Accumulate(Matrix a, int m, Matrix b, int n, Workspace& workspace, Sums sums) const {
-  for (int64_t k0 = 0; k0 < product_.k; k0 += kc_) {
-    auto for_each_chunk = [&, end = std::min(k0 + kc_, product_.k)](auto visit) {
+void Driver::Accumulate(const Blocking& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
+                        Workspace& workspace, Sums sums) const {
+  const Route& route = blocking.route;
+  for (int64_t k0 = 0; k0 < depth; k0 += blocking.kc) {
+    auto for_each_chunk = [&, end = std::min(k0 + blocking.kc, depth)](auto visit) {
       auto* tiles = reinterpret_cast<uint8_t*>(workspace.panel.get());
-      for (int64_t k = k0; k < end; k += route_.chunk, tiles += ChunkBytes()) {
-        visit(k, Min<int64_t>(route_.chunk, end - k), tiles);
+      for (int64_t k = k0; k < end; k += route.chunk, tiles += blocking.ChunkBytes()) {
+        visit(k, Min<int64_t>(route.chunk, end - k), tiles);
       }
     };
     if (std::exchange(workspace.packed_from, a.At(0, k0).data) != a.At(0, k0).data) {
-      for (int i = 0; i < m; i += route_.tile_rows) {
+      for (int i = 0; i < m; i += route.tile_rows) {
         for_each_chunk([&](int64_t k, int count, uint8_t* tiles) {
-          route_.pack(product_, a.At(i, k), Min(route_.tile_rows, m - i), count,
-                      tiles + i / route_.tile_rows * route_.tile_bytes);
+          route.pack(product_, a.At(i, k), Min(route.tile_rows, m - i), count,
+                     tiles + i / route.tile_rows * route.tile_bytes);
         });
       }
     }
-    const int strips = CeilDiv(n, route_.strip_rows), gap = route_.spreads_strips ? strips : 1;
+    const int strips = CeilDiv(n, route.strip_rows), gap = route.spreads_strips ? strips : 1;
     for (int strip = 0; strip < strips; ++strip) {
-      const int j = route_.spreads_strips ? strip : strip * route_.strip_rows;
-      const int rows = Min<int>(route_.strip_rows, CeilDiv(n - j, gap));
+      const int j = route.spreads_strips ? strip : strip * route.strip_rows;
+      const int rows = Min<int>(route.strip_rows, CeilDiv(n - j, gap));
       for_each_chunk([&](int64_t k, int count, uint8_t* tiles) {
-        route_.multiply(product_, tiles, m, b.At(j, k).EveryNthRow(gap), rows, count,
-                        {sums.At(0, j), gap * sums.stride});
+        route.multiply(product_, tiles, m, b.At(j, k).EveryNthRow(gap), rows, count,
+                       {sums.At(0, j), gap * sums.stride});
       });
     }
   }

@@ -1,13 +1,13 @@
-// The blocked driver: it divides a product into bands of rows, and each band into units of a few
-// columns. A thread takes a range of units, and works through it a block at a time.
+// The blocked driver: it divides each part of a call into bands of rows, and each band into units
+// of a few columns. A thread takes a range of units, and works through it a block at a time.
 
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
+#include "cpu/grouping.h"
 #include "cpu/instruction_set.h"
 #include "cpu/product.h"
 
@@ -28,17 +28,27 @@ struct ProductBuffers {
   uint8_t* out;
 };
 
-// The extents of one batch axis: those that are not 1 are equal.
-struct BatchAxis {
-  int64_t a;
-  int64_t b;
-  int64_t bias;
-
-  int64_t size() const { return std::max({a, b, bias}); }
-};
-
 // A whole operand, with rows of `k` elements.
 Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers = {});
+
+// How parts of one size are multiplied.
+struct Blocking {
+  // The whole call has as much work as `peers` such parts.
+  Blocking(const InstructionSet& set, const Product& part, double peers, int64_t threads);
+
+  int64_t units() const { return bands * units_per_band; }
+  int64_t ChunkBytes() const { return mc / route.tile_rows * route.tile_bytes; }
+  // An odd number of vectors, so that a strip of sums spreads over the cache's sets.
+  int SumsStride() const { return (CeilDiv(mc, lanes) | 1) * lanes; }
+  int64_t SumsBytes(int n) const;
+
+  Route route;
+  int lanes;
+  // A block has up to mc x nc results, and packs mc x kc elements of `a` at a time.
+  int64_t mc, nc, kc;
+  int64_t bands, unit_columns, units_per_band;
+  int64_t grain;  // The fewest units that repay a task.
+};
 
 class Driver {
  public:
@@ -53,36 +63,36 @@ class Driver {
     const uint8_t* packed_from = nullptr;  // Lets consecutive blocks share a panel.
   };
 
-  Driver(const InstructionSet& set, const Product& product, std::vector<BatchAxis> batch,
+  Driver(const InstructionSet& set, const Product& product, Grouping grouping,
          ProductBuffers buffers, int64_t max_threads);
 
   int64_t threads() const { return threads_; }
-  int64_t units() const { return matrices_ * bands_ * units_per_band_; }
-  int64_t grain() const;
+  // Here a unit counts as often as its weight, so that equal ranges take equally long.
+  int64_t units() const { return series_.back().end; }
+  int64_t grain() const { return grain_; }
   Workspace NewWorkspace() const;
   void Run(int64_t first, int64_t end, Workspace& workspace) const;
 
  private:
-  void ChooseBlocks();
-  void RunBlock(int64_t band, int64_t n0, int n, Workspace& workspace) const;
-  void Accumulate(Matrix a, int m, Matrix b, int n, Workspace& workspace, Sums sums) const;
+  // Consecutive parts of one size.
+  struct Series {
+    Blocking blocking;
+    int64_t first_part, weight, start, end;
+  };
+
+  void RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t n0, int n,
+                Workspace& workspace) const;
+  void Accumulate(const Blocking& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
+                  Workspace& workspace, Sums sums) const;
   Epilogue EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
                       Workspace& workspace) const;
-  int64_t ChunkBytes() const { return mc_ / route_.tile_rows * route_.tile_bytes; }
-  // An odd number of vectors, so that a strip of sums spreads over the cache's sets.
-  int SumsStride() const { return (CeilDiv(mc_, set_.lanes) | 1) * set_.lanes; }
-  int64_t SumsBytes(int n) const;
 
   const InstructionSet& set_;
   Product product_;
-  std::vector<BatchAxis> batch_;
+  Grouping grouping_;
   ProductBuffers buffers_;
-  Route route_;
-  int64_t matrices_ = 1;
-  int64_t threads_;
-  // A block has up to mc x nc results, and packs mc x kc elements of `a` at a time.
-  int64_t mc_, nc_, kc_;
-  int64_t bands_, unit_columns_, units_per_band_;
+  std::vector<Series> series_;
+  int64_t threads_, grain_ = 1;
 };
 
 }  // namespace mxmma::cpu

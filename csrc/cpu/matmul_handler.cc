@@ -89,16 +89,39 @@ ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
             "the type of the result or of the bias does not suit the operands");
   }
 
+  const auto groups = call.Attribute<int64_t>("groups");
+  const auto segments = call.Attribute<int64_t>("segments");
+  const bool is_stacked = call.Has("index") || call.Has("ends");
+  const Stack stack =
+      is_stacked ? Stack{groups, call.Attribute<int64_t>("biases")} : Stack{b_matrices, biases};
+  Require(Min(groups, segments) > 0 && stack.biases > 0, "a table or a stack is empty");
+  Require(matrices == 1 || !(call.Has("ends") || call.Has("spans")), "ragged rows have no batch");
+  auto table = [&](const char* name, int64_t rows, int64_t columns = 1) {
+    return reinterpret_cast<const int32_t*>(call.Input(name, {rows, columns, sizeof(int32_t)}));
+  };
+
   ProductBuffers buffers = {
       TakeOperand(call, "a", View(a, product.k, false), a_matrices, product.m),
-      TakeOperand(call, "b", View(b, product.k, sparse), b_matrices, product.n),
-      call.Has("bias") ? call.Input("bias", {biases, product.n, bias_type.bits / 8}) : nullptr,
-      bias_type, call.Output("out", {matrices, product.m, product.n, out_element.bits / 8})};
+      TakeOperand(call, "b", View(b, product.k, sparse), stack.matrices, product.n),
+      call.Has("bias") ? call.Input("bias", {stack.biases, product.n, bias_type.bits / 8})
+                       : nullptr,
+      bias_type,
+      call.Output("out", {call.Has("spans") ? groups : matrices, product.m, product.n,
+                          out_element.bits / 8})};
+  Grouping grouping = Batched(std::move(batch), product.m, product.k);
+  if (call.Has("index")) {
+    grouping = Indexed(std::move(grouping), table("index", b_matrices), stack);
+  } else if (call.Has("ends")) {
+    grouping = RaggedRows(table("ends", segments), table("matrices", segments), segments, stack,
+                          product.m, product.k);
+  } else if (call.Has("spans")) {
+    grouping = RaggedContraction(table("spans", groups, 2), groups, product.m, product.k);
+  }
   Require(!integers || !(buffers.a.global_scales || buffers.b.global_scales),
           "integers have no scales");
   call.RequireAllTaken();
-  return RunInParallel<Driver>(pool, FindInstructionSet(call), product, std::move(batch), buffers,
-                               pool.num_threads());
+  return RunInParallel<Driver>(pool, FindInstructionSet(call), product, std::move(grouping),
+                               buffers, pool.num_threads());
 }
 
 }  // namespace

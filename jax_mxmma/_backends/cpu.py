@@ -1,6 +1,7 @@
 """The native CPU kernels, as custom calls. They learn each format from the call's attributes."""
 
 import functools
+import math
 import os
 from typing import Any
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from jax_mxmma._backends import extension
 from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._core import segments
 from jax_mxmma._core.formats import Element, Format
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
+_SHORT_ROWS = 16
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -34,8 +38,18 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
     return _call(extension.MATMUL_TARGET, problem, buffers, matmul_attributes(problem))
 
 
+def indexed(problem: IndexedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+    # Reading its matrix is most of a short product's cost, and many of them share matrices.
+    if problem.m <= _SHORT_ROWS and math.prod(problem.batch) > max(problem.groups // 4, 8):
+        return segments.by_sorting(problem, buffers, matmul)
+    return matmul(problem, buffers)
+
+
 def matmul_attributes(problem: Matmul) -> dict[str, Any]:
-    epilogue = problem.epilogue
+    epilogue, ones = problem.epilogue, (1,) * len(problem.a_batch)
+    b_batch, bias_batch = problem.b_batch, epilogue.bias_batch or ones
+    if isinstance(problem, Stacked):
+        b_batch, bias_batch = getattr(problem, "index_batch", ()), ones
     return {
         "a_element": _describe(problem.a.element),
         "a_block": _block(problem.a),
@@ -44,17 +58,24 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
         "b_element": _describe(problem.b.element),
         "b_block": _block(problem.b),
         "b_table": _table(problem.b),
-        "b_shape": np.array([*problem.b_batch, problem.n, problem.k], np.int64),
+        "b_shape": np.array([*b_batch, problem.n, problem.k], np.int64),
         "bias_element": _describe(epilogue.bias or problem.out),
-        "bias_batch": np.array(epilogue.bias_batch or [1] * len(problem.batch), np.int64),
+        "bias_batch": np.array(bias_batch, np.int64),
+        "biases": np.int64(math.prod(epilogue.bias_batch)),
+        "groups": np.int64(getattr(problem, "groups", 1)),
+        "segments": np.int64(getattr(problem, "segments", 1)),
         "out_element": _describe(problem.out),
         "sparse": problem.sparse,
         "instruction_set": instruction_set(),
     }
 
 
+_FIELDS = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS}"
 LOWERINGS: dict[type[Problem], Lowering] = {
-    Matmul: Lowering(matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
+    Matmul: Lowering(matmul, f"{_FIELDS} sparse"),
+    RaggedMatmul: Lowering(matmul, f"{_FIELDS} segments"),
+    IndexedMatmul: Lowering(indexed, f"{_FIELDS} index_batch"),
+    RaggedContraction: Lowering(matmul, f"{_FIELDS} groups"),
 }
 
 
