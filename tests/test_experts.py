@@ -95,7 +95,7 @@ def test_nan_in_dead_rows_and_unused_experts_reaches_nothing(backend, rng):
         return mx.MXArray(q.data, scale, global_scale, format="nvfp4", shape=q.shape)
 
     a, b, bias[1] = spoiled(a, np.s_[:5], np.s_[32:]), spoiled(b, 1), np.nan
-    for config in (None, mx.KernelConfig(tile_k=32, split_k=2))[: 1 + ("gfx1201" in backend.name)]:
+    for config in (None, mx.KernelConfig(tile_k=64, split_k=2))[: 1 + ("gfx1201" in backend.name)]:
         out = backend.grouped(a, None, b, None, sizes, group_offset=1, bias=bias, config=config)
         matrix = matrix_of_rows(sizes, 50) - 1
         assert_by_rows(out, a_values, b_values, matrix, bias, backend.tolerance)

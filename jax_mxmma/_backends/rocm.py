@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_mxmma._backends import extension, xla
 from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import chip_name
 from jax_mxmma._rocm.kernel import Kernel
@@ -53,8 +54,13 @@ def lowerings(
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
         return {"out": xla.finish(total, problem, buffers)}
 
-    epilogue = "epilogue row_scales column_scales bias bias_batch"
-    return {Matmul: Lowering(matmul, f"a b out m n k a_batch b_batch sparse clamp {epilogue}")}
+    product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
+    return {
+        Matmul: Lowering(matmul, f"{product} sparse"),
+        RaggedMatmul: Lowering(matmul, f"{product} segments"),
+        IndexedMatmul: Lowering(matmul, f"{product} index_batch"),
+        RaggedContraction: Lowering(matmul, f"{product} groups"),
+    }
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -218,6 +218,11 @@ def uniform(value: Value) -> Value:
     return op("rocdl.readfirstlane", value.type, value)
 
 
+def count_lanes(condition: Value, wave_size: int) -> Value:
+    votes = op("rocdl.ballot", f"i{wave_size}", condition)
+    return convert("trunci", pure("llvm.intr.ctpop", votes.type, votes), "i32")
+
+
 def opaque(value: Value) -> Value:
     """The same word, with its origin hidden from LLVM."""
     word = bitcast(value, "i32")
@@ -231,8 +236,18 @@ def pinned(value: Int) -> Value:
     return op("llvm.inline_asm", "i32", constant(value), **asm)
 
 
+def branch(
+    condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+) -> None:
+    choice = _create("scf.if", [], [condition], {}, regions=2)
+    for region, body in zip(choice.regions, (then, otherwise), strict=True):
+        with _block(region, []):
+            body()
+            op("scf.yield", None)
+
+
 def repeat(
-    count: int, body: Callable[[Value, list[Value]], list[Value]], state: list[Value]
+    count: Int, body: Callable[[Value, list[Value]], list[Value]], state: list[Value]
 ) -> list[Value]:
     """`for index in range(count): state = body(index, state)`."""
     if count == 0:

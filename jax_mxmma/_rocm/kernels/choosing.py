@@ -3,6 +3,7 @@
 import dataclasses
 
 from jax_mxmma._core.formats import F32
+from jax_mxmma._core.grouped import RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
@@ -37,13 +38,31 @@ def make_plan(problem: Matmul, chip_name: str, config: KernelConfig | None = Non
         raise UnsupportedError(f"no kernel for {chip.name}{given}: {_obstacle(plans[-1])}")
     # Tiles below 64x64 are only for what fits in no other way.
     usual = [plan for plan in fitting if plan in plans[:-2]] or fitting[:1]
-    plan = next((plan for plan in usual if plan.workgroups >= chip.units), usual[-1])
-    if config.split_k is None and not plan.clamp:
+    plan = next((plan for plan in usual if _busy(plan) >= chip.units), usual[-1])
+    # Ragged products have enough tiles, and their partial sums would take several launches.
+    is_ragged = isinstance(problem, RaggedMatmul | RaggedContraction)
+    if config.split_k is None and not plan.clamp and not is_ragged:
         # A part of fewer than 512 elements would spend longer on its partial sums.
         parts = min(-(-chip.units // plan.workgroups), problem.k // 512, plan.tiles[2])
         split = dataclasses.replace(plan, split_k=max(1, parts))
         plan = plan if _obstacle(split) else split
     return plan
+
+
+def _typical(problem: Matmul) -> tuple[int, int]:
+    """The M and K of one group. Half of them are longer than the mean, so this is too."""
+    if isinstance(problem, RaggedMatmul):
+        return min(problem.m, -(-5 * problem.m // (4 * problem.groups))), problem.k
+    if isinstance(problem, RaggedContraction):
+        return problem.m, -(-problem.k // problem.groups)
+    return problem.m, problem.k
+
+
+def _busy(plan: Plan) -> int:
+    """About how many workgroups have work."""
+    if not isinstance(problem := plan.problem, RaggedMatmul):
+        return plan.workgroups
+    return max(-(-problem.m // plan.tile_m), min(problem.m, problem.groups)) * plan.tiles[1]
 
 
 def _choose_feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
@@ -81,9 +100,9 @@ def _tiles(problem: Matmul, chip: Chip, feeding: Feeding) -> list[tuple[int, int
         is_wide = F32 in (problem.a.element, problem.b.element)
         largest = min(largest // 2, 64 * 128 if is_wide else 128 * 128)
     sizes = [(256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (32, 32)]
-    n, m, _ = feeding.instruction.shape
+    (n, m, _), (rows, _) = feeding.instruction.shape, _typical(problem)
     return [
-        (max(m, min(tile_m, _ceil2(problem.m))), max(n, min(tile_n, _ceil2(problem.n))))
+        (max(m, min(tile_m, _ceil2(rows))), max(n, min(tile_n, _ceil2(problem.n))))
         for tile_m, tile_n in sizes
         if tile_m * tile_n <= largest
     ]
@@ -108,7 +127,8 @@ def _fill(
     bits = max(feeding.a.element.bits, feeding.b.element.bits)
     if tile_m == 16 and not feeding.a.is_expanded and feeding.a.element.bits != 6:
         bits = problem.b.element.bits
-    line = min(1024 // _ceil2(bits), _ceil2(problem.k))
+    _, depth = _typical(problem)
+    line = min(1024 // _ceil2(bits), _ceil2(depth))
     tile_k = config.tile_k or max(line, feeding.smallest_tile_k)
     split_k = min(config.split_k or 1, -(-problem.k // tile_k))
     plan = Plan(
@@ -121,7 +141,7 @@ def _fill(
         # Small tiles need more loads in flight to fill the memory system. Each stage is another
         # copy of the loop's code, which expansion makes long.
         deep = dataclasses.replace(plan, stages=3 if feeding.expansions else 4)
-        is_bound = tile_m <= 64 and plan.tiles[2] >= 16
+        is_bound = tile_m <= 64 and depth > 15 * tile_k
         return deep if is_bound and not _obstacle(deep) else plan
     return dataclasses.replace(plan, stages=1) if _obstacle(plan) else plan
 
@@ -134,6 +154,8 @@ def _obstacle(plan: Plan) -> str | None:
         return f"{name} cannot clamp"
     if plan.clamp and plan.split_k > 1:
         return "clamp needs split_k=1"
+    if isinstance(problem, RaggedContraction) and plan.split_k > 1:
+        return "a ragged contraction needs split_k=1"
     if plan.reuse and (plan.feeding.expansions or not instruction.can_reuse):
         return f"{name} takes no reuse hints for these types"
     if plan.tile_k < plan.feeding.smallest_tile_k:
@@ -155,7 +177,11 @@ def _obstacle(plan: Plan) -> str | None:
         rows[stream.operand] * problem.inputs[x].row_bytes for x, stream in plan.streams.items()
     ]
     spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
-    if max(spans) >= _MAX_SPAN or max(problem.m, problem.n, problem.k) >= _MAX_SPAN:
+    spans += [x.nbytes for x in problem.inputs.values() if x.operand == "groups"]
+    if (
+        max(*spans, (plan.tiles[0] - 1) * plan.tile_m + 1, problem.m, problem.n, problem.k)
+        >= _MAX_SPAN
+    ):
         return "a dimension reaches 2**31, or the rows of one tile span 2 GiB"
     if plan.workgroups * plan.threads >= 1 << 32:
         return f"{plan.workgroups} workgroups are more than one launch can have"

@@ -15,7 +15,7 @@ Accumulators = dict[tuple[int, int], Value]
 def store(
     plan: Plan, arguments: dict[str, Value], sums: Accumulators, corner: Place, lane: Value
 ) -> None:
-    """`corner` is where the wave's part of the result starts."""
+    """`corner` is where the wave's part of the result starts. It applies what `arguments` has."""
     problem, instruction, size = plan.problem, plan.feeding.instruction, plan.out.bits // 8
     layout, pool = instruction.result, plan.fragments_per_store
     matrix = emit.widen(corner.split * math.prod(problem.batch) + corner.batch)
@@ -26,8 +26,8 @@ def store(
         row = corner.row + m * layout.rows
         start = (matrix * problem.m + emit.widen(row)) * problem.n + emit.widen(corner.column)
         rows: Int = layout.rows
-        if problem.m % plan.tile_m:
-            rows = emit.minimum(problem.m - emit.minimum(row, problem.m), rows)
+        if plan.has_short_tiles:
+            rows = emit.minimum(corner.row_end - emit.minimum(row, corner.row_end), rows)
         pointer = emit.offset(arguments[plan.output.name], start * size)
         buffer = tile.Descriptor.at(pointer, rows * (problem.n * size), plan.chip.buffer_flags)
         for n in range(0, plan.fragments[1], pool):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
@@ -46,33 +47,54 @@ def _launch(plan: Plan, mlir: str) -> Kernel:
 
 
 def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
-    place = find_place(plan, emit.op("rocdl.workgroup.id.x", "i32"))
     thread = emit.op("rocdl.workitem.id.x", "i32")
     first_thread = emit.uniform(thread)
     lane, wave_index = thread % plan.wave_size, first_thread // plan.wave_size
+    place = find_place(plan, arguments, emit.op("rocdl.workgroup.id.x", "i32"), lane)
     wave_row = wave_index // plan.waves_n * (plan.tile_m // plan.waves_m)
     wave_column = wave_index % plan.waves_n * (plan.tile_n // plan.waves_n)
+    corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
 
-    loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]
-    wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column})
+    def multiply() -> None:
+        loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]
+        wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column})
+        span = _span(plan, place)
+        if plan.feeding.a.is_banded or plan.feeding.b.is_banded:
+            sums = _sum_bands(wave, loaders, span, wave_index)
+        else:
+            sums = pipeline.accumulate(wave, loaders, span).accumulators
+        epilogue.store(plan, arguments, sums, corner, lane)
+
+    def clear() -> None:
+        fragments = itertools.product(*map(range, plan.fragments[:2]))
+        zeros = dict.fromkeys(fragments, tile.zeros(plan.feeding.instruction).value)
+        epilogue.store(plan, {plan.output.name: arguments[plan.output.name]}, zeros, corner, lane)
+
+    if place.is_live is None:
+        multiply()
+    else:
+        has_rows = emit.less(corner.row, corner.row_end)
+        emit.branch(place.is_live, multiply, lambda: emit.branch(has_rows, clear))
+
+
+def _span(plan: Plan, place: Place) -> pipeline.Span:
+    if isinstance(place.k_length, Value):
+        return pipeline.Span(plan, 0, (place.k_length + (plan.tile_k - 1)) // plan.tile_k, False)
     share, extra = divmod(plan.tiles[2], plan.split_k)
     first, end = (at * share + emit.minimum(at, extra) for at in (place.split, place.split + 1))
-    span = pipeline.Span(plan, first, end)
-    if plan.feeding.a.is_banded or plan.feeding.b.is_banded:
-        sums = _sum_bands(wave, loaders, span, wave_index)
-    else:
-        sums = pipeline.accumulate(wave, loaders, span).accumulators
-
-    corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
-    epilogue.store(plan, arguments, sums, corner, lane)
+    return pipeline.Span(plan, first, end)
 
 
 def _loader(plan: Plan, name: str, pointer: Value, place: Place, thread: Value) -> Loader:
     buffer, stream = plan.problem.inputs[name], plan.streams[name]
-    size, start = buffer.shape[-2], place.row if buffer.operand == "a" else place.column
-    row = emit.widen(matrix_of(buffer, plan, place)) * size + emit.widen(start)
-    existing = emit.minimum(size - start, stream.rows) if size % stream.rows else stream.rows
-    return Loader(plan, name, thread, emit.offset(pointer, row * buffer.row_bytes), existing)
+    if buffer.operand == "a":
+        start, end, may_be_short = place.row, place.row_end, plan.has_short_tiles
+    else:
+        start, end, may_be_short = place.column, plan.problem.n, plan.problem.n % plan.tile_n != 0
+    row = emit.widen(matrix_of(buffer, plan, place)) * buffer.shape[-2] + emit.widen(start)
+    existing = emit.minimum(end - start, stream.rows) if may_be_short else stream.rows
+    first_row = emit.offset(pointer, row * buffer.row_bytes)
+    return Loader(plan, name, thread, first_row, existing, place.k_start, place.k_length)
 
 
 def _sum_bands(
@@ -88,7 +110,9 @@ def _sum_bands(
         for digit, name in enumerate(banded):
             wave.bands[name] = index // bands.COUNT**digit % bands.COUNT
         # Or LLVM computes every address and mask before the first pass, and spills.
-        same_span = pipeline.Span(plan, emit.pinned(span.first), emit.pinned(span.end))
+        same_span = dataclasses.replace(
+            span, first=emit.pinned(span.first), end=emit.pinned(span.end)
+        )
         registers = pipeline.accumulate(wave, loaders, same_span)
         sums = [bands.unshift(wave.bands.values(), registers.accumulators[key]) for key in keys]
         go_on = _in_any_lane(plan, registers.dropped | index, wave_index)

@@ -22,24 +22,39 @@ class Span:
 
     If K is ragged the last tile goes first, so that the loop sees only whole ones. Turns beyond
     the end get tiles of zeros, which cost no memory traffic.
+
+    Attributes:
+      is_known: false if only run time tells its length, which is not zero.
     """
 
     plan: Plan
     first: Int
     end: Int
+    is_known: bool = True
+
+    def lasts(self, turns: int) -> bool:
+        """Whether it may take that many."""
+        return not self.is_known or turns <= self._turns
+
+    def trips(self, fewest_turns: int) -> tuple[Int, int]:
+        """How often to go round a loop of a turn for each stage, and the turns that are left."""
+        stages = self.plan.stages
+        if not self.is_known:
+            return (self.end - self.first + (stages - 1)) // stages, 0
+        return divmod(self._turns, stages) if self.lasts(fewest_turns) else (0, self._turns)
 
     @property
-    def turns(self) -> int:
+    def _turns(self) -> int:
         return -(-self.plan.tiles[2] // self.plan.split_k)
 
     @property
     def is_ragged(self) -> bool:
-        return self.plan.problem.k % self.plan.tile_k != 0
+        return not self.is_known or self.plan.problem.k % self.plan.tile_k != 0
 
     def at(self, turn: Int) -> tuple[Int, Value | None]:
         """The whole tile for `turn`, and whether it exists, if that is in doubt."""
         is_certain = isinstance(turn, int) and turn < self.plan.tiles[2] // self.plan.split_k
-        exists = None if is_certain else emit.less(turn, self.end - self.first)
+        exists = None if is_certain and self.is_known else emit.less(turn, self.end - self.first)
         return self.first + turn - int(self.is_ragged), exists
 
     def load(self, loader: Loader, turn: Int) -> list[Value]:
@@ -108,7 +123,8 @@ def _straight_to_lds(wave: Wave, loaders: Sequence[Loader], span: Span) -> Regis
             turn(carried, stage, fetch, stages - 2)
         return carried.flatten()
 
-    ahead, first_thread = min(stages, span.turns), emit.pinned(wave.first_thread)
+    ahead = sum(map(span.lasts, range(1, stages + 1)))
+    first_thread = emit.pinned(wave.first_thread)
     ragged = [span.load(loader, 0) for loader in loaders] if span.is_ragged else []
     for stage in range(int(span.is_ragged), ahead):
         for loader, load in loads:
@@ -123,9 +139,8 @@ def _straight_to_lds(wave: Wave, loaders: Sequence[Loader], span: Span) -> Regis
         # Or LLVM carries narrow scales round the loop as they are, and widens them inside it.
         is_narrow = wave.plan.streams[read.buffer].access.width < 4
         registers.fragments[read] = emit.opaque(value) if is_narrow else value
-    trips = span.turns // stages if span.turns > stages else 0
+    trips, left = span.trips(stages + 1)
     registers = registers.unflatten(emit.repeat(trips, body, registers.flatten()))
-    left = span.turns - trips * stages
     for stage in range(left):
         turn(registers, stage, None, ahead - stage - 2 if stage + 1 < left else None)
     tile.wait_for_loads(0)
@@ -179,15 +194,15 @@ def _through_registers(wave: Wave, loaders: Sequence[Loader], span: Span) -> Reg
         return loaded + carried.flatten()
 
     store(load(0), 0)
-    parts = load(1) if span.turns > 1 else []
+    parts = load(1) if span.lasts(2) else []
     tile.barrier()
     registers = wave.start()
-    trips = span.turns // stages if span.turns > max(2, stages) else 0
+    trips, left = span.trips(max(2, stages) + 1)
     state = emit.repeat(trips, body, parts + registers.flatten())
     parts, registers = state[: len(parts)], registers.unflatten(state[len(parts) :])
-    for index in range(trips * stages, span.turns):
-        if index + 1 < span.turns:
-            fetch = index + 2 if index + 2 < span.turns else None
+    for index in range(left):
+        if index + 1 < left:
+            fetch = trips * stages + index + 2 if index + 2 < left else None
             parts = turn(registers, index % stages, parts, fetch)
         else:
             multiply(registers, index % stages)

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import math
+import re
 
 from jax_mxmma._core.formats import F32, I32, Element
+from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
@@ -47,7 +49,8 @@ class Plan:
     @property
     def name(self) -> str:
         problem = self.problem
-        return f"{'sparse_' * problem.sparse}matmul_{problem.a.name}_{problem.b.name}"
+        kind = re.sub(r"\B(?=[A-Z])", "_", type(problem).__name__).lower()
+        return f"{'sparse_' * problem.sparse}{kind}_{problem.a.name}_{problem.b.name}"
 
     @property
     def wave_size(self) -> int:
@@ -59,13 +62,17 @@ class Plan:
 
     @property
     def tiles(self) -> tuple[int, int, int]:
-        """How many there are along M, N and K."""
+        """How many there are along M, N and K, at most."""
         problem = self.problem
-        return (
-            -(-problem.m // self.tile_m),
-            -(-problem.n // self.tile_n),
-            -(-problem.k // self.tile_k),
-        )
+        along_m = -(-problem.m // self.tile_m)
+        if isinstance(problem, RaggedMatmul):
+            along_m = problem.m // self.tile_m + problem.segments
+        return along_m, -(-problem.n // self.tile_n), -(-problem.k // self.tile_k)
+
+    @property
+    def has_short_tiles(self) -> bool:
+        """Along M."""
+        return isinstance(self.problem, RaggedMatmul) or self.problem.m % self.tile_m != 0
 
     @property
     def workgroups(self) -> int:

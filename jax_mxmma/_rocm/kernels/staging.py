@@ -2,6 +2,7 @@
 
 import math
 
+from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
@@ -11,13 +12,25 @@ from jax_mxmma._rocm.kernels.plan import Plan
 class Loader:
     """Threads fill LDS in order, as loads straight to LDS must, so the swizzle is in the source."""
 
-    def __init__(self, plan: Plan, name: str, thread: Value, first_row: Value, rows: Int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        name: str,
+        thread: Value,
+        first_row: Value,
+        rows: Int,
+        k_start: Int,
+        k_length: Int,
+    ) -> None:
         """`first_row` points to the workgroup's first row, and `rows` of its rows exist."""
         self.stream = stream = plan.streams[name]
         self._flags = plan.chip.buffer_flags
-        self._first_row = first_row
         self._row_bytes = plan.problem.inputs[name].row_bytes
-        self._size = rows * self._row_bytes
+        step_bytes = self._row_bytes * K_MULTIPLE // plan.problem.k
+        skipped, self._length = (k // K_MULTIPLE * step_bytes for k in (k_start, k_length))
+        self._length_unit = step_bytes if isinstance(k_length, Value) else self._row_bytes
+        self._first_row = emit.offset(first_row, emit.widen(skipped))
+        self._size = rows * self._row_bytes - skipped
         self._load_bytes = plan.threads * stream.granule
         shared, result = plan.shared_tiles[name], plan.feeding.instruction.result
         self._thread_target = emit.shared(thread * stream.granule + shared.start)
@@ -52,12 +65,12 @@ class Loader:
     def load_ragged(self, index: Int) -> list[Value]:
         """The same for a tile in which the rows may end. Zeros follow them, not the next row."""
         granule, start = self.stream.granule, index * self.stream.row_bytes
-        size = math.gcd(granule, self._row_bytes)
+        size = math.gcd(granule, self._length_unit)
         buffer, parts = self._buffer(None), []
         for offset, byte in self._sources:
             pieces = []
             for at in range(0, granule, size):
-                exists = emit.less(byte + at, self._row_bytes - start)
+                exists = emit.less(byte + at, self._length - start)
                 pieces += [buffer.load(size, emit.select(exists, offset + at, tile.MASKED), start)]
             parts.append(emit.bitcast(emit.concatenate(pieces), emit.bytes_type(granule)))
         return parts

@@ -104,6 +104,16 @@ def _merge(condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.n
     return chosen if condition.all() else np.where(condition, chosen, other)
 
 
+@handles("scf.if")
+def _if(machine: Machine, op: Op, condition: np.ndarray) -> None:
+    if op.results:
+        raise SimulationError("a branch with results is not modelled")
+    for region, taken in zip(op.regions, (condition != 0, condition == 0), strict=True):
+        with machine.only(taken) as any_left:
+            if any_left:
+                machine.run(region, [])
+
+
 @handles("scf.for")
 def _for(machine: Machine, op: Op, *operands: Any) -> list[Any]:
     bits = op.operands[0].type.bits
@@ -146,6 +156,11 @@ def _workgroup_id(machine: Machine, op: Op) -> np.ndarray:
 @handles("rocdl.readfirstlane")
 def _read_first_lane(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
     return machine.lanes.first(value)
+
+
+@handles("llvm.intr.ctpop")
+def _count_bits(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
+    return scalars.wrap(np.bitwise_count(value), op.type.bits)
 
 
 @handles("rocdl.ballot")

@@ -67,7 +67,7 @@ def _select(
     return np.where(condition, chosen, other)
 
 
-@handles("arith.extui")
+@handles("arith.extui", "arith.trunci")
 def _extend(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.wrap(codes, op.type.bits)
 
