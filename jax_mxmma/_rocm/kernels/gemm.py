@@ -79,7 +79,7 @@ def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
 
 def _span(plan: Plan, place: Place) -> pipeline.Span:
     if isinstance(place.k_length, Value):
-        return pipeline.Span(plan, 0, (place.k_length + (plan.tile_k - 1)) // plan.tile_k, False)
+        return pipeline.Span(plan, 0, (place.k_length - 1) // plan.tile_k + 1, False)
     share, extra = divmod(plan.tiles[2], plan.split_k)
     first, end = (at * share + emit.minimum(at, extra) for at in (place.split, place.split + 1))
     return pipeline.Span(plan, first, end)

@@ -40,7 +40,8 @@ class Span:
         """How often to go round a loop of a turn for each stage, and the turns that are left."""
         stages = self.plan.stages
         if not self.is_known:
-            return (self.end - self.first + (stages - 1)) // stages, 0
+            # In this form LLVM sees that there is a trip. A way round the loop would spill.
+            return (self.end - self.first - 1) // stages + 1, 0
         return divmod(self._turns, stages) if self.lasts(fewest_turns) else (0, self._turns)
 
     @property
@@ -53,8 +54,16 @@ class Span:
 
     def at(self, turn: Int) -> tuple[Int, Value | None]:
         """The whole tile for `turn`, and whether it exists, if that is in doubt."""
+        if not self.is_known:
+            # Spare turns come early, so that all of a trip's tiles share one test.
+            trips, stages = self.trips(0)[0], self.plan.stages
+            spare = trips * stages - (self.end - self.first)
+            exists = emit.less(turn // stages, trips)
+            if isinstance(turn, int) or not self.plan.chip.loads_to_lds:
+                exists &= emit.less(spare, turn)
+            return self.first + turn - 1 - spare, exists
         is_certain = isinstance(turn, int) and turn < self.plan.tiles[2] // self.plan.split_k
-        exists = None if is_certain and self.is_known else emit.less(turn, self.end - self.first)
+        exists = None if is_certain else emit.less(turn, self.end - self.first)
         return self.first + turn - int(self.is_ragged), exists
 
     def load(self, loader: Loader, turn: Int) -> list[Value]:
