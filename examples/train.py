@@ -1,6 +1,7 @@
 """Trains a small byte-level transformer in float32, MXFP8 and MXFP4, and plots the three losses.
 
-The text is the Python language reference that ships with Python, or a file of your own.
+The text is the Python language reference that ships with Python, or a file of your own. With
+`--experts`, the model is a mixture of experts.
 """
 
 import argparse
@@ -9,39 +10,77 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 from matplotlib.figure import Figure
 from tqdm import trange
 
+import jax_mxmma as mx
 import jax_mxmma.nnx
 
 WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 256, 2, 4, 64, 16
+EXPERTS_PER_TOKEN = 2
 VALIDATION_BATCHES = 16
 SMOOTHING = 20
 
 
-class Block(nnx.Module):
+class MLP(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.attention_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.qkv = nnx.LinearGeneral(WIDTH, (3, HEADS, WIDTH // HEADS), rngs=rngs)
-        self.mix = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
-        self.mlp_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
         self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        q, k, v = jax.numpy.unstack(self.qkv(self.attention_norm(x)), axis=2)
+        return self.down(jax.nn.relu(self.up(x)))
+
+
+class Experts(nnx.Module):
+    """Narrower MLPs, of which a token visits enough to do the work of one `MLP`."""
+
+    def __init__(self, count: int, recipe: str, rngs: nnx.Rngs) -> None:
+        inner, draw = 4 * WIDTH // EXPERTS_PER_TOKEN, nnx.initializers.lecun_normal(batch_axis=0)
+        # Not an `nnx.Linear`, so that `convert` leaves the choice of experts in float32.
+        self.router = nnx.Param(nnx.initializers.lecun_normal()(rngs(), (WIDTH, count)))
+        self.up = nnx.Param(draw(rngs(), (count, WIDTH, inner)))
+        self.down = nnx.Param(draw(rngs(), (count, inner, WIDTH)))
+        # `Recipe()` quantises nothing. `lax.ragged_dot` would give every expert every row.
+        self.recipe = mx.Recipe() if recipe == "float32" else recipe
+        self.keys = nnx.RngStream(rngs(), tag="rounding")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        tokens = x.reshape(-1, WIDTH)
+        scores, chosen = jax.lax.top_k(tokens @ self.router[...], EXPERTS_PER_TOKEN)
+        order = jnp.argsort(chosen.ravel())
+        sizes = jnp.bincount(chosen.ravel(), length=self.router.shape[1])
+
+        def product(rows: jax.Array, stack: nnx.Param) -> jax.Array:
+            return mx.ragged_dot(rows, stack[...], sizes, recipe=self.recipe, key=self.keys())
+
+        y = product(jax.nn.relu(product(tokens[order // EXPERTS_PER_TOKEN], self.up)), self.down)
+        y = y[jnp.argsort(order)].reshape(*chosen.shape, WIDTH)
+        return jnp.sum(jax.nn.softmax(scores)[..., None] * y, axis=1).reshape(x.shape)
+
+
+class Block(nnx.Module):
+    def __init__(self, experts: int | None, recipe: str, rngs: nnx.Rngs) -> None:
+        self.attention_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
+        self.qkv = nnx.LinearGeneral(WIDTH, (3, HEADS, WIDTH // HEADS), rngs=rngs)
+        self.mix = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+        self.mlp_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
+        self.mlp = Experts(experts, recipe, rngs) if experts else MLP(rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        q, k, v = jnp.unstack(self.qkv(self.attention_norm(x)), axis=2)
         x += self.mix(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-        return x + self.down(jax.nn.relu(self.up(self.mlp_norm(x))))
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class Transformer(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    def __init__(self, experts: int | None, recipe: str, rngs: nnx.Rngs) -> None:
         self.tokens = nnx.Embed(256, WIDTH, rngs=rngs)
         self.positions = nnx.Embed(CONTEXT, WIDTH, rngs=rngs)
-        self.blocks = nnx.Sequential(*(Block(rngs) for _ in range(LAYERS)))
+        self.blocks = nnx.Sequential(*(Block(experts, recipe, rngs) for _ in range(LAYERS)))
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.head = nnx.Linear(WIDTH, 256, rngs=rngs)
 
@@ -68,9 +107,11 @@ def sample(text: np.ndarray, batches: int) -> np.ndarray:
     return text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
 
 
-def train(recipe: str, text: np.ndarray, steps: int, seed: int) -> tuple[list[float], float]:
+def train(
+    recipe: str, text: np.ndarray, steps: int, seed: int, experts: int | None = None
+) -> tuple[list[float], float]:
     """The loss at each step, and the final loss on held-out text."""
-    model = Transformer(nnx.Rngs(seed))
+    model = Transformer(experts, recipe, nnx.Rngs(seed))
     if recipe != "float32":
         jax_mxmma.nnx.convert(model.blocks, recipe, rngs=nnx.Rngs(seed))  # The one changed line.
     schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, steps // 10, steps)
@@ -91,6 +132,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--recipes", nargs="+", default=["float32", "mxfp8", "mxfp4"])
+    parser.add_argument("--experts", type=int, help="how many take the place of each MLP")
     parser.add_argument("--plot", type=Path, default="loss.png")
     arguments = parser.parse_args()
     # Topics repeat one another's paragraphs, which would leak into the held-out text.
@@ -98,6 +140,8 @@ def main() -> None:
     text = arguments.text.read_bytes() if arguments.text else "\n\n".join(paragraphs).encode()
     if len(text) < 20 * CONTEXT or arguments.steps < 1:
         parser.error(f"expected at least {20 * CONTEXT} bytes of text and one step")
+    if arguments.experts is not None and arguments.experts < EXPERTS_PER_TOKEN:
+        parser.error(f"--experts must be at least {EXPERTS_PER_TOKEN}")
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
@@ -106,7 +150,11 @@ def main() -> None:
     for recipe in arguments.recipes:
         start = time.perf_counter()
         losses, final = train(
-            recipe, np.frombuffer(text, np.uint8), arguments.steps, arguments.seed
+            recipe,
+            np.frombuffer(text, np.uint8),
+            arguments.steps,
+            arguments.seed,
+            arguments.experts,
         )
         finals.append(final)
         label = f"{recipe}: held-out loss {final:.4f} ({final / finals[0] - 1:+.2%})"

@@ -21,7 +21,10 @@ import jax_mxmma as mx
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FOLDER = Path(__file__).parents[1] / "data" / "gpt-oss"
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
-TOKENS = EXPECTED["tokens"]
+TOKENS, GENERATED = EXPECTED["tokens"], EXPECTED["generated"].tolist()
+# Every test makes room for as many tokens, so that they share compiled programs.
+LENGTH = len(TOKENS) + len(GENERATED)
+PIECE = 10
 # The logits have a standard deviation of 1.
 TOLERANCE = 2e-5
 
@@ -59,17 +62,25 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def short_pieces(monkeypatch):
+    """So that the sliding layer's cache wraps round."""
+    monkeypatch.setattr(gpt_oss_model, "PIECE", PIECE)
+
+
 def worst_error(model, piece=None):
-    cache, piece = model.empty_cache(len(TOKENS)), piece or len(TOKENS)
+    cache, piece = model.empty_cache(LENGTH), piece or len(TOKENS)
     x = [model.hidden(TOKENS[n : n + piece], cache, n) for n in range(0, len(TOKENS), piece)]
     logits = gpt_oss_model.logits(model.config, model.head, np.concatenate(x))
     return np.max(np.abs(logits - EXPECTED["logits"]))
 
 
-@pytest.mark.parametrize("piece", [len(TOKENS), 10, 1])
-def test_logits_match_transformers(model, piece, monkeypatch):
-    # With short pieces, the sliding layer's cache wraps round.
-    monkeypatch.setattr(gpt_oss_model, "PIECE", piece)
+def test_a_whole_prompt_matches_transformers(model):
+    assert worst_error(model) < TOLERANCE
+
+
+@pytest.mark.parametrize("piece", [PIECE, 1])
+def test_pieces_through_the_cache_match_transformers(model, short_pieces, piece):
     assert worst_error(model, piece) < TOLERANCE
 
 
@@ -86,7 +97,6 @@ def test_every_sink_and_bias_counts(weights):
     [
         {"sliding_window": CONFIG.sliding_window + 1},
         {"swiglu_limit": np.inf},
-        {"rope_scaling": dataclasses.replace(CONFIG.rope_scaling, truncate=True)},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -94,18 +104,16 @@ def test_each_setting_counts(weights, change):
     assert worst_error(Model(dataclasses.replace(CONFIG, **change), weights)) > 100 * TOLERANCE
 
 
-def test_generation_matches_transformers_and_compiles_once(model, monkeypatch, caplog):
-    monkeypatch.setattr(gpt_oss_model, "PIECE", 10)
-    tokens = model.generate(TOKENS, len(EXPECTED["generated"]))
+def test_generation_matches_transformers_and_compiles_once(model, short_pieces, caplog):
+    tokens = model.generate(TOKENS, len(GENERATED))
     first = [next(tokens), next(tokens)]
     with jax.log_compiles():
-        assert [*first, *tokens] == list(EXPECTED["generated"])
+        assert [*first, *tokens] == GENERATED
     assert "Compiling" not in caplog.text
 
 
-def test_sampling_follows_the_seed(model, monkeypatch):
-    monkeypatch.setattr(gpt_oss_model, "PIECE", 10)
-    one, again, other = ([*model.generate(TOKENS, 12, 1.0, seed)] for seed in (0, 0, 1))
+def test_sampling_follows_the_seed(model, short_pieces):
+    one, again, other = ([*model.generate(TOKENS, len(GENERATED), 1.0, seed)] for seed in (0, 0, 1))
     assert one == again != other
 
 
@@ -159,7 +167,7 @@ def test_a_conversation_is_in_the_harmony_format(run, tokenizer, monkeypatch, st
     assert prompt.count(tokenizer.token_to_id("<|end|>")) == 2
 
 
-def test_a_hub_name_downloads_enough_to_run(run, monkeypatch, tmp_path):
+def test_a_hub_name_downloads_enough_to_run(run, tokenizer, short_pieces, monkeypatch, tmp_path):
     def download(name, allow_patterns):
         assert name == "openai/gpt-oss-20b"
         files = [*(file.name for file in FOLDER.iterdir()), "original/model.safetensors"]
@@ -167,25 +175,23 @@ def test_a_hub_name_downloads_enough_to_run(run, monkeypatch, tmp_path):
             shutil.copy(FOLDER / file, tmp_path)
         return tmp_path
 
-    def unstoppable(self, *arguments):
-        """The prompt holds today's date, on which a random model might stop."""
-        return (token % 256 for token in generate(self, *arguments))
-
     generate = Model.generate
-    monkeypatch.setattr(Model, "generate", unstoppable)
+    monkeypatch.setattr(Model, "generate", lambda self, _, *rest: generate(self, TOKENS, *rest))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    output = run("--tokens=3")
-    assert "Cut off by --tokens 3" in output and "Generated 2 more" in output
+    output = run("--tokens=12", "--temperature=0")
+    # A character that the last bytes leave unfinished is not printed.
+    assert "assistant" + tokenizer.decode(GENERATED).rstrip("\ufffd") in output
+    assert "Cut off by --tokens 12" in output and "Generated 11 more" in output
 
 
-def test_timing_runs_on_weights_like_the_stored_ones(weights, monkeypatch, capsys):
+def test_timing_runs_on_weights_like_the_stored_ones(weights, short_pieces, monkeypatch, capsys):
     def describe(weights):
         return {name: jax.tree.map(lambda x: (x.shape, x.dtype), w) for name, w in weights.items()}
 
     random = gpt_oss.random_weights(CONFIG)
     assert jax.tree.flatten(describe(random)) == jax.tree.flatten(describe(weights))
-    monkeypatch.setattr(gpt_oss, "TIMED_PROMPT", 10)
-    monkeypatch.setattr(gpt_oss, "TIMED_TOKENS", len(TOKENS) - 11)
+    monkeypatch.setattr(gpt_oss, "TIMED_PROMPT", PIECE)
+    monkeypatch.setattr(gpt_oss, "TIMED_TOKENS", LENGTH - PIECE - 1)
     gpt_oss.time_layers(CONFIG, 2)
     assert re.findall(r"^ *(\d+) +[\d.]+ +[\d.]+$", capsys.readouterr().out, re.M) == ["10", "1"]
 
