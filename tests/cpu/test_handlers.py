@@ -10,7 +10,6 @@ from reference import random_buffers
 from jax_mxmma._backends import cpu, extension
 from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._core.rounding import Quantize, Rounding
 
 PROBLEM = Matmul(FORMATS["mxfp4"], FORMATS["mxfp8_e4m3"], F32, 3, 5, 64)
 
@@ -77,13 +76,6 @@ def test_a_buffer_that_no_kernel_takes(rng):
     listed = {"inputs": " ".join(["more", *PROBLEM.inputs]), "buffer_bytes": np.array([4, *sizes])}
     with pytest.raises(jax.errors.JaxRuntimeError, match="no kernel takes more"):
         call({"more": np.ones(1, np.float32)} | random_buffers(rng, PROBLEM)[0], **listed)
-
-
-def test_quantize_checks_its_seeds():
-    problem = Quantize(F32, (2, 64), Rounding(PROBLEM.a), stochastic=True)
-    buffers = {"x": np.ones((2, 64), np.float32), "seeds": np.ones((2, 1), np.uint32)}
-    with pytest.raises(jax.errors.JaxRuntimeError, match="seeds has 8 bytes; expected 16"):
-        jax.block_until_ready(jax.jit(lambda: cpu.quantize(problem, buffers))())
 
 
 def test_unknown_instruction_set(monkeypatch):

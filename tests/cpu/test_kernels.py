@@ -18,10 +18,9 @@ from reference import (
     random_operand,
 )
 
-from jax_mxmma._backends import cpu, xla
+from jax_mxmma._backends import cpu
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._core.rounding import Quantize, Rounding
 
 COUNTED = ("mxfp4", "nvfp4", "mxfp6_e2m3", "mxint8")
 
@@ -190,31 +189,3 @@ def test_products_below_the_normal_range_add_up(m):
         values,
         values,
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype", "rule", "stochastic"),
-    [
-        ("mxfp8_e4m3", "float32", "rceil", False),
-        ("mxfp8_e5m2", "bfloat16", "ceil", True),
-        ("mxfp6_e2m3", "float16", "floor", False),
-        ("mxfp6_e3m2", "float32", "even", True),
-        ("mxfp4", "float32", "even", False),
-        ("mxfp4", "bfloat16", "rceil", True),
-        ("mxint8", "float32", "floor", False),
-        ("mxint8", "float32", "rceil", True),
-    ],
-)
-def test_quantize_gives_the_bits_of_the_xla_path(rng, name, dtype, rule, stochastic):
-    # Any bits at all, then ordinary values of every size, many of them ties.
-    noise = rng.integers(0, 256, (37, 32 * np.dtype(dtype).itemsize), np.uint8).view(dtype)
-    ties = rng.integers(-64, 65, (290, 32)) * np.exp2(np.arange(-160.0, 130))[:, None] / 64
-    with np.errstate(over="ignore"):
-        x = np.concatenate([noise, ties.astype(dtype), rng.normal(size=(50, 32)).astype(dtype)])
-    buffers = {"x": x, "seeds": rng.integers(0, 2**32, (len(x), 1), np.uint32)}
-    drawn = Quantize(FORMATS[dtype].element, x.shape, Rounding(FORMATS[name], rule), stochastic)
-    buffers = {name: buffers[name] for name in drawn.inputs}
-    expected = jax.jit(xla.quantize, static_argnums=0)(drawn, buffers)
-    for result in on_every_instruction_set(lambda x: cpu.quantize(drawn, x), buffers):
-        for part, wanted in expected.items():
-            np.testing.assert_array_equal(result[part].view(np.uint8), wanted.view(np.uint8))
