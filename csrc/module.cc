@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   module.def("cpu_handlers", [] {
     nb::dict handlers;
     handlers["matmul"] = Capsule(MxmmaCpuMatmul);
+    handlers["peaks"] = Capsule(MxmmaCpuPeaks);
     handlers["quantize"] = Capsule(MxmmaCpuQuantize);
     return handlers;
   });

@@ -3,4 +3,5 @@
 #include "xla/ffi/api/ffi.h"
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(MxmmaCpuMatmul);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(MxmmaCpuPeaks);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(MxmmaCpuQuantize);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/product.h"
+#include "cpu/quantize.h"
 
 namespace mxmma::cpu {
 
@@ -27,23 +28,6 @@ struct Route {
                    Sums sums);
 };
 
-// The values that elements can take, and how a block's scale is chosen.
-struct Rounding {
-  int32_t mantissa_bits;
-  int32_t min_exponent;
-  int32_t max_exponent;
-  int32_t largest_code;
-  // Added to the bits of a block's largest magnitude, this carries into the exponent exactly when
-  // the scale rule rounds up.
-  int32_t scale_carry;
-};
-
-struct Quantizer {
-  Element input;
-  Element element;
-  Rounding rounding;
-};
-
 struct InstructionSet {
   const char* name;
   int lanes;
@@ -53,9 +37,9 @@ struct InstructionSet {
   Route (*choose_route)(const Product& product);
   // Transposes sums, padded both ways to whole vectors, into the result. False if any is suspect.
   bool (*store)(Sums sums, int m, int n, Epilogue epilogue, uint8_t* out, int64_t out_row_bytes);
-  // Rounds stochastically with a seed for each block, or to nearest even if `seeds` is null.
-  void (*quantize)(const Quantizer& quantizer, const uint8_t* x, int64_t blocks,
-                   const uint32_t* seeds, uint8_t* data, uint8_t* scale);
+  // The bits of the largest magnitude in the patch's finite blocks.
+  int32_t (*find_peak)(const Lines& lines, const Patch& patch, Lookahead& ahead);
+  void (*quantize)(const Lines& lines, const Patch& patch, Lookahead& ahead);
 };
 
 extern const InstructionSet kPortable, kAvx2, kAvx512, kAvx512Bf16;

@@ -1,67 +1,120 @@
 #include "cpu/call.h"
 #include "cpu/handlers.h"
 #include "cpu/parallel.h"
+#include "cpu/quantize_driver.h"
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(mxmma::cpu::Rounding,
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(mxmma::cpu::Grid, ffi::StructMember<int32_t>("bits"),
                                       ffi::StructMember<int32_t>("mantissa_bits"),
                                       ffi::StructMember<int32_t>("min_exponent"),
-                                      ffi::StructMember<int32_t>("max_exponent"),
                                       ffi::StructMember<int32_t>("largest_code"),
-                                      ffi::StructMember<int32_t>("scale_carry"));
+                                      ffi::StructMember<float>("largest"),
+                                      ffi::StructMember<bool>("is_integer"));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(mxmma::cpu::Method, ffi::StructMember<int32_t>("block"),
+                                      ffi::StructMember<int32_t>("shift"),
+                                      ffi::StructMember<int32_t>("scale_carry"),
+                                      ffi::StructMember<bool>("rounds_scales_up"),
+                                      ffi::StructMember<int32_t>("rotation"),
+                                      ffi::StructMember<int32_t>("sign_stream"),
+                                      ffi::StructMember<int32_t>("stream"));
 
 namespace mxmma::cpu {
 namespace {
 
-struct QuantizeJob {
-  static constexpr int64_t kBlocksPerUnit = 1024;
+const char* Name(bool is_columns) { return is_columns ? "columns" : "rows"; }
 
-  int64_t threads() const { return Min(max_threads, CeilDiv(units(), 2)); }
-  int64_t units() const { return CeilDiv(blocks, kBlocksPerUnit); }
-  int64_t grain() const { return 1; }
-  std::nullptr_t NewWorkspace() const { return nullptr; }
-  void Run(int64_t first_unit, int64_t end_unit, std::nullptr_t) const {
-    const int64_t first = first_unit * kBlocksPerUnit;
-    set.quantize(quantizer, x + first * kStep * quantizer.input.bits / 8,
-                 Min(end_unit * kBlocksPerUnit, blocks) - first, seeds ? seeds + first : nullptr,
-                 data + first * kStep * quantizer.element.bits / 8, scale + first);
+Grid ReadGrid(const Call& call, const std::string& name) {
+  const auto grid = call.Attribute<Grid>(name);
+  Require(grid.bits == 8 || (!grid.is_integer && (grid.bits == 4 || grid.bits == 6)),
+          "no kernel rounds to this type");
+  Require(0 <= grid.mantissa_bits && grid.mantissa_bits < grid.bits && -32 < grid.min_exponent &&
+              grid.min_exponent < 32 && 4 <= grid.largest && grid.largest < 0x1p32f &&
+              0 < grid.largest_code && grid.largest_code < 1 << (grid.bits - 1),
+          "a type's values are out of range");
+  return grid;
+}
+
+Rounding ReadRounding(const Call& call, const std::string& name) {
+  Rounding rounding = {call.Attribute<Method>(name), ReadGrid(call, name + "_element")};
+  if (call.Attribute<bool>(name + "_has_global_scale")) {
+    rounding.scale = ReadGrid(call, name + "_scale");
+    Require(rounding.scale.bits == 8 && !rounding.scale.is_integer, "a scale must be a float8");
+    Require(rounding.element.bits == 4, "a global scale needs 4-bit elements");
   }
+  Require(rounding.block == (rounding.has_global_scale() ? kStep / 2 : kStep),
+          "no kernel has this block size");
+  Require(rounding.rotation == 0 || rounding.rotation == kStep || rounding.rotation == kStep / 2,
+          "no kernel has this rotation");
+  Require(-32 < rounding.shift && rounding.shift <= 0 && 0 <= rounding.scale_carry &&
+              rounding.scale_carry < 1 << 23,
+          "the scale rule is out of range");
+  Require(Min(rounding.stream, rounding.sign_stream) >= kNoStream, "a stream is negative");
+  return rounding;
+}
 
-  const InstructionSet& set;
-  Quantizer quantizer;
-  int64_t blocks;
-  const uint8_t* x;
-  const uint32_t* seeds;
-  uint8_t* data;
-  uint8_t* scale;
-  int64_t max_threads;
-};
+// Takes the inputs of both passes. A direction is asked for by its output `name + suffix`.
+Sweep ReadSweep(Call& call, const char* suffix) {
+  const auto input = call.Attribute<Element>("input");
+  // The matrices, their rows and columns, and the peaks of each.
+  const auto sizes = call.Attribute<Integers>("sizes");
+  Require(IsWideFloat(input), "no kernel reads this input type");
+  Require(sizes.size() == 4, "there must be four sizes");
+  Require(*std::min_element(sizes.begin(), sizes.end()) > 0, "a size is not positive");
+  Sweep sweep = {input, sizes[0], sizes[1], sizes[2], sizes[3]};
+  sweep.x = call.Input("x", {sweep.matrices, sweep.m, sweep.k, input.bits / 8});
+  for (const bool is_columns : {false, true}) {
+    if (!call.Has(std::string(Name(is_columns)) + suffix)) continue;
+    const Rounding rounding = ReadRounding(call, Name(is_columns));
+    if (!sweep.key && (rounding.stream != kNoStream || rounding.sign_stream != kNoStream)) {
+      sweep.key = call.Input("key", {sweep.matrices, 8});
+    }
+    sweep.directions.push_back({is_columns, rounding});
+  }
+  Require(!sweep.directions.empty(), "there is no result for rows or for columns");
+  return sweep;
+}
+
+ffi::Future Peaks(ffi::ThreadPool& pool, Call& call) {
+  Sweep sweep = ReadSweep(call, "_peaks");
+  for (Direction& direction : sweep.directions) {
+    const std::string name = Name(direction.is_columns);
+    direction.new_peaks = call.Output(name + "_peaks", {sweep.matrices, sweep.peaks, 4});
+    Require(direction.rounding.has_global_scale(), "only a global scale has peaks");
+  }
+  call.RequireAllTaken();
+  return RunInParallel<PeaksJob>(pool, FindInstructionSet(call), std::move(sweep),
+                                 pool.num_threads());
+}
 
 ffi::Future Quantize(ffi::ThreadPool& pool, Call& call) {
-  const auto input = call.Attribute<Element>("input"), element = call.Attribute<Element>("element");
-  const auto rounding = call.Attribute<Rounding>("rounding");
-  const auto blocks = call.Attribute<int64_t>("blocks");
-  Require(IsWideFloat(input) && IsNarrow(element) && (element.bits == 8 || !element.is_integer()),
-          "no kernel converts between these types");
-  Require(0 <= rounding.mantissa_bits && rounding.mantissa_bits < element.bits &&
-              -64 < rounding.min_exponent && rounding.min_exponent <= rounding.max_exponent &&
-              rounding.max_exponent < 64,
-          "the rounding is out of range");
-  Require(blocks > 0, "there is nothing to quantise");
-  const uint8_t* seeds = call.Has("seeds") ? call.Input("seeds", {blocks, 4}) : nullptr;
-  const QuantizeJob job = {FindInstructionSet(call),
-                           {input, element, rounding},
-                           blocks,
-                           call.Input("x", {blocks, kStep * input.bits / 8}),
-                           reinterpret_cast<const uint32_t*>(seeds),
-                           call.Output("data", {blocks, kStep * element.bits / 8}),
-                           call.Output("scale", {blocks}),
-                           pool.num_threads()};
+  Sweep sweep = ReadSweep(call, "");
+  const int64_t matrices = sweep.matrices;
+  for (Direction& direction : sweep.directions) {
+    const std::string name = Name(direction.is_columns);
+    const Rounding& rounding = direction.rounding;
+    const int64_t lines = sweep.LineCount(direction.is_columns);
+    const int64_t length = RoundUp(sweep.LineLength(direction.is_columns), kStep);
+    const int64_t blocks = length / rounding.block;
+    direction.data = call.Output(name, {matrices, lines, length / 8, rounding.element.bits});
+    direction.scale = call.Output(name + "_scale", {matrices, lines, blocks});
+    if (rounding.stream != kNoStream) {
+      if (!sweep.origin) sweep.origin = call.Input("origin", {matrices, 8});
+    } else if (call.Has(name + "_seeds")) {
+      direction.seeds = call.Input(name + "_seeds", {matrices, lines, blocks, 4});
+    }
+    if (rounding.has_global_scale()) {
+      direction.peaks = call.Input(name + "_peaks", {matrices, sweep.peaks, 4});
+      direction.global_scale = call.Output(name + "_global_scale", {matrices, lines, 4});
+    }
+  }
   call.RequireAllTaken();
-  return RunInParallel<QuantizeJob>(pool, job);
+  return RunInParallel<QuantizeJob>(pool, FindInstructionSet(call), std::move(sweep),
+                                    pool.num_threads());
 }
 
 }  // namespace
 }  // namespace mxmma::cpu
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuPeaks, mxmma::cpu::Handle<mxmma::cpu::Peaks>,
+                              mxmma::cpu::Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MxmmaCpuQuantize, mxmma::cpu::Handle<mxmma::cpu::Quantize>,
                               mxmma::cpu::Binding());

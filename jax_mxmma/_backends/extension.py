@@ -13,6 +13,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core.problem import Buffer
 
 MATMUL_TARGET = "jax_mxmma_cpu_matmul"
+PEAKS_TARGET = "jax_mxmma_cpu_peaks"
 QUANTIZE_TARGET = "jax_mxmma_cpu_quantize"
 ROCM_TARGET = "jax_mxmma_rocm_launch"
 
@@ -22,6 +23,7 @@ _package.__path__ = pkgutil.extend_path(_package.__path__, _package.__name__)
 native = importlib.import_module("jax_mxmma._native")
 
 jax.ffi.register_ffi_target(MATMUL_TARGET, native.cpu_handlers()["matmul"], platform="cpu")
+jax.ffi.register_ffi_target(PEAKS_TARGET, native.cpu_handlers()["peaks"], platform="cpu")
 jax.ffi.register_ffi_target(QUANTIZE_TARGET, native.cpu_handlers()["quantize"], platform="cpu")
 jax.ffi.register_ffi_type("jax_mxmma_rocm_kernel", native.rocm_state_type(), platform="ROCM")
 jax.ffi.register_ffi_target(ROCM_TARGET, native.rocm_stages(), platform="ROCM")

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from jax_mxmma._backends import cpu, rocm, simulate, xla
+from jax_mxmma._backends import cpu, cpu_rounding, rocm, simulate, xla
 from jax_mxmma._backends.backend import Arrays, Backend
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import Problem, UnsupportedError
@@ -12,7 +12,7 @@ from jax_mxmma._rocm.hardware.chips import CHIPS
 
 _AMD = functools.partial(Backend, "the AMD kernels", is_generated=True)
 BACKENDS = (
-    Backend("the CPU kernels", "native", "cpu", cpu.LOWERINGS),
+    Backend("the CPU kernels", "native", "cpu", cpu.LOWERINGS | cpu_rounding.LOWERINGS),
     _AMD("native", "rocm", rocm.LOWERINGS),
     Backend("plain JAX operations", "xla", None, xla.LOWERINGS),
     *(_AMD(f"simulate:{chip}", None, simulate.lowerings(chip), is_default=False) for chip in CHIPS),

@@ -49,7 +49,7 @@ def test_kernels_and_handlers_under_sanitizers(tmp_path):
         "PYTHONPATH": str(HERE / "sanitised"),
         "PYTEST_ADDOPTS": "-q --capture=sys -p no:cacheprovider -p use_sanitised_build",
     }
-    tests = [HERE / "test_kernels.py", HERE / "test_handlers.py"]
+    tests = [HERE / f"test_{name}.py" for name in ("kernels", "handlers", "quantize_kernels")]
     done = subprocess.run(
         [sys.executable, "-P", "-m", "pytest", *tests],
         env=os.environ | environment,

@@ -89,6 +89,17 @@ MXMMA_INLINE Floats GatherKept(Floats low, Floats high, Ints positions) {
                          _mm256_permutevar_ps(high, (__m256i)positions), 0xcc);
 }
 
+MXMMA_INLINE Ints LargestOfEach(const Ints (&x)[kLanes]) {
+  auto fold = [](Ints a, Ints b) {
+    return Larger((Ints)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88),
+                  (Ints)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd));
+  };
+  const __m256i low = (__m256i)fold(fold(x[0], x[1]), fold(x[2], x[3]));
+  const __m256i high = (__m256i)fold(fold(x[4], x[5]), fold(x[6], x[7]));
+  return Larger((Ints)_mm256_permute2x128_si256(low, high, 0x20),
+                (Ints)_mm256_permute2x128_si256(low, high, 0x31));
+}
+
 MXMMA_INLINE Bytes Saturate(const Ints (&x)[4]) {
   const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
                                            _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
@@ -164,7 +175,7 @@ namespace mxmma::cpu {
 
 using Avx2Routes = Routes</*kStreams=*/4, AnyScales>;
 
-const InstructionSet kAvx2 = {"avx2",      kLanes,  256 << 10, Avx2Routes::WithFloat32,
-                              StoreResult, Quantize};
+const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10, Avx2Routes::WithFloat32,
+                              StoreResult, FindPeak, Quantize};
 
 }  // namespace mxmma::cpu

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kFloatStrip = 12;
 constexpr int kIntegerStrip = 6;
-constexpr int kQuantizeStreams = 1;
+constexpr int kQuantizeStreams = 2;
 constexpr int kMaxStreamRows = 10;
 constexpr int kMaxIntegerStreamRows = 8;
 
@@ -64,9 +64,21 @@ MXMMA_INLINE Floats GatherKept(Floats low, Floats high, Ints positions) {
   return _mm512_permutex2var_ps(low, (__m512i)((positions & 3) | (LaneIndex() >> 1) * 4), high);
 }
 
+MXMMA_INLINE Ints LargestOfEach(const Ints (&x)[kLanes]) {
+  auto fold = [](Ints a, Ints b) {
+    return Larger(
+        (Ints)_mm512_permutex2var_ps((__m512)a, (__m512i)(2 * LaneIndex()), (__m512)b),
+        (Ints)_mm512_permutex2var_ps((__m512)a, (__m512i)(2 * LaneIndex() + 1), (__m512)b));
+  };
+  auto four = [&](int i) { return fold(fold(x[i], x[i + 1]), fold(x[i + 2], x[i + 3])); };
+  return fold(fold(four(0), four(4)), fold(four(8), four(12)));
+}
+
 MXMMA_INLINE Bytes Saturate(const Ints (&x)[2]) {
-  return (Bytes)_mm256_set_m128i(_mm512_cvtsepi32_epi8((__m512i)x[1]),
-                                 _mm512_cvtsepi32_epi8((__m512i)x[0]));
+  const __m512i shorts = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]);
+  const Floats bytes = (Floats)_mm512_packs_epi16(shorts, shorts);
+  const Ints from = (LaneIndex() & 3) * 4 + (LaneIndex() >> 2);
+  return (Bytes)_mm512_castsi512_si256((__m512i)Permute(bytes, from));
 }
 
 using Dot = Ints;
@@ -154,9 +166,9 @@ Route ChooseWithBfloat16(const Product& product) {
 
 }  // namespace
 
-const InstructionSet kAvx512 = {"avx512",    kLanes,  512 << 10, IntelRoutes::WithFloat32,
-                                StoreResult, Quantize};
-const InstructionSet kAvx512Bf16 = {"avx512_bf16",      kLanes,      512 << 10,
-                                    ChooseWithBfloat16, StoreResult, Quantize};
+const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10, IntelRoutes::WithFloat32,
+                                StoreResult, FindPeak, Quantize};
+const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10, ChooseWithBfloat16,
+                                    StoreResult,   FindPeak, Quantize};
 
 }  // namespace mxmma::cpu

@@ -10,7 +10,7 @@ namespace {
 // Rows of `b` in the float route's register tile.
 constexpr int kFloatStrip = 4;
 // How many far-apart places a thread reads at once. Zen 3 needs several to keep memory busy, and
-// Zen 5 is quickest with one.
+// Zen 5 is quickest with few.
 constexpr int kQuantizeStreams = 4;
 // Streaming beats the blocked routes up to this many rows of `a`.
 constexpr int kMaxStreamRows = 4;
@@ -104,6 +104,14 @@ MXMMA_INLINE Floats GatherKept(Floats low, Floats high, Ints positions) {
   return Floats{low[positions[0]], low[positions[1]], high[positions[2]], high[positions[3]]};
 }
 
+// Lane i is the largest lane of x[i].
+MXMMA_INLINE Ints LargestOfEach(const Ints (&x)[kLanes]) {
+  Floats columns[kLanes];
+  Transpose(x, kLanes, columns);
+  return Larger(Larger((Ints)columns[0], (Ints)columns[1]),
+                Larger((Ints)columns[2], (Ints)columns[3]));
+}
+
 // Narrows kStep integers to signed bytes.
 MXMMA_INLINE Bytes Saturate(const Ints (&x)[kStep / kLanes]) {
   Ints clamped[kStep / kLanes];
@@ -142,7 +150,7 @@ Route ChooseRoute(const Product& product) {
 
 }  // namespace
 
-const InstructionSet kPortable = {"portable",  kLanes,      256 << 10,
-                                  ChooseRoute, StoreResult, Quantize};
+const InstructionSet kPortable = {"portable",  kLanes,   256 << 10, ChooseRoute,
+                                  StoreResult, FindPeak, Quantize};
 
 }  // namespace mxmma::cpu

@@ -1,128 +1,110 @@
-// Floats to blocks with power-of-two scales, bit for bit as _backends/xla_blocks.py does it.
+// Floats to scaled blocks, bit for bit as _backends/xla_rounding.py does it. Like that, it runs
+// with XLA's treatment of subnormal floats, which is to flush them.
 
 #pragma once
 
-#include "cpu/routes/decode.h"
+#include "cpu/routes/quantize_scale.h"
 
 namespace mxmma::cpu {
 namespace {
 
-constexpr int kVectors = kStep / kLanes;
-constexpr int kBlockBytes = kStep * sizeof(float);
-constexpr int kMantissaBits = 23;
-constexpr int kInfinityBits = 255 << kMantissaBits;
+constexpr int kPatchSteps = kPatchElements / kStep;
 
-// A uniform number below 1 for each position in a block.
-MXMMA_INLINE Floats Thresholds(uint32_t seed, Ints positions) {
-  Words bits = seed + (Words)positions * 0x9e3779b9;
-  bits = (bits ^ bits >> 16) * 0x85ebca6b;
-  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
-  return ToFloats((Ints)(bits >> 8)) * 0x1p-24f;
+MXMMA_INLINE int32_t LargestLane(Ints x) {
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = Larger(largest, x[lane]);
+  return largest;
 }
 
-template <bool kIntegers, bool kStochastic>
-MXMMA_INLINE Bytes EncodeBlock(const Quantizer& quantizer, const uint8_t* x, float factor,
-                               uint32_t seed) {
-  const Rounding& rounding = quantizer.rounding;
-  const int dropped_bits = kMantissaBits - rounding.mantissa_bits;
-  const Ints lowest_binade = Splat<Ints>((127 + rounding.min_exponent) << kMantissaBits);
-  const Floats shrink = (Floats)Splat<Ints>((127 - dropped_bits) << kMantissaBits);
-  Ints codes[kVectors], signs[kVectors];
-  MXMMA_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    signs[v] = Load<Ints>(x + v * sizeof(Ints));
-    const Floats magnitude = (Floats)(signs[v] & 0x7fffffff) * factor;
-    const Ints binade =
-        kIntegers ? lowest_binade : Larger((Ints)magnitude & kInfinityBits, lowest_binade);
-    Ints code;
-    if (kStochastic) {
-      const Floats steps = magnitude * (Floats)((Words)(((254 << kMantissaBits) - binade)) +
-                                                (rounding.mantissa_bits << kMantissaBits));
-      code = __builtin_convertvector(steps, Ints);
-      code -= steps - ToFloats(code) > Thresholds(seed, LaneIndex() + v * kLanes);
+int32_t FindPeak(const Lines& lines, const Patch& patch, Lookahead& ahead) {
+  alignas(64) float scratch[kPatchElements];
+  const float* x = LoadPatch(lines, patch, scratch);
+  const int steps = patch.lines * patch.length / kStep;
+  Ints peaks = {};
+  for (int first = 0; first < steps; first += kGroupSteps) {
+    const Fetcher fetch(ahead);
+    for (int step = 0; step < Min(kGroupSteps, steps - first); ++step) {
+      fetch(step);
+      peaks = Larger(peaks, LargestInLanes<kStep>(x + (first + step) * kStep));
+    }
+  }
+  if (Any(peaks >= kInfinityBits)) {
+    peaks = Ints{};
+    for (int first = 0; first < 2 * steps; first += kLanes) {
+      const Ints largest = LargestInBlocks<kRun>(x + first * kRun, 2 * steps - first);
+      peaks = Larger(peaks, largest & (largest < kInfinityBits));
+    }
+  }
+  return LargestLane(peaks & (peaks >= kNormalBits));
+}
+
+// Where one of a patch's lines starts in the result, in elements.
+MXMMA_INLINE uint64_t Position(const Lines& lines, const Patch& patch, int line) {
+  return (patch.line + line) * ((lines.length + kStep - 1) & -kStep) + patch.start;
+}
+
+// A seed for each block of a patch: as given, or a hash of where the block starts in the matrix.
+MXMMA_INLINE void FindSeeds(const Lines& lines, const Patch& patch, uint32_t* seeds) {
+  const int block = lines.rounding.block, blocks = patch.length / block;
+  if (lines.seeds) {
+    for (int i = 0; i < patch.lines; ++i) {
+      std::memcpy(seeds + i * blocks, lines.seeds + Position(lines, patch, i) / block * 4,
+                  4 * blocks);
+    }
+    return;
+  }
+  for (int first = 0; first < patch.lines * blocks; first += kLanes) {
+    const Ints index = LaneIndex() + first;
+    const Ints i = __builtin_convertvector((ToFloats(index) + 0.5f) / float(blocks), Ints);
+    const Words line = (Words)i + uint32_t(patch.line);
+    const Words start = (Words)((index - i * blocks) * block) + uint32_t(patch.start);
+    const Words row = lines.are_columns ? start : line, column = lines.are_columns ? line : start;
+    Store(seeds + first, Hash(Hash(lines.top + row) + lines.left + column));
+  }
+}
+
+void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
+  const Rounding& rounding = lines.rounding;
+  const int bits = rounding.element.bits, block_shift = __builtin_ctz(rounding.block);
+  const bool is_stochastic = lines.seeds || rounding.stream != kNoStream;
+  const auto encode = (lines.seeds     ? ChooseEncoder<Draws::kSeeded>
+                       : is_stochastic ? ChooseEncoder<Draws::kStream>
+                                       : ChooseEncoder<Draws::kNone>)(rounding);
+  alignas(64) float scratch[kPatchElements];
+  alignas(64) uint32_t seeds[2 * kPatchSteps];
+  alignas(64) uint8_t own_data[kPatchElements], own_scale[2 * kPatchSteps];
+  auto data_at = [&](int line) { return lines.data + Position(lines, patch, line) / 8 * bits; };
+  auto scale_at = [&](int line) {
+    return lines.scale + (Position(lines, patch, line) >> block_shift);
+  };
+  const bool is_gapless = patch.lines == 1 || patch.length >= lines.length;
+  const int data_bytes = patch.length / 8 * bits, blocks = patch.length >> block_shift;
+  for (int line = 0; !is_gapless && line < patch.lines; ++line) {
+    for (int i = 0; i < data_bytes; i += 64) Prefetch(data_at(line), i);
+    Prefetch(scale_at(line), 0);
+  }
+
+  const float* x = LoadPatch(lines, patch, scratch);
+  if (is_stochastic) FindSeeds(lines, patch, seeds);
+  uint8_t *data = is_gapless ? data_at(0) : own_data, *scale = is_gapless ? scale_at(0) : own_scale;
+  for (int i = 0, count = patch.lines * patch.length; i < count; i += kGroupSteps * kStep) {
+    Group group;
+    group.x = x + i;
+    group.steps = Min(kGroupSteps, (count - i) / kStep);
+    group.seeds = is_stochastic ? reinterpret_cast<uint8_t*>(seeds + (i >> block_shift)) : nullptr;
+    group.data = data + i / 8 * bits;
+    if (rounding.has_global_scale()) {
+      ScaleTwice(rounding, lines.global_scale, group, scratch + i, scale + (i >> block_shift));
     } else {
-      // With a step shrunk to the last place of the binade, their sum rounds and counts the steps.
-      code = (Ints)Fma(magnitude, shrink, (Floats)binade) - binade;
+      ScaleByPowers(rounding, group, scratch + i, scale + (i >> block_shift));
     }
-    const Ints negative = signs[v] >> 31;
-    codes[v] = kIntegers ? (code ^ negative) - negative
-                         : code + ((binade - lowest_binade) >> dropped_bits);
+    encode(lines, group, ahead);
   }
-  if (kIntegers) return Saturate(codes);
-  const Bytes sign_bit = Splat<Bytes>(static_cast<uint8_t>(1 << (quantizer.element.bits - 1)));
-  return Smaller(Saturate(codes), Splat<Bytes>(static_cast<uint8_t>(rounding.largest_code))) |
-         (sign_bit & (Bytes)((Vector<int8_t, kStep>)Saturate(signs) < 0));
-}
-
-// Takes up to kLanes blocks of float32, so that their scales are worked out in one vector.
-template <int kBits, bool kIntegers, bool kStochastic>
-void QuantizeBlocks(const Quantizer quantizer, const uint8_t* x, int blocks, const uint32_t* seeds,
-                    uint8_t* data, uint8_t* scale) {
-  Ints peaks[kLanes];
-  MXMMA_UNROLL
-  for (int b = 0; b < kLanes; ++b) {
-    const uint8_t* block = x + Min(b, blocks - 1) * kBlockBytes;
-    peaks[b] = Load<Ints>(block) & 0x7fffffff;
-    MXMMA_UNROLL
-    for (int v = 1; v < kVectors; ++v) {
-      peaks[b] = Larger(peaks[b], Load<Ints>(block + v * sizeof(Ints)) & 0x7fffffff);
-    }
+  if (is_gapless) return;
+  for (int line = 0; line < patch.lines; ++line) {
+    CopyShort(data_at(line), data + line * data_bytes, data_bytes);
+    CopyShort(scale_at(line), scale + line * blocks, blocks);
   }
-  Floats columns[kLanes];
-  Transpose(peaks, kLanes, columns);
-  Ints peak = {};
-  for (Floats column : columns) peak = Larger(peak, (Ints)column);
-
-  const Rounding& rounding = quantizer.rounding;
-  const Ints exponent =
-      (Ints)(((Words)peak + rounding.scale_carry) >> kMantissaBits) - rounding.max_exponent;
-  const Ints finite_byte = Smaller(Larger(exponent, Ints{}), Splat<Ints>(254));
-  const Ints byte = Select(peak < kInfinityBits, finite_byte, Splat<Ints>(255));
-  // The reciprocal of 2^127 is a denormal.
-  const Floats factor = (Floats)Larger((254 - finite_byte) << kMantissaBits, Splat<Ints>(1 << 22));
-  for (int b = 0; b < blocks; ++b, x += kBlockBytes, data += kStep * kBits / 8) {
-    scale[b] = byte[b];
-    PrefetchFar(x, kAhead / kQuantizeStreams);
-    PrefetchFar(x, kAhead / kQuantizeStreams + 64);
-    const uint32_t seed = kStochastic ? seeds[b] : 0;
-    PackBytes<kBits>(byte[b] == 255
-                         ? Bytes{}
-                         : EncodeBlock<kIntegers, kStochastic>(quantizer, x, factor[b], seed),
-                     data);
-  }
-}
-
-template <bool kStochastic>
-auto ChooseQuantizer(Element element) {
-  if (element.is_integer()) return QuantizeBlocks<8, true, kStochastic>;
-  return element.bits == 8   ? QuantizeBlocks<8, false, kStochastic>
-         : element.bits == 6 ? QuantizeBlocks<6, false, kStochastic>
-                             : QuantizeBlocks<4, false, kStochastic>;
-}
-
-void Quantize(const Quantizer& quantizer, const uint8_t* x, int64_t blocks, const uint32_t* seeds,
-              uint8_t* data, uint8_t* scale) {
-  const auto quantize = (seeds ? ChooseQuantizer<true> : ChooseQuantizer<false>)(quantizer.element);
-  WithWideDecoder(quantizer.input, [&](auto decode) {
-    constexpr int kRunBytes = kRun * decltype(decode)::kBits / 8;
-    const int64_t groups = CeilDiv(blocks, kQuantizeStreams * kLanes);
-    for (int64_t turn = 0; turn < groups * kQuantizeStreams; ++turn) {
-      const int64_t first = (turn % kQuantizeStreams * groups + turn / kQuantizeStreams) * kLanes;
-      if (first >= blocks) continue;
-      const int count = Min<int64_t>(kLanes, blocks - first);
-      const uint8_t* from = x + 2 * first * kRunBytes;
-      Run widened[2 * kLanes];
-      if (kRunBytes < sizeof(Run)) {
-        for (int run = 0; run < 2 * count; ++run) {
-          PrefetchFar(from, kAhead / kQuantizeStreams + run * kRunBytes);
-          widened[run] = decode(from, run);
-        }
-        from = reinterpret_cast<const uint8_t*>(widened);
-      }
-      quantize(quantizer, from, count, seeds ? seeds + first : nullptr,
-               data + first * kStep * quantizer.element.bits / 8, scale + first);
-    }
-  });
 }
 
 }  // namespace

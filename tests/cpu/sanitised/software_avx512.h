@@ -67,8 +67,14 @@ __m512i Broadcast(V x) {
   return Each<__m512i, int64_t>([&](int i) { return x[i % (sizeof x / 8)]; });
 }
 
-inline __m128i Saturate(__m512i x) {
-  return Each<__m128i, int8_t>([&](int i) { return std::clamp(At<int32_t>(x, i), -128, 127); });
+// Each quarter of the result is that of `a` and then that of `b`, narrowed with saturation.
+template <typename From, typename To>
+__m512i Pack(__m512i a, __m512i b) {
+  constexpr int kCount = 16 / sizeof(From), kLimit = 1 << (8 * sizeof(To) - 1);
+  return Each<__m512i, To>([&](int i) {
+    const From x = At<From>(i / kCount % 2 ? b : a, i / (2 * kCount) * kCount + i % kCount);
+    return std::clamp<From>(x, -kLimit, kLimit - 1);
+  });
 }
 
 inline __m512 FromHalves(__m256i x) {
@@ -176,7 +182,6 @@ inline __m512 DotBfloats(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_cvtne2ps_pbh software::ToBfloats
 #define _mm512_cvtph_ps software::FromHalves
 #define _mm512_cvtps_ph(x, nearest) software::ToHalves(x)
-#define _mm512_cvtsepi32_epi8 software::Saturate
 #define _mm512_dpbf16_ps software::DotBfloats
 #define _mm512_dpbusd_epi32 software::DotBytes
 #define _mm512_fmadd_ps software::Fma
@@ -186,6 +191,8 @@ inline __m512 DotBfloats(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_kor(a, b) ((a) | (b))
 #define _mm512_mask_blend_ps software::Blend
 #define _mm512_maskz_loadu_epi8(mask, from) software::LoadBytes(__m512i{}, mask, from)
+#define _mm512_packs_epi16 software::Pack<int16_t, int8_t>
+#define _mm512_packs_epi32 software::Pack<int32_t, int16_t>
 #define _mm512_permutex2var_epi16 software::PermuteTwo<uint16_t>
 #define _mm512_permutex2var_ps software::PermuteTwo<uint32_t>
 #define _mm512_permutexvar_epi16(from, x) software::PermuteTwo<uint16_t>(x, from, x)

@@ -1,0 +1,106 @@
+// What quantising is, apart from XLA and from any instruction set. _backends/xla_rounding.py
+// defines every bit.
+//
+// A line is a row or a column of the input, and becomes a row of the result.
+
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/product.h"
+
+namespace mxmma::cpu {
+
+// The values that a narrow type can take. Integers count as one subnormal range.
+struct Grid {
+  int32_t bits;
+  int32_t mantissa_bits;
+  int32_t min_exponent;
+  int32_t largest_code;
+  float largest;
+  bool is_integer;
+};
+
+constexpr int32_t kNoStream = -1;
+
+struct Method {
+  int32_t block;
+  int32_t shift;
+  // Added to the bits of a block's largest magnitude, this carries into the exponent exactly when
+  // the scale rule rounds up.
+  int32_t scale_carry;
+  bool rounds_scales_up;
+  int32_t rotation;  // Its size, or zero.
+  int32_t sign_stream;
+  int32_t stream;
+};
+
+struct Rounding : Method {
+  Grid element;
+  Grid scale;  // Of no bits for powers of two, which have no global scale.
+
+  bool has_global_scale() const { return scale.bits != 0; }
+};
+
+// The rows or the columns of one matrix, and where their results go.
+struct Lines {
+  Element input;
+  Rounding rounding;
+  bool are_columns;
+  const uint8_t* x;
+  int64_t row_bytes;
+  int64_t length;
+
+  uint32_t signs;  // Bit i negates element i of each rotation.
+  // For a stream: its state plus the matrix's first row, and the matrix's first column.
+  uint32_t top;
+  uint32_t left;
+  const uint8_t* seeds;
+  float global_scale;
+
+  uint8_t* data;
+  uint8_t* scale;
+};
+
+// What a kernel takes at once: the same whole steps of neighbouring lines.
+struct Patch {
+  int64_t line;
+  int64_t start;
+  int lines;
+  int length;
+};
+
+// A patch stays in the L1 cache as float32.
+constexpr int kPatchElements = 2048;
+constexpr int kPatchColumns = 16;
+
+// Kernels choose the scales of this many steps, and then encode them.
+constexpr int kGroupSteps = 16;
+
+// Input that is wanted next. Two pieces are fetched with each group, which keeps memory busy.
+struct Lookahead {
+  const uint8_t* x;
+  int64_t row_bytes;
+  uint32_t piece_bytes;
+  uint32_t pieces_per_row;
+  uint32_t pieces;
+  uint32_t fetched;
+};
+
+// 2^32 over the golden ratio, whose multiples fall evenly.
+constexpr uint32_t kGolden = 0x9e3779b9;
+
+// These take one word or a vector of them.
+template <typename Bits>
+static Bits Mix(Bits bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  return (bits ^ bits >> 13) * 0xc2b2ae35;
+}
+
+template <typename Bits>
+static Bits Hash(Bits bits) {
+  bits = Mix(bits);
+  return bits ^ bits >> 16;
+}
+
+}  // namespace mxmma::cpu

@@ -1,0 +1,132 @@
+// Floats and their scales to packed codes.
+
+#pragma once
+
+#include "cpu/routes/quantize_load.h"
+
+namespace mxmma::cpu {
+namespace {
+
+constexpr int kMantissaBits = 23;
+constexpr int kNormalBits = 1 << kMantissaBits;
+constexpr int kInfinityBits = 255 << kMantissaBits;
+
+MXMMA_INLINE Ints MagnitudeBits(Floats x) { return (Ints)x & 0x7fffffff; }
+
+MXMMA_INLINE Floats PowerOfTwo(Ints exponent) {
+  return (Floats)((Words)(exponent + 127) << kMantissaBits);
+}
+
+// Rounds magnitudes to codes, which may lie beyond the largest.
+template <bool kIntegers>
+class Encoder {
+ public:
+  explicit Encoder(const Grid& grid)
+      : dropped_bits_(Splat<Words>(uint32_t(kMantissaBits - grid.mantissa_bits))),
+        lowest_((Words)PowerOfTwo(Splat<Ints>(grid.min_exponent))),
+        shrink_(PowerOfTwo(-(Ints)dropped_bits_)),
+        inverse_((Words)PowerOfTwo(Splat<Ints>(grid.mantissa_bits + 127))) {}
+
+  // With a step shrunk to the last place of the binade, their sum rounds and counts the steps.
+  MXMMA_INLINE Ints Nearest(Floats x) const {
+    const Words binade = Binade(x);
+    return (Ints)((Words)Fma(x, shrink_, (Floats)binade) - binade + FirstCode(binade));
+  }
+
+  // Rounds up where the fraction of a step exceeds `threshold`.
+  MXMMA_INLINE Ints Past(Floats x, Floats threshold) const {
+    const Words binade = Binade(x);
+    const Floats steps = x * (Floats)(inverse_ - binade);
+    const Ints whole = __builtin_convertvector(steps, Ints);
+    const Words code = (Words)whole + FirstCode(binade);
+    return (Ints)(steps - ToFloats(whole) > threshold ? code + 1 : code);
+  }
+
+  MXMMA_INLINE Floats Value(Ints code) const {
+    const Words normal = ((Words)code << dropped_bits_) + lowest_ - kNormalBits;
+    const Floats subnormal = ToFloats(code) / (Floats)(inverse_ - lowest_);
+    return Select(normal < lowest_, subnormal, (Floats)normal);
+  }
+
+ private:
+  MXMMA_INLINE Words Binade(Floats x) const {
+    return kIntegers ? lowest_ : (Words)Larger((Ints)x & kInfinityBits, (Ints)lowest_);
+  }
+  // The code from which a binade's steps count.
+  MXMMA_INLINE Words FirstCode(Words binade) const { return (binade - lowest_) >> dropped_bits_; }
+
+  Words dropped_bits_;
+  Words lowest_;
+  Floats shrink_;
+  Words inverse_;  // Less the bits of a binade, those of the reciprocal of its step.
+};
+
+// Up to kGroupSteps steps.
+struct Group {
+  const float* x;
+  int steps;
+  // For each block: its scale if there is a global one, and otherwise the reciprocal.
+  float scales[2 * kGroupSteps];
+  const uint8_t* seeds;
+  uint8_t* data;
+};
+
+// The draws of `quantize(key=...)` are mixed again, and those of a stream are not.
+enum class Draws { kNone, kStream, kSeeded };
+
+template <Draws kDraws>
+MXMMA_INLINE Floats Thresholds(uint32_t seed, Ints positions) {
+  Words bits = seed + (Words)positions * kGolden;
+  if (kDraws == Draws::kSeeded) bits = Mix(bits);
+  return ToFloats((Ints)(bits >> 8)) * 0x1p-24f;
+}
+
+template <int kBits, bool kIntegers, bool kGlobalScale, Draws kDraws>
+void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
+  constexpr int kBlock = kGlobalScale ? kRun : kStep;
+  const Encoder<kIntegers> encoder(lines.rounding.element);
+  const Bytes largest = Splat<Bytes>(static_cast<uint8_t>(lines.rounding.element.largest_code));
+  const float global_scale = lines.global_scale, *x = group.x;
+  const uint8_t* seeds = group.seeds;
+  uint8_t* data = group.data;
+  const Fetcher fetch(ahead);
+  for (int64_t step = 0, steps = group.steps; step < steps; ++step, x += kStep) {
+    fetch(step);
+    Ints codes[kVectors], signs[kVectors];
+    MXMMA_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t block = step * (kStep / kBlock) + v * kLanes / kBlock;
+      signs[v] = Load<Ints>(x + v * kLanes);
+      Floats magnitude = (Floats)MagnitudeBits((Floats)signs[v]);
+      magnitude = kGlobalScale ? magnitude / global_scale / group.scales[block]
+                               : magnitude * group.scales[block];
+      if constexpr (kDraws == Draws::kNone) {
+        codes[v] = encoder.Nearest(magnitude);
+      } else {
+        const uint32_t seed = Load<uint32_t>(seeds + 4 * block);
+        const Ints positions = LaneIndex() + v * kLanes % kBlock;
+        codes[v] = encoder.Past(magnitude, Thresholds<kDraws>(seed, positions));
+      }
+      if (kIntegers) codes[v] = signs[v] < 0 ? (Ints)(-(Words)codes[v]) : codes[v];
+    }
+    Bytes bytes = Saturate(codes);
+    if (!kIntegers) {
+      const Bytes negative = (Bytes)((Vector<int8_t, kStep>)Saturate(signs) < 0);
+      bytes = Smaller(bytes, largest) | (negative & uint8_t{1 << (kBits - 1)});
+    }
+    PackBytes<kBits>(bytes, data + step * kStep * kBits / 8);
+  }
+}
+
+template <Draws kDraws>
+auto ChooseEncoder(const Rounding& rounding) {
+  const Grid& grid = rounding.element;
+  if (rounding.has_global_scale()) return EncodeGroup<4, false, true, kDraws>;
+  if (grid.is_integer) return EncodeGroup<8, true, false, kDraws>;
+  return grid.bits == 8   ? EncodeGroup<8, false, false, kDraws>
+         : grid.bits == 6 ? EncodeGroup<6, false, false, kDraws>
+                          : EncodeGroup<4, false, false, kDraws>;
+}
+
+}  // namespace
+}  // namespace mxmma::cpu

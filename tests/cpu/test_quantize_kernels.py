@@ -1,0 +1,217 @@
+"""The native quantiser gives the bits of the xla path, on every instruction set."""
+
+import dataclasses
+import functools
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jax_mxmma as mx
+from jax_mxmma._backends import cpu, cpu_rounding, extension, xla_rounding
+from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
+from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
+
+MXFP4, NVFP4 = SCALED_FORMATS["mxfp4"], SCALED_FORMATS["nvfp4"]
+SHAPES = [(1, 1), (3, 700), (2, 3, 37, 50), (290, 33), (160, 256), (131, 389), (2, 64, 96)]
+ROTATIONS = [None, Rotation(32, 2), None, Rotation(16, 5), None, Rotation(32), None, Rotation(16)]
+DRAWS = [{}, {"stream": 0}, {"is_seeded": True}]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def awkward_values(rng, problem):
+    """Squares of 32, each of its own size and kind, so that both directions meet every kind."""
+    shape, dtype = problem.shape, problem.input.dtype
+
+    def by_square(low, high):
+        squares = rng.integers(low, high, (*shape[:-2], *(-(-x // 32) for x in shape[-2:])))
+        return squares.repeat(32, -2).repeat(32, -1)[..., : shape[-2], : shape[-1]]
+
+    low, high = (-26, 16) if problem.input == F16 else (-150, 128)
+    exponents = [by_square(low, high), by_square(low, low + 40), by_square(-3, 3), high - 1]
+    size = np.exp2(np.choose(by_square(0, 4), exponents))
+    ties = rng.integers(-127, 128, shape) / 64
+    wide = rng.normal(size=shape) * np.exp2(rng.integers(-30, 1, shape))
+    zeros = np.copysign(rng.random(shape) < 0.01, ties)
+    with np.errstate(over="ignore"):
+        kinds = [ties, rng.uniform(-2, 2, shape), wide, zeros]
+        x = (np.choose(by_square(0, 4), kinds) * size).astype(dtype)
+    for special in (np.nan, -np.nan, np.inf, -np.inf, -0.0):
+        x[rng.random(shape) < 0.0005] = special
+    return x
+
+
+def random_inputs(rng, problem):
+    inputs = problem.inputs.items()
+    words = {name: rng.integers(0, 2**32, x.shape, np.uint32) for name, x in inputs if name != "x"}
+    for name in words.keys() & {"rows_seeds", "columns_seeds"}:
+        words[name][..., ::3, :] = 0  # Such a block's first element rounds up unless it is exact.
+    return words | {"x": awkward_values(rng, problem)}
+
+
+def both_passes(peaks, quantize, problem, buffers):
+    if first := problem.first_pass:
+        buffers = buffers | peaks(first, {name: buffers[name] for name in first.inputs})
+    return quantize(dataclasses.replace(problem, has_peaks=True), buffers)
+
+
+def check(problem, *cases):
+    @jax.jit
+    def run(buffers):
+        results = {}
+        for name in cpu.instruction_sets():
+            with mock.patch.dict(os.environ, JAX_MXMMA_CPU_ISA=name):
+                results[name] = both_passes(cpu_rounding.run, cpu_rounding.run, problem, buffers)
+        return results, both_passes(xla_rounding.peaks, xla_rounding.quantize, problem, buffers)
+
+    for buffers in cases:
+        results, expected = jax.tree.map(lambda x: np.asarray(x).view(np.uint8), run(buffers))
+        for name, result in results.items():
+            for part, wanted in expected.items():
+                np.testing.assert_array_equal(result[part], wanted, f"{part} on {name}")
+
+
+def sample(seed):
+    """Every format meets every kind of draw, and the rest is left to chance."""
+    rng, formats = np.random.default_rng(seed), [*SCALED_FORMATS.values()]
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    first = Rounding(formats[seed % 7], pick(SCALE_RULES), pick(ROTATIONS), **DRAWS[seed % 3])
+    second = Rounding(pick(formats), pick(SCALE_RULES), pick(ROTATIONS), **pick(DRAWS))
+    directions = pick([(first, None), (None, first), (first, second), (second, first)])
+    return Quantize(pick([F32, F32, BF16, F16]), pick(SHAPES), *directions)
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_a_sample_of_problems(rng, seed):
+    problem = sample(seed)
+    check(problem, *(random_inputs(rng, problem) for _ in range(3)))
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        Rounding(SCALED_FORMATS["mxint8"], "ceil"),
+        Rounding(SCALED_FORMATS["mxint8"], "floor", is_seeded=True),
+        Rounding(SCALED_FORMATS["mxfp8_e5m2"], "even"),
+        Rounding(MXFP4, "rceil", Rotation(32, 2), stream=1),
+    ],
+    ids=lambda x: f"{x.format}-{x.scale_rule}",
+)
+def test_blocks_of_every_size_and_of_any_bits(rng, rounding):
+    ties = rng.integers(-64, 65, (290, 32)) * np.exp2(np.arange(-160.0, 130))[:, None] / 64
+    lone = np.where(np.arange(32), 1, np.exp2(np.arange(-149.0, -120))[:, None]) * [[[1]], [[2]]]
+    noise = rng.integers(0, 2**32, (64, 32), np.uint32).view(np.float32)
+    with np.errstate(over="ignore"):
+        x = np.concatenate([np.float32(ties), *np.float32(lone), noise])
+    problem = Quantize(F32, x.shape, rounding)
+    check(problem, random_inputs(rng, problem) | {"x": x})
+
+
+@pytest.mark.parametrize("rule", ["floor", "rceil"])
+def test_nvfp4_under_every_global_scale(rng, rule):
+    """Values within a few ulps of a tie show whether both divisions are true ones."""
+    shape = (64, 32, 64)
+    peaks = rng.uniform(1, 2, (64, 1, 1)) * np.exp2(np.linspace(-135, 126, 64))[:, None, None]
+    scales = NVFP4.scale.values()[rng.integers(0, 127, (64, 32, 4))].repeat(16, -1)
+    elements = rng.integers(-24, 25, shape) / 4
+    elements[..., ::16], scales[:, 0] = 6, 448
+    x = np.float32(elements * scales * peaks / (6 * 448))
+    x[1] = 0
+    check(Quantize(F32, shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
+
+
+@pytest.mark.parametrize(("shape", "columns"), [((2, 33001), None), ((1100, 70), Rounding(NVFP4))])
+def test_lines_that_cross_tiles_and_threads(rng, shape, columns):
+    problem = Quantize(BF16, shape, Rounding(NVFP4, stream=3), columns)
+    x = rng.normal(size=shape).astype(BF16.dtype)
+    x[-1, -1] = 9
+    check(problem, random_inputs(rng, problem) | {"x": x})
+
+
+@pytest.mark.parametrize(("format", "axis", "calls"), [("mxfp4", 0, 1), ("nvfp4", 1, 2)])
+def test_nothing_but_custom_calls_touches_the_values(format, axis, calls):
+    quantize = jax.jit(functools.partial(mx.quantize, format=format, axis=axis))
+    text = quantize.lower(np.ones((50, 61), BF16.dtype)).as_text()
+    assert text.count("custom_call") == calls
+    assert not any(f"stablehlo.{name}" in text for name in ("pad", "transpose", "convert"))
+
+
+PROBLEM = Quantize(
+    F32, (3, 40), Rounding(NVFP4, stream=0), Rounding(MXFP4, is_seeded=True), has_peaks=True
+)
+ATTRIBUTES = cpu_rounding.attributes(PROBLEM)
+
+
+def refuses(message, buffers=PROBLEM.buffers, problem=PROBLEM, **changes):
+    inputs = [x for name, x in buffers.items() if name not in problem.outputs]
+    outputs = [x for name, x in buffers.items() if name in problem.outputs]
+    arrays = {x.name: np.zeros(x.shape, x.dtype) for x in inputs}
+    target = extension.QUANTIZE_TARGET if problem is PROBLEM else extension.PEAKS_TARGET
+    attributes = cpu_rounding.attributes(problem) | changes
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call = jax.jit(lambda x: extension.call(target, inputs, outputs, x, attributes))
+        jax.block_until_ready(call(arrays))
+
+
+@pytest.mark.parametrize(
+    ("problem", "name"),
+    [*((PROBLEM, name) for name in PROBLEM.buffers), (PROBLEM.first_pass, "rows_peaks")],
+)
+def test_a_buffer_of_the_wrong_size(problem, name):
+    buffer = problem.buffers[name]
+    longer = dataclasses.replace(buffer, shape=(2, *buffer.shape))
+    message = f" {name} has {longer.nbytes} bytes; expected {buffer.nbytes}"
+    refuses(message, problem.buffers | {name: longer}, problem)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("key", "key is missing"),
+        ("origin", "origin is missing"),
+        ("rows_peaks", "rows_peaks is missing"),
+        ("columns", "no kernel takes columns_seeds"),
+        ("rows columns", "no result for rows or for columns"),
+    ],
+)
+def test_a_missing_buffer(names, message):
+    refuses(message, {name: x for name, x in PROBLEM.buffers.items() if name not in names.split()})
+
+
+def changed(attribute, **fields):
+    old = ATTRIBUTES[attribute]
+    return {attribute: old | {name: type(old[name])(value) for name, value in fields.items()}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sizes": np.array([1, 3, 40])}, "four sizes"),
+        ({"sizes": np.array([1, -3, -40, 1])}, "not positive"),
+        ({"sizes": np.array([2**40, 2**40, 1, 1])}, "overflow"),
+        (changed("input", bits=8), "input type"),
+        ({"instruction_set": "sve"}, "cannot run the sve kernels"),
+        (changed("rows", block=8), "block size"),
+        (changed("rows", rotation=64), "rotation"),
+        (changed("rows", shift=1), "scale rule"),
+        (changed("rows", scale_carry=-1), "scale rule"),
+        (changed("rows", stream=-2), "stream is negative"),
+        (changed("rows_element", bits=5), "rounds to this type"),
+        (changed("rows_element", is_integer=True), "rounds to this type"),
+        (changed("rows_element", mantissa_bits=4), "out of range"),
+        (changed("rows_scale", largest=np.nan), "out of range"),
+        (changed("rows_scale", bits=6), "must be a float8"),
+    ],
+)
+def test_attributes_that_do_not_fit(changes, message):
+    refuses(message, **changes)
