@@ -1,9 +1,19 @@
-"""Times the making of AMD kernels, with an empty cache and then from the disk. Needs no GPU."""
+"""Times compilation. Needs no GPU.
 
+kernels: the making of AMD kernels, with an empty cache and then from the disk.
+layers: `jit` of the gradients of 20 small layers, in `mxfp4` and as plain products.
+"""
+
+import argparse
 import os
 import tempfile
 import time
+from collections.abc import Callable
 
+import jax
+import numpy as np
+
+import jax_mxmma as mx
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
@@ -22,6 +32,9 @@ PROBLEMS = [
     *(Matmul(FORMATS[a], FORMATS[b], BF16, *shape) for a, b in PAIRS for shape in SHAPES),
     *(Matmul(*[FORMATS["bfloat16"]] * 2, BF16, *shape, sparse=True) for shape in SHAPES),
 ]
+LAYERS, TOKENS, WIDTH, ROUNDS = 20, 64, 128, 5
+
+Dot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def seconds(problem: Matmul, chip: str) -> float:
@@ -31,7 +44,7 @@ def seconds(problem: Matmul, chip: str) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def kernels() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAX_MXMMA_CACHE_DIR"] = folder
         first = seconds(Matmul(FORMATS["mxfp4"], FORMATS["mxfp4"], BF16, *[4096] * 3), "gfx950")
@@ -40,6 +53,52 @@ def main() -> None:
         for chip in CHIPS:
             new, cached = (max(seconds(problem, chip) for problem in PROBLEMS) for _ in range(2))
             print(f"| {chip} | {new:.2f} | {1e3 * cached:.1f} |", flush=True)
+
+
+def stage_seconds(dot: Dot) -> np.ndarray:
+    """Of tracing, lowering and compiling, with none of JAX's caches filled."""
+
+    def loss(weights: list[jax.Array], x: jax.Array, keys: list[jax.Array]) -> jax.Array:
+        for w, key in zip(weights, keys, strict=True):
+            x = jax.nn.relu(dot(x, w, key))
+        return x.sum()
+
+    weights = [np.ones((WIDTH, WIDTH), np.float32)] * LAYERS
+    x, keys = np.ones((TOKENS, WIDTH), np.float32), [jax.random.key(0)] * LAYERS
+    jax.clear_caches()
+    times = [time.perf_counter()]
+    traced = jax.jit(jax.grad(loss)).trace(weights, x, keys)
+    times.append(time.perf_counter())
+    lowered = traced.lower()
+    times.append(time.perf_counter())
+    lowered.compile()
+    return np.diff([*times, time.perf_counter()])
+
+
+def layers() -> None:
+    numbers = (((1,), (0,)), ((), ()))
+    dots: dict[str, Dot] = {
+        "x @ w": lambda x, w, key: x @ w,
+        "mxfp4": lambda x, w, key: mx.dot_general(x, w, numbers, recipe="mxfp4", key=key),
+    }
+    best = np.min([[stage_seconds(dot) for dot in dots.values()] for _ in range(ROUNDS)], 0)
+    print(f"{LAYERS} layers of width {WIDTH} with gradients, in seconds, best of {ROUNDS}\n")
+    print("| product | trace | lower | compile | all | times plain |\n|---|--:|--:|--:|--:|--:|")
+    for name, stages in zip(dots, best, strict=True):
+        cells = " | ".join(f"{x:.3f}" for x in (*stages, stages.sum()))
+        print(f"| {name} | {cells} | {stages.sum() / best[0].sum():.1f} |")
+
+
+def main() -> None:
+    parts = {"kernels": kernels, "layers": layers}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", nargs="?", choices=parts, help="by default, both")
+    part = parser.parse_args().part
+    for name in [part] if part else parts:
+        parts[name]()
+        print()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Times one MXFP8 training step of a two-layer MLP beside qwix and `jax.nn.scaled_dot_general`.
+"""Times a training step of a two-layer MLP in each recipe, in turns with float32.
 
-qwix is an optional peer: `pip install qwix`.
+MXFP8 also runs through `jax.nn.scaled_dot_general` and qwix, an optional peer: `pip install qwix`.
 """
 
 import argparse
@@ -15,6 +15,9 @@ import numpy as np
 from flax import nnx
 
 import jax_mxmma.nnx
+
+RECIPES = ("mxfp8", "mxfp4", "nvfp4")
+FLOAT32 = "float32, unquantised"
 
 
 class Mlp(nnx.Module):
@@ -34,11 +37,10 @@ def jax_nn_dot(lhs: jax.Array, rhs: jax.Array, *_: Any, **__: Any) -> jax.Array:
 
 
 def models(width: int, x: jax.Array) -> dict[str, nnx.Module]:
-    found = {
-        "float32, unquantised": Mlp(width),
-        "jax_mxmma": jax_mxmma.nnx.convert(Mlp(width), "mxfp8"),
-        "jax.nn.scaled_dot_general": Mlp(width, dot_general=jax_nn_dot),
-    }
+    found: dict[str, nnx.Module] = {FLOAT32: Mlp(width)}
+    for recipe in RECIPES:
+        found[f"jax_mxmma, {recipe}"] = jax_mxmma.nnx.convert(Mlp(width), recipe, rngs=nnx.Rngs(1))
+    found["jax.nn.scaled_dot_general, mxfp8"] = Mlp(width, dot_general=jax_nn_dot)
     try:
         import qwix
     except ImportError:
@@ -54,7 +56,7 @@ def models(width: int, x: jax.Array) -> dict[str, nnx.Module]:
         bwd_weight_grad_tile_size=32,
         additional_qt_config={"use_original_residuals": True, "dlhs_tile_size": 32, **residuals},
     )
-    name = f"qwix {importlib.metadata.version('qwix')}"
+    name = f"qwix {importlib.metadata.version('qwix')}, mxfp8"
     return found | {name: qwix.quantize_model(Mlp(width), qwix.QtProvider([rule]), x)}
 
 
@@ -62,15 +64,15 @@ def training_step(model: nnx.Module, x: jax.Array, y: jax.Array) -> Callable[[],
     """A jitted SGD step that returns the new parameters and all gradients."""
     graph, parameters, rest = nnx.split(model, nnx.Param, ...)
 
-    def loss(parameters: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.mean((nnx.merge(graph, parameters, rest)(x) - y) ** 2)
+    def loss(parameters: Any, x: jax.Array, y: jax.Array, rest: Any) -> jax.Array:
+        return jnp.mean((nnx.merge(graph, parameters, rest, copy=True)(x) - y) ** 2)
 
     @jax.jit
-    def step(parameters: Any, x: jax.Array, y: jax.Array) -> Any:
-        gradients = jax.grad(loss, (0, 1))(parameters, x, y)
+    def step(parameters: Any, x: jax.Array, y: jax.Array, rest: Any) -> Any:
+        gradients = jax.grad(loss, (0, 1))(parameters, x, y, rest)
         return jax.tree.map(lambda p, g: p - 0.01 * g, parameters, gradients[0]), gradients
 
-    return lambda: jax.block_until_ready(step(parameters, x, y))
+    return lambda: jax.block_until_ready(step(parameters, x, y, rest))
 
 
 def main() -> None:
@@ -96,12 +98,12 @@ def main() -> None:
     floor = 6 * 2 * tokens * width * 4 * width / rate
     print(f"JAX {jax.__version__}, width {width}, {tokens} tokens, best of {arguments.rounds}")
     print(f"XLA's float32 product reaches {rate / 1e9:.0f} GFLOP/s: {floor * 1e3:.0f} ms for six\n")
-    print("| step | ms | times ours | worst gradient error in norm |\n|---|---|---|---|")
-    exact = jax.tree.leaves(results["float32, unquantised"][1])
+    print("| step | ms | speed over float32 | worst gradient error in norm |\n|---|---|---|---|")
+    exact = jax.tree.leaves(results[FLOAT32][1])
     for name, seconds in best.items():
         pairs = zip(jax.tree.leaves(results[name][1]), exact, strict=True)
         error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-        print(f"| {name} | {seconds * 1e3:.0f} | {seconds / best['jax_mxmma']:.2f} | {error:.1%} |")
+        print(f"| {name} | {seconds * 1e3:.0f} | {best[FLOAT32] / seconds:.2f} | {error:.1%} |")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from matplotlib.figure import Figure
 
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu
+from jax_mxmma._rules.layer import treatments
+from jax_mxmma._rules.quantize import key_words, rounded
 
 DECODE, SMALL_BATCH, CUBE = (1, 8192, 8192), (16, 4096, 4096), (2048, 2048, 2048)
 PRODUCTS = [
@@ -38,6 +40,7 @@ LAYERS = {
     "gpt-oss up": (5760, 2880),
     "gpt-oss down": (2880, 2880),
 }
+FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8", "mxint8", "nvfp4")
 PAIRS = (("mxfp4", "mxfp4"), ("bfloat16", "mxfp4"), ("mxfp8", "mxfp8"))
 
 
@@ -63,22 +66,27 @@ def products(_: Path | None) -> Iterator[str]:
 def quantize(_: Path | None) -> Iterator[str]:
     yield from _head(
         "Quantising",
-        "4096 x 4096 float32 values. The bytes counted are those read and those written.",
-        ["format", "ms", "GB/s", "of memory's limit"],
+        "4096 x 4096 float32 values. The bytes counted are the input's, once, and the results'. "
+        "`both` is what a recipe does to a weight: its rows and its columns from one read.",
+        ["format", "blocks along", "ms", "GB/s", "of memory's limit"],
     )
     x = normal(0, 4096, 4096)
     copies = [jnp.copy(x) for _ in range(MEMORY_BYTES // x.nbytes)]
-    formats = ("mxfp4", "mxfp6_e2m3", "mxfp8", "mxint8", "nvfp4")
+    runs = {(name, "rows"): functools.partial(mx.quantize, format=name) for name in FORMATS}
+    for name in ("mxfp4", "mxfp8", "nvfp4"):
+        runs[name, "columns"] = functools.partial(mx.quantize, format=name, axis=0)
+        runs[name, "both"] = jax.jit(functools.partial(_both_ways, recipe=mx.Recipe.preset(name)))
     contenders = {
-        name: [lambda x=x, name=name: jax.block_until_ready(mx.quantize(x, name)) for x in copies]
-        for name in formats
+        str(case): [lambda x=x, run=run: jax.block_until_ready(run(x)) for x in copies]
+        for case, run in runs.items()
     }
     times = best_seconds(contenders | memory_loops(), rounds=20)
-    for name in formats:
-        q = mx.quantize(x, name)
-        assert jnp.linalg.norm(mx.dequantize(q) - x) < 0.13 * jnp.linalg.norm(x)
-        rate = size_of((x, q)) / times[name]
-        yield _row(name, _ms(times[name]), f"{rate / 1e9:.1f}", _share(rate, times["memory"]))
+    for case, run in runs.items():
+        q, seconds = run(x), times[str(case)]
+        if isinstance(q, mx.MXArray):
+            assert jnp.linalg.norm(mx.dequantize(q) - x) < 0.13 * jnp.linalg.norm(x)
+        rate = size_of((x, q)) / seconds
+        yield _row(*case, _ms(seconds), f"{rate / 1e9:.1f}", _share(rate, times["memory"]))
 
 
 def threads(_: Path | None) -> Iterator[str]:
@@ -140,6 +148,11 @@ def memory(_: Path | None) -> Iterator[str]:
 
 _BESIDE = "Our time in ms, and in brackets `scaled_dot`'s as a multiple of it."
 _PAIR_COLUMNS = [" x ".join(pair) for pair in PAIRS]
+
+
+def _both_ways(w: jax.Array, recipe: mx.Recipe) -> Any:
+    rows, columns = (treatments(x)[1] for x in (recipe.forward, recipe.input_gradient))
+    return rounded(w, rows, columns, None, key=key_words(jax.random.key(0), w.ndim))
 
 
 def _against_scaled_dot(work: Work) -> dict[str, float]:

@@ -12,7 +12,7 @@ import pytest
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu, cpu_rounding, extension, xla_rounding
 from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
-from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
+from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 
 MXFP4, NVFP4 = SCALED_FORMATS["mxfp4"], SCALED_FORMATS["nvfp4"]
 SHAPES = [(1, 1), (3, 700), (2, 3, 37, 50), (290, 33), (160, 256), (131, 389), (2, 64, 96)]
@@ -188,6 +188,11 @@ def test_a_missing_buffer(names, message):
     refuses(message, {name: x for name, x in PROBLEM.buffers.items() if name not in names.split()})
 
 
+def test_peaks_for_a_format_that_has_no_global_scale():
+    problem = Peaks(F32, (3, 40), Rounding(MXFP4))
+    refuses("only a global scale has peaks", problem.buffers, problem)
+
+
 def changed(attribute, **fields):
     old = ATTRIBUTES[attribute]
     return {attribute: old | {name: type(old[name])(value) for name, value in fields.items()}}
@@ -210,7 +215,9 @@ def changed(attribute, **fields):
         (changed("rows_element", is_integer=True), "rounds to this type"),
         (changed("rows_element", mantissa_bits=4), "out of range"),
         (changed("rows_scale", largest=np.nan), "out of range"),
-        (changed("rows_scale", bits=6), "must be a float8"),
+        (changed("rows_scale", is_integer=True), "must be a float8"),
+        (changed("rows_element", largest_code=8), "out of range"),
+        (changed("rows_element", bits=6), "needs 4-bit elements"),
     ],
 )
 def test_attributes_that_do_not_fit(changes, message):
