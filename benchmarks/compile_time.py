@@ -5,6 +5,7 @@ layers: `jit` of the gradients of 20 small layers, in `mxfp4` and as plain produ
 """
 
 import argparse
+import itertools
 import os
 import tempfile
 import time
@@ -55,7 +56,7 @@ def kernels() -> None:
             print(f"| {chip} | {new:.2f} | {1e3 * cached:.1f} |", flush=True)
 
 
-def stage_seconds(dot: Dot) -> np.ndarray:
+def stage_seconds(dot: Dot, widths: list[int]) -> np.ndarray:
     """Of tracing, lowering and compiling, with none of JAX's caches filled."""
 
     def loss(weights: list[jax.Array], x: jax.Array, keys: list[jax.Array]) -> jax.Array:
@@ -63,8 +64,8 @@ def stage_seconds(dot: Dot) -> np.ndarray:
             x = jax.nn.relu(dot(x, w, key))
         return x.sum()
 
-    weights = [np.ones((WIDTH, WIDTH), np.float32)] * LAYERS
-    x, keys = np.ones((TOKENS, WIDTH), np.float32), [jax.random.key(0)] * LAYERS
+    weights = [np.ones(shape, np.float32) for shape in itertools.pairwise(widths)]
+    x, keys = np.ones((TOKENS, widths[0]), np.float32), [jax.random.key(0)] * LAYERS
     jax.clear_caches()
     times = [time.perf_counter()]
     traced = jax.jit(jax.grad(loss)).trace(weights, x, keys)
@@ -81,12 +82,20 @@ def layers() -> None:
         "x @ w": lambda x, w, key: x @ w,
         "mxfp4": lambda x, w, key: mx.dot_general(x, w, numbers, recipe="mxfp4", key=key),
     }
-    best = np.min([[stage_seconds(dot) for dot in dots.values()] for _ in range(ROUNDS)], 0)
-    print(f"{LAYERS} layers of width {WIDTH} with gradients, in seconds, best of {ROUNDS}\n")
-    print("| product | trace | lower | compile | all | times plain |\n|---|--:|--:|--:|--:|--:|")
-    for name, stages in zip(dots, best, strict=True):
-        cells = " | ".join(f"{x:.3f}" for x in (*stages, stages.sum()))
-        print(f"| {name} | {cells} | {stages.sum() / best[0].sum():.1f} |")
+    # JAX traces and lowers a repeated call once, which layers of different shapes rule out.
+    models = {
+        "alike": [WIDTH] * (LAYERS + 1),
+        "all different": [WIDTH + 32 * i for i in range(LAYERS + 1)],
+    }
+    print(f"{LAYERS} layers with gradients, in seconds, best of {ROUNDS}\n")
+    print("| layers | product | trace | lower | compile | all | times plain |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for model, widths in models.items():
+        turns = [[stage_seconds(dot, widths) for dot in dots.values()] for _ in range(ROUNDS)]
+        best = np.min(turns, 0)
+        for name, stages in zip(dots, best, strict=True):
+            cells = " | ".join(f"{x:.3f}" for x in (*stages, stages.sum()))
+            print(f"| {model} | {name} | {cells} | {stages.sum() / best[0].sum():.1f} |")
 
 
 def main() -> None:
