@@ -39,7 +39,12 @@ TiledJob::TiledJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
   height_ = RoundUp(kTileElements / Min(width_, RoundUp(k, kStep)), least_height);
   tiles_across_ = CeilDiv(k, width_);
   tiles_per_matrix_ = CeilDiv(m, height_) * tiles_across_;
-  const int64_t work = sweep_.matrices * RoundUp(m * k, kPatchElements / 4);
+  int64_t work = 0;
+  for (const Direction& direction : sweep_.directions) {
+    const int64_t length = RoundUp(sweep_.LineLength(direction.is_columns), kStep);
+    const int64_t elements = sweep_.LineCount(direction.is_columns) * length;
+    work += sweep_.matrices * RoundUp(elements, kGroupSteps * kStep);
+  }
   threads_ = std::max<int64_t>(1, Min(max_threads, CeilDiv(work, kElementsPerThread)));
   std::fegetenv(&environment_);
 }
@@ -84,7 +89,7 @@ Lines TiledJob::Describe(const Direction& direction, int64_t matrix) const {
 
 template <typename Visitor>
 void TiledJob::ForEachPatch(const Direction& direction, Region region, Visitor visit) const {
-  // From here on, lines run from left to right.
+  // Transposed if need be, so that lines run from left to right.
   if (direction.is_columns) region = {region.left, region.right, region.top, region.bottom};
   const int64_t end = RoundUp(region.right, kStep);
   const int length = Min(direction.is_columns ? kColumnLength : kPatchElements, end - region.left);

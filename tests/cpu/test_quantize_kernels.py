@@ -130,7 +130,10 @@ def test_nvfp4_under_every_global_scale(rng, rule):
     check(Quantize(F32, shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
 
 
-@pytest.mark.parametrize(("shape", "columns"), [((2, 33001), None), ((1100, 70), Rounding(NVFP4))])
+@pytest.mark.parametrize(
+    ("shape", "columns"),
+    [((2, 33001), None), ((1100, 70), Rounding(NVFP4)), ((2, 260, 520), Rounding(MXFP4, stream=1))],
+)
 def test_lines_that_cross_tiles_and_threads(rng, shape, columns):
     problem = Quantize(BF16, shape, Rounding(NVFP4, stream=3), columns)
     x = rng.normal(size=shape).astype(BF16.dtype)
