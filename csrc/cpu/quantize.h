@@ -23,6 +23,7 @@ struct Grid {
 
 constexpr int32_t kNoStream = -1;
 
+// The part of a rounding that is one attribute of a call, since attributes cannot nest.
 struct Method {
   int32_t block;
   int32_t shift;
@@ -46,7 +47,7 @@ struct Rounding : Method {
 struct Lines {
   Element input;
   Rounding rounding;
-  bool are_columns;
+  bool is_columns;
   const uint8_t* x;
   int64_t row_bytes;
   int64_t length;

@@ -28,6 +28,7 @@ int32_t FindPeak(const Lines& lines, const Patch& patch, Lookahead& ahead) {
       peaks = Larger(peaks, LargestInLanes<kStep>(x + (first + step) * kStep));
     }
   }
+  // Only now do the blocks matter.
   if (Any(peaks >= kInfinityBits)) {
     peaks = Ints{};
     for (int first = 0; first < 2 * steps; first += kLanes) {
@@ -55,10 +56,11 @@ MXMMA_INLINE void FindSeeds(const Lines& lines, const Patch& patch, uint32_t* se
   }
   for (int first = 0; first < patch.lines * blocks; first += kLanes) {
     const Ints index = LaneIndex() + first;
+    // Vectors divide only as floats.
     const Ints i = __builtin_convertvector((ToFloats(index) + 0.5f) / float(blocks), Ints);
     const Words line = (Words)i + uint32_t(patch.line);
     const Words start = (Words)((index - i * blocks) * block) + uint32_t(patch.start);
-    const Words row = lines.are_columns ? start : line, column = lines.are_columns ? line : start;
+    const Words row = lines.is_columns ? start : line, column = lines.is_columns ? line : start;
     Store(seeds + first, Hash(Hash(lines.top + row) + lines.left + column));
   }
 }
@@ -73,6 +75,8 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   alignas(64) float scratch[kPatchElements];
   alignas(64) uint32_t seeds[2 * kPatchSteps];
   alignas(64) uint8_t own_data[kPatchElements], own_scale[2 * kPatchSteps];
+
+  // Results that lie apart are gathered here, while their places are fetched.
   auto data_at = [&](int line) { return lines.data + Position(lines, patch, line) / 8 * bits; };
   auto scale_at = [&](int line) {
     return lines.scale + (Position(lines, patch, line) >> block_shift);

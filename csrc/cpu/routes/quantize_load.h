@@ -99,11 +99,11 @@ const float* LoadPatch(const Lines& lines, const Patch& patch, float* scratch) {
   const float* x = scratch;
   const bool is_gapless = patch.lines == 1 ? patch.start + patch.length <= lines.length
                                            : patch.start == 0 && patch.length == lines.length;
-  if (!lines.are_columns && lines.input.bits == 32 && is_gapless) {
+  if (!lines.is_columns && lines.input.bits == 32 && is_gapless) {
     x = reinterpret_cast<const float*>(lines.x + patch.line * lines.row_bytes) + patch.start;
   } else {
     WithWideDecoder(lines.input, [&](auto decode) {
-      if (lines.are_columns) return LoadColumns(decode, lines, patch, scratch);
+      if (lines.is_columns) return LoadColumns(decode, lines, patch, scratch);
       LoadRows(decode, lines, patch, scratch);
     });
   }
