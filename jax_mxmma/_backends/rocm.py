@@ -11,6 +11,7 @@ from jax_mxmma._backends import extension, xla
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import chip_name
 from jax_mxmma._rocm.kernel import Kernel
@@ -53,8 +54,18 @@ def lowerings(
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
         return {"out": xla.finish(total, problem, buffers)}
 
+    def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
+        from jax_mxmma._rocm.kernels import quantize
+
+        return launch(quantize.generate(problem, chip()), buffers)
+
+    either = "input shape rows columns format rotation size sign_stream"
     epilogue = "epilogue row_scales column_scales bias bias_batch"
-    return {Matmul: Lowering(matmul, f"a b out m n k a_batch b_batch sparse clamp {epilogue}")}
+    return {
+        Matmul: Lowering(matmul, f"a b out m n k a_batch b_batch sparse clamp {epilogue}"),
+        Quantize: Lowering(rounding, f"{either} scale_rule stream is_seeded has_peaks"),
+        Peaks: Lowering(rounding, either),
+    }
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -31,6 +31,7 @@ class Chip:
     buffer_flags: int = 0  # The last word of a descriptor for raw, range-checked access.
     loads_to_lds: bool = False  # Whether 16 bytes a lane can bypass the registers.
     converts_mx: bool = False  # Whether one instruction scales FP4, FP6 or FP8 to bfloat16.
+    has_maximum: bool = True  # Whether it has IEEE's maximum of floats, which NaN wins.
 
 
 _DWORD_FORMAT = 7 << 12 | 4 << 15
@@ -50,7 +51,7 @@ CHIPS = {
             wave_sizes=(64,), registers=512, simd_register_bytes=128 * KIB, simd_waves=8,
             lds_bytes=64 * KIB, unit_lds_bytes=64 * KIB, lds_banks=32, largest_tile=128 * 256,
             wide_read_basis=(1, 2, 20),
-            has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT,
+            has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT, has_maximum=False,
         ),
         Chip(
             "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,

@@ -116,6 +116,12 @@ def constant(number: Int | float, type: str = "i32") -> Value:
     return pure("arith.constant", type, value=f"{text} : {type}")
 
 
+def literal(numbers: Sequence[float], scalar: str) -> Value:
+    """A constant vector."""
+    type = vector(len(numbers), scalar)
+    return pure("arith.constant", type, value=f"dense<{list(numbers)}> : {type}")
+
+
 def _compare(predicate: int, left: Int, right: Int) -> Value:
     model = left if isinstance(left, Value) else constant(right)
     result = model.type.replace(model.scalar, "i1")

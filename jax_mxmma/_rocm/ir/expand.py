@@ -101,17 +101,17 @@ def _look_up(element: Element, words: Value, scale: Value, step: int, steps: int
     magnitudes = [scale * float(value) for value in element.values()[:8]]
     table = emit.elements(_truncate(emit.from_elements(magnitudes)))
     low, high = (
-        [_permute(table[at], table[at + 1], order) for at in (0, 2)]
+        [permute(table[at], table[at + 1], order) for at in (0, 2)]
         for order in (0x06040200, 0x07050301)
     )
     count = 2 * words.length // steps
     pairs = []
     for half in range(step * count, (step + 1) * count):
         word = emit.element(words, half // 2)
-        codes = _permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
+        codes = permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
         index, signs = codes & 7 * _EACH_BYTE, codes << 4 & 0x80 * _EACH_BYTE
-        lows, highs = _permute(low[0], low[1], index), _permute(high[0], high[1], index) ^ signs
-        pairs += [_permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
+        lows, highs = permute(low[0], low[1], index), permute(high[0], high[1], index) ^ signs
+        pairs += [permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
     return emit.from_elements(pairs)
 
 
@@ -177,7 +177,7 @@ def _truncate(values: Value) -> Value:
     """The top halves of float32 values, two to a word."""
     words = emit.elements(emit.bitcast(values, emit.vector(values.length, "i32")))
     pairs = zip(words[::2], words[1::2], strict=True)
-    return emit.from_elements([_permute(even, odd, 0x07060302) for even, odd in pairs])
+    return emit.from_elements([permute(even, odd, 0x07060302) for even, odd in pairs])
 
 
 def _to_int8(element: Element, words: Value) -> list[Value]:
@@ -189,10 +189,10 @@ def _to_int8(element: Element, words: Value) -> list[Value]:
         nibbles = [each | (each & 8 * _EACH_BYTE) * 0x1E for each in nibbles]
     pairs = zip(*map(emit.elements, nibbles), strict=True)
     orders = (0x05010400, 0x07030602)
-    return [emit.from_elements([_permute(x, y, order) for x, y in pairs for order in orders])]
+    return [emit.from_elements([permute(x, y, order) for x, y in pairs for order in orders])]
 
 
-def _permute(first: Value, second: Value, order: emit.Int) -> Value:
+def permute(first: Value, second: Value, order: emit.Int) -> Value:
     """Each byte of `order` picks one of the eight bytes of `first` and `second`."""
     return emit.intrinsic("llvm.amdgcn.perm", "i32", second, first, emit.constant(order))
 

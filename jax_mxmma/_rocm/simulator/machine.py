@@ -154,6 +154,16 @@ def _ballot(machine: Machine, op: Op, votes: np.ndarray) -> np.ndarray:
     return scalars.wrap(scalars.regroup(cast, 1, cast.shape[-1]), op.type.bits)[..., None]
 
 
+@handles("rocdl.ds_swizzle")
+def _swizzle(machine: Machine, op: Op, value: np.ndarray, pattern: np.ndarray) -> np.ndarray:
+    """Within each 32 lanes, three masks give the lane to read. An inactive one gives zero."""
+    if (masks := pattern.item()) >> 15:
+        raise SimulationError("only the mode with masks is modelled")
+    lane = np.arange(machine.kernel.wave_size)
+    source = lane & 32 | ((lane & masks | masks >> 5) ^ masks >> 10) & 31
+    return np.where(machine.lanes.active[..., None], value, 0)[:, :, source]
+
+
 @handles("llvm.inline_asm")
 def _opaque(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
     """An empty string with a tied operand only pins a value to a kind of register."""

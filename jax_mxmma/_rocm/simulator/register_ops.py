@@ -23,11 +23,14 @@ _INTEGER: dict[str, _Binary] = {
     "arith.shli": np.left_shift,
     "arith.shrui": np.right_shift,
     "arith.minui": np.minimum,
+    "arith.maxui": np.maximum,
 }
 _FLOAT: dict[str, _Binary] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
+    "arith.divf": np.divide,
+    "arith.maximumf": np.maximum,
 }
 _TESTS = {0: np.equal, 6: np.less}  # By MLIR's number for the predicate. Both are unsigned.
 
@@ -45,6 +48,12 @@ def _integer(machine: Machine, op: Op, left: np.ndarray, right: np.ndarray) -> n
     elif op.name in ("arith.divui", "arith.remui"):
         machine.require(right != 0, "division by zero")
     return scalars.wrap(_INTEGER[op.name](left, right), bits)
+
+
+@handles("arith.maxsi")
+def _signed_maximum(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
+    left, right = (scalars.signed(operand, op.type.bits) for operand in operands)
+    return scalars.wrap(np.maximum(left, right), op.type.bits)
 
 
 @handles(*_FLOAT)
@@ -67,8 +76,8 @@ def _select(
     return np.where(condition, chosen, other)
 
 
-@handles("arith.extui")
-def _extend(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
+@handles("arith.extui", "arith.trunci")
+def _resize(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.wrap(codes, op.type.bits)
 
 

@@ -30,6 +30,8 @@ class Target:
     read_banking: Mapping[int, Banking] = dataclasses.field(default_factory=dict)
     direct_load_bytes: tuple[int, ...] = ()
     fnuz: bool = False
+    # Matches the conversions from float32 to narrow floats that it has.
+    narrowing: str = r"pk\."
 
     def scalar(self, name: str) -> str:
         """The MLIR type that a part of a mnemonic means on this chip."""
@@ -71,9 +73,18 @@ TARGETS = {
         _CDNA_FLAGS,
         read_banking={8: Banking(64), 12: _EIGHT_LANES, 16: _SIXTEEN_LANES},
         direct_load_bytes=(4, 12, 16),
+        narrowing=r"(scalef32\.)?(pk|2xpk16)\.",
     ),
     "gfx1200": _RDNA4,
     "gfx1201": _RDNA4,
     # LLVM puts the lowest four bits of the flags at the top of the descriptor.
-    "gfx1250": Target("gfx1250", (32,), 320 << 10, Banking(64), (15, 0), num_records_bits=45),
+    "gfx1250": Target(
+        "gfx1250",
+        (32,),
+        320 << 10,
+        Banking(64),
+        (15, 0),
+        num_records_bits=45,
+        narrowing=r"(pk|scalef32\.pk(8|16))\.",
+    ),
 }

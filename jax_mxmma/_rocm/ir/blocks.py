@@ -1,0 +1,124 @@
+"""Rotates, scales and rounds the blocks that a lane holds, to the bits of `xla_rounding`."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
+from jax_mxmma._core.rounding import Rounding
+from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.conversions import find_conversion
+from jax_mxmma._rocm.ir import emit, floats, narrow
+from jax_mxmma._rocm.ir.emit import Value
+from jax_mxmma._rocm.ir.expand import power_of_two
+
+_MANTISSA_MASK = floats.SMALLEST_NORMAL - 1
+
+
+def rotate(values: Value, size: int) -> Value:
+    """Multiplies each `size` values by Sylvester's orthogonal matrix."""
+    positions = range(values.length)
+    for stride in (1 << bit for bit in range(size.bit_length() - 1)):
+        partners = emit.shuffle(values, values, [at ^ stride for at in positions])
+        signs = emit.literal([-1.0 if at & stride else 1.0 for at in positions], "f32")
+        values = floats.fma(values, signs, partners)
+    return values * float(np.float32(1 / math.sqrt(size)))
+
+
+def global_scale(format: Format, peak: Value) -> Value:
+    """From the bits of a matrix's largest magnitude."""
+    assert format.scale
+    ratio = floats.from_bits(peak) * float(
+        np.float32(1 / (format.element.largest * format.scale.largest))
+    )
+    bits = floats.larger(floats.to_bits(ratio), floats.SMALLEST_NORMAL)
+    return floats.from_bits(emit.select(emit.less(0, peak), bits, floats.bits_of(1)))
+
+
+@dataclasses.dataclass(frozen=True)
+class LaneBlock:
+    """The float32 values of one block, all in one lane, so that lanes exchange nothing."""
+
+    chip: Chip
+    rounding: Rounding
+    values: Value
+
+    @property
+    def peak(self) -> Value:
+        """The bits of its largest magnitude, or 0 if that is not finite."""
+        least = floats.SMALLEST_NORMAL if self.rounding.format.has_global_scale else 0
+        counts = emit.less(self._largest - least, floats.INFINITY - least)
+        return emit.select(counts, self._largest, 0)
+
+    def quantize(self, global_scale: Value | None, boosts: Value | None) -> tuple[Value, Value]:
+        """Its words, and the byte of its scale. `boosts` makes the rounding stochastic."""
+        format = self.rounding.format
+        assert format.scale
+        if global_scale is None:
+            scale, nan = self._power_scale(), E8M0_NAN
+            words = self._round(self.values, scale, boosts)
+        else:
+            values, scale = self._scale_twice(global_scale, format.scale)
+            nan = int(np.array(np.nan, format.scale.dtype).view(np.uint8))
+            words = self._round(values, None, boosts)
+        is_finite = emit.less(self._largest, floats.INFINITY)
+        return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
+
+    @functools.cached_property
+    def _largest(self) -> Value:
+        return floats.largest_magnitude(self.chip, self.values)
+
+    def _power_scale(self) -> Value:
+        format = self.rounding.format
+        top = format.element.max_exponent + format.shift
+        exponent = self._largest + self.rounding.scale_carry >> F32.mantissa_bits
+        return emit.constant(emit.minimum(floats.larger(exponent, top) - top, E8M0_NAN - 1))
+
+    def _scale_twice(self, global_scale: Value, element: Element) -> tuple[Value, Value]:
+        """The values over the global scale and then the block's own, and the byte of that."""
+        # The global scale's exponent goes first, exactly, so that no remainder underflows.
+        bits = floats.to_bits(global_scale)
+        power = power_of_two(2 * floats.BIAS - (bits >> F32.mantissa_bits))
+        mantissa = floats.from_bits(bits & _MANTISSA_MASK | floats.bits_of(1))
+
+        largest = floats.divide(emit.from_elements([floats.from_bits(self.peak) * power]), mantissa)
+        wanted = largest * float(np.float32(1 / self.rounding.format.element.largest))
+        boost = (1 << narrow.FRACTION_BITS) - 1 if self.rounding.rounds_scales_up else None
+        code = emit.element(narrow.magnitude_codes(element, wanted, boost), 0)
+        scale = floats.larger(code >> narrow.FRACTION_BITS, 1)
+        # Its bits are those of a float32 with another bias, subnormals included.
+        divisor = floats.from_bits(scale << F32.mantissa_bits - element.mantissa_bits)
+        divisor *= 2.0 ** (element.min_exponent - F32.min_exponent)
+
+        is_subnormal = floats.is_below(floats.absolute(self.values), 2.0**F32.min_exponent)
+        values = self.values * emit.select(is_subnormal, 0, floats.like(self.values, power))
+        values = floats.divide(floats.divide(values, mantissa), divisor)
+        return values, emit.select(emit.less(0, self.peak), scale, 0)
+
+    def _round(self, values: Value, scale: Value | None, boosts: Value | None) -> Value:
+        """The words of `values`, over an E8M0 `scale` if they have one."""
+        element = self.rounding.format.element
+        conversion = find_conversion(self.chip, element) if boosts is None else None
+        if scale is not None and not (conversion and conversion.is_scaled):
+            values, scale = self._divide_by_power(values, scale), None
+        if conversion is None:
+            return narrow.encode(element, values, boosts)
+        scale = emit.constant(E8M0_BIAS if scale is None else scale)
+        if self._may_overflow and not conversion.saturates:
+            limit = floats.ldexp(emit.constant(element.largest, "f32"), scale - E8M0_BIAS)
+            values = floats.clamp(values, floats.negated(limit), limit)
+        return narrow.convert(conversion, element, values, scale)
+
+    def _divide_by_power(self, values: Value, scale: Value) -> Value:
+        if shift := self.rounding.format.shift:  # The factor would be too large for a float32.
+            return floats.ldexp(values, E8M0_BIAS - shift - scale)
+        return values * floats.like(values, power_of_two(E8M0_BIAS + floats.BIAS - scale))
+
+    @property
+    def _may_overflow(self) -> bool:
+        """Unless each mantissa above that of the largest element carries into the scale."""
+        format = self.rounding.format
+        mantissa = floats.bits_of(format.element.largest) & _MANTISSA_MASK
+        return format.has_global_scale or mantissa + self.rounding.scale_carry < _MANTISSA_MASK

@@ -1,0 +1,167 @@
+"""The quantising kernel, and its first pass: a workgroup reads a tile once, for both directions."""
+
+import dataclasses
+import functools
+import math
+
+from jax_mxmma._core.rounding import Peaks, Quantize
+from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
+from jax_mxmma._rocm.ir.blocks import LaneBlock
+from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, make_tiling, oriented
+from jax_mxmma._rocm.kernels.workgroup import Workgroup, lds_bytes
+
+# The words of `key` and `origin`, where the problem has them.
+_Randomness = dict[str, list[Value]]
+
+
+@functools.lru_cache(maxsize=256)
+def generate(problem: Quantize | Peaks, chip: str) -> Kernel:
+    """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
+    tiling = make_tiling(problem, chip)
+    body, sizes = functools.partial(_kernel, tiling), (tiling.threads, lds_bytes(tiling), 0)
+    mlir = emit.kernel_module(tiling.name, [*problem.buffers], *sizes, body)
+    launch = tiling.chip.wave_sizes[0], (tiling.workgroups, 1, 1), tiling.threads
+    buffers = tuple(problem.inputs.values()), tuple(problem.outputs.values())
+    return Kernel(mlir, tiling.name, chip, *launch, *buffers)
+
+
+def _kernel(tiling: Tiling, arguments: dict[str, Value]) -> None:
+    # Each die has a consecutive range of tiles, so that parts of a line meet in one L2 cache.
+    workgroup, dies = emit.op("rocdl.workgroup.id.x", "i32"), tiling.chip.dies
+    share, extra = divmod(tiling.workgroups, dies)
+    index = workgroup % dies * share + emit.minimum(workgroup % dies, extra) + workgroup // dies
+    matrix = index // tiling.workers if tiling.workgroups > tiling.workers else 0
+    thread = emit.op("rocdl.workitem.id.x", "i32")
+    group = Workgroup(tiling, arguments, thread, matrix, index % tiling.workers)
+    (_quantize if isinstance(tiling.problem, Quantize) else _find_peaks)(group)
+
+
+def _quantize(group: Workgroup) -> None:
+    roundings = group.tiling.problem.roundings
+    parts = group.load_tile()
+    seeds = {name: _load_seeds(group, name) for name, each in roundings.items() if each.is_seeded}
+    peaks = {
+        x: _load_peaks(group, x) for x, each in roundings.items() if each.format.has_global_scale
+    }
+    randomness = _load_randomness(group)
+    group.share_tile(parts)
+    for direction, peak in peaks.items():
+        group.offer(direction, peak)
+    tile.barrier()
+
+    results = {}
+    for direction, rounding in roundings.items():
+        global_scale = _global_scale(group, direction) if direction in peaks else None
+        if rounding.stream is not None:
+            seeds[direction] = _hash_seeds(group, direction, rounding.stream, randomness)
+        rounded = []
+        for index, block in enumerate(_blocks(group, direction, randomness)):
+            boosts = None
+            if direction in seeds:
+                seed, count = seeds[direction][index], rounding.format.block
+                boosts = draws.boosts(seed, count, is_mixed=rounding.is_seeded)
+            rounded.append(block.quantize(global_scale, boosts))
+        words, scales = zip(*rounded, strict=True)
+        results[direction] = emit.concatenate(words)
+        _store_scales(group, direction, scales)
+        tile.keep_order()  # One direction at a time needs half the registers.
+    group.store_runs(results)
+
+
+def _find_peaks(group: Workgroup) -> None:
+    tiling, randomness = group.tiling, _load_randomness(group)
+    directions, tiles = [*tiling.problem.roundings], math.prod(tiling.tiles)
+
+    def visit(trip: Value, peaks: list[Value]) -> list[Value]:
+        # On the last trip some have no tile left. Seeing one twice changes no maximum.
+        index = emit.minimum(trip * tiling.workers + group.tile, tiles - 1)
+        here = dataclasses.replace(group, tile=index)
+        parts = here.load_tile()
+        tile.barrier()
+        here.share_tile(parts)
+        tile.barrier()
+        return [
+            functools.reduce(floats.larger, [x.peak for x in _blocks(here, name, randomness)], peak)
+            for name, peak in zip(directions, peaks, strict=True)
+        ]
+
+    peaks = emit.repeat(-(-tiles // tiling.workers), visit, [emit.constant(0)] * len(directions))
+    for direction, peak in zip(directions, peaks, strict=True):
+        group.offer(direction, peak)
+    tile.barrier()
+    for direction in directions:
+        window = group.window(f"{direction}_peaks", (0, group.tile), (1, 4))
+        window.store(group.largest(direction), 0, 0, only=emit.equal(group.thread, 0))
+
+
+def _blocks(group: Workgroup, direction: str, randomness: _Randomness) -> list[LaneBlock]:
+    rounding, values = group.tiling.problem.roundings[direction], group.read_run(direction)
+    if rotation := rounding.rotation:
+        if rotation.sign_stream is not None:
+            state = draws.state(randomness["key"], rotation.sign_stream)
+            values *= draws.signs(state, rotation.size, RUN)
+        values = blocks.rotate(values, rotation.size)
+    count = _blocks_in_run(group, direction)
+    return [
+        LaneBlock(group.tiling.chip, rounding, emit.part(values, at, count)) for at in range(count)
+    ]
+
+
+def _blocks_in_run(group: Workgroup, direction: str) -> int:
+    return group.tiling.problem.roundings[direction].format.blocks(RUN)
+
+
+def _position(group: Workgroup, direction: str) -> tuple[Int, Int]:
+    """This thread's line of the whole result, and where its run starts in that."""
+    (lines, runs), (line, run) = group.tiling.extents(direction), group.place(direction)
+    down, across = group.index(direction)
+    return down * lines + line, (across * runs + run) * RUN
+
+
+def _load_randomness(group: Workgroup) -> _Randomness:
+    return {name: group.shared_words(name) for name in ("key", "origin") if name in group.arguments}
+
+
+def _load_seeds(group: Workgroup, direction: str) -> list[Value]:
+    size, (line, run) = 4 * _blocks_in_run(group, direction), group.place(direction)
+    window = group.result_window(f"{direction}_seeds", direction, size)
+    return emit.elements(window.load(line, run * size, size))
+
+
+def _hash_seeds(
+    group: Workgroup, direction: str, stream: int, randomness: _Randomness
+) -> list[Value]:
+    state, (top, left) = draws.state(randomness["key"], stream), randomness["origin"]
+    line, start = _position(group, direction)
+    steps = range(0, RUN, RUN // _blocks_in_run(group, direction))
+    corners = [oriented(direction, line, start + step) for step in steps]
+    return [draws.block_seed(state, top + row, left + column) for row, column in corners]
+
+
+def _load_peaks(group: Workgroup, direction: str) -> Value:
+    """The largest of this thread's share of the first pass's results."""
+    name, step = f"{direction}_peaks", group.tiling.threads * VECTOR_BYTES
+    starts = range(0, group.tiling.problem.inputs[name].row_bytes, step)
+    window = group.window(name, (0, 0), (1, len(starts) * step))
+    peaks = [window.load(0, group.thread * VECTOR_BYTES + at, VECTOR_BYTES) for at in starts]
+    return floats.fold("arith.maxui", emit.concatenate(peaks))
+
+
+def _global_scale(group: Workgroup, direction: str) -> Value:
+    """The thread that starts a line also stores it there."""
+    format = group.tiling.problem.roundings[direction].format
+    scale = blocks.global_scale(format, group.largest(direction))
+    index, extents = (group.index(direction)[0], 0), (group.tiling.extents(direction)[0], 4)
+    is_first = emit.equal(_position(group, direction)[1], 0)
+    window = group.window(f"{direction}_global_scale", index, extents)
+    window.store(floats.to_bits(scale), group.place(direction)[0], 0, only=is_first)
+    return scale
+
+
+def _store_scales(group: Workgroup, direction: str, scales: tuple[Value, ...]) -> None:
+    size, (line, run) = len(scales), group.place(direction)
+    word = emit.constant(sum(scale << 8 * index for index, scale in enumerate(scales)))
+    window = group.result_window(f"{direction}_scale", direction, size)
+    window.store(emit.convert("trunci", word, emit.bytes_type(size)), line, run * size)

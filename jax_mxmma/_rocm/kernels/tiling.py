@@ -1,0 +1,105 @@
+"""How a quantising pass is cut into tiles, and every size that follows."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError
+from jax_mxmma._core.rounding import Peaks, Quantize
+from jax_mxmma._rocm.hardware.chips import KIB, Chip, find_chip
+
+RUN = K_MULTIPLE  # The elements that a thread has in each direction: whole blocks and rotations.
+VECTOR_BYTES = 16
+_LEAST_THREADS = 64
+_NARROW_BANK_BYTES = 128  # What reads of one element have, on the chips with fewest banks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A workgroup holds `height` rows and `width` columns of a matrix in LDS."""
+
+    problem: Quantize | Peaks
+    chip: Chip
+    height: int
+    width: int
+
+    @property
+    def name(self) -> str:
+        results = [f"{name}_{each.format}" for name, each in self.problem.roundings.items()]
+        return "_".join([type(self.problem).__name__.lower(), self.problem.input.name, *results])
+
+    @property
+    def threads(self) -> int:
+        return self.height * self.width // RUN
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Down and across one matrix."""
+        rows, columns = self.problem.shape[-2:]
+        return -(-rows // self.height), -(-columns // self.width)
+
+    @property
+    def workers(self) -> int:
+        """The workgroups of one matrix: one for each tile, or for each of its peaks."""
+        if isinstance(self.problem, Quantize):
+            return math.prod(self.tiles)
+        return next(iter(self.problem.outputs.values())).shape[-1]
+
+    @property
+    def workgroups(self) -> int:
+        return math.prod(self.problem.batch) * self.workers
+
+    @property
+    def element_bytes(self) -> int:
+        return self.problem.input.bits // 8
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.address(self.height, 0)
+
+    def extents(self, direction: str) -> tuple[int, int]:
+        """The lines of a tile's result, and the runs in each."""
+        lines, length = oriented(direction, self.height, self.width)
+        return lines, length // RUN
+
+    def address(self, row: Any, byte: Any) -> Any:
+        """Where a part of the tile lies in LDS. Addresses add, if the parts share no bit.
+
+        A gap after each round of the banks parts the lanes that read along rows, and one after
+        each `RUN` rows parts those that read down columns.
+        """
+        position = row * (self.width * self.element_bytes) + byte
+        address = position + position // (4 * self.chip.lds_banks) * VECTOR_BYTES
+        if self.problem.columns:
+            address += row // RUN * (_NARROW_BANK_BYTES * RUN // self.height)
+        return address
+
+
+def oriented(direction: str, down: Any, across: Any) -> tuple[Any, Any]:
+    """Swaps a pair for the transposed result."""
+    return (down, across) if direction == "rows" else (across, down)
+
+
+def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
+    """Raises `UnsupportedError`, with the reason, if the problem is too large."""
+    chip, (rows, columns) = find_chip(chip_name), problem.shape[-2:]
+    # Several workgroups share a unit, so that some load while others round.
+    elements = min(32 * KIB, chip.unit_lds_bytes // 4) * 8 // problem.input.bits
+    if problem.columns:  # Near a square, so that both results have long lines.
+        width = 128 if elements >= 128 * 128 else 64
+        height = min(elements // width, _power_above(rows))
+        width = min(width, _power_above(columns))
+    else:
+        width = min(256, _power_above(columns))
+        height = min(min(elements, 256 * RUN) // width, _power_above(rows, 1))
+    tiling = Tiling(problem, chip, max(height, _LEAST_THREADS * RUN // width), width)
+    if max(rows, columns) >= 2**31 or tiling.workgroups * tiling.threads >= 2**32:
+        raise UnsupportedError(
+            f"x has shape {problem.shape}; a quantising kernel takes fewer than 2^31 rows and "
+            "columns, and fewer than 2^32 threads"
+        )
+    return tiling
+
+
+def _power_above(size: int, least: int = RUN) -> int:
+    return max(least, 1 << (size - 1).bit_length())

@@ -1,0 +1,148 @@
+"""How data moves within a quantising workgroup: from a tile to its threads, and out again."""
+
+import dataclasses
+
+from jax_mxmma._rocm.ir import emit, floats, tile
+from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, oriented
+from jax_mxmma._rocm.kernels.window import Window
+
+_SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
+
+
+def lds_bytes(tiling: Tiling) -> int:
+    return _votes_start(tiling, len(tiling.problem.roundings))
+
+
+def _votes_start(tiling: Tiling, slot: int) -> int:
+    return tiling.tile_bytes + slot * max(VECTOR_BYTES, 4 * tiling.threads // _SWIZZLE_LANES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workgroup:
+    """Threads take the runs of a result in order, so that neighbours write neighbouring bytes."""
+
+    tiling: Tiling
+    arguments: dict[str, Value]
+    thread: Value
+    matrix: Int
+    tile: Int  # Counted along the rows of the matrix.
+
+    def window(self, name: str, index: tuple[Int, Int], extents: tuple[int, int]) -> Window:
+        buffer, pointer = self.tiling.problem.buffers[name], self.arguments[name]
+        return Window(self.tiling.chip, buffer, pointer, self.matrix, index, extents)
+
+    def index(self, direction: str) -> tuple[Int, Int]:
+        """Of its tile, in the result."""
+        down, across = self.tiling.tiles
+        row, column = (
+            self.tile // across if down > 1 else 0,
+            self.tile % across if across > 1 else 0,
+        )
+        return oriented(direction, row, column)
+
+    def place(self, direction: str) -> tuple[Value, Value]:
+        """This thread's line of the tile's result, and its run in that."""
+        _, runs = self.tiling.extents(direction)
+        return self.thread // runs, self.thread % runs
+
+    def result_window(self, name: str, direction: str, run_bytes: int) -> Window:
+        lines, runs = self.tiling.extents(direction)
+        return self.window(name, self.index(direction), (lines, runs * run_bytes))
+
+    def shared_words(self, name: str) -> list[Value]:
+        """The two words that this matrix has in a buffer, in scalar registers."""
+        words = self.window(name, (0, 0), (1, 8)).load(0, 0, 8)
+        return [emit.uniform(word) for word in emit.elements(words)]
+
+    def load_tile(self) -> list[Value]:
+        """Starts the loads of this thread's part of `x`."""
+        extents = self.tiling.height, self.tiling.width * self.tiling.element_bytes
+        window = self.window("x", self.index("rows"), extents)
+        row, byte, steps = self._parts()
+        return [window.load(row + step, byte, VECTOR_BYTES) for step in steps]
+
+    def share_tile(self, parts: list[Value]) -> None:
+        row, byte, steps = self._parts()
+        for part, step in zip(parts, steps, strict=True):
+            tile.store_shared(part, self._pointer(row, byte, step, 0))
+
+    def read_run(self, direction: str) -> Value:
+        """This thread's values, as float32, once a barrier has followed `share_tile`."""
+        size, (line, run) = self.tiling.element_bytes, self.place(direction)
+        if direction == "rows":
+            steps = range(0, RUN * size, VECTOR_BYTES)
+            pointers = [self._pointer(line, run * (RUN * size), 0, step) for step in steps]
+            words = emit.concatenate([tile.load_shared(at, VECTOR_BYTES) for at in pointers])
+            codes = emit.bitcast(words, emit.vector(RUN, f"i{8 * size}"))
+        else:
+            pointers = [self._pointer(run * RUN, line * size, step, 0) for step in range(RUN)]
+            codes = emit.from_elements([tile.load_shared(at, size) for at in pointers])
+        return floats.widen(codes, self.tiling.problem.input)
+
+    def store_runs(self, results: dict[str, Value]) -> None:
+        """Stores each direction's words. Runs longer than one store are dealt out again first."""
+        dealt = []
+        for direction, words in results.items():
+            size, (line, run) = 4 * words.length, self.place(direction)
+            window = self.result_window(direction, direction, size)
+            if size > VECTOR_BYTES == window.granule:
+                dealt.append((window, words))
+            else:
+                window.store(words, line, run * size)
+        if dealt:
+            tile.barrier()  # They take the tile's place in LDS.
+            for slot, (_, words) in enumerate(dealt):
+                self._put_run(words, slot)
+            tile.barrier()
+            for slot, (window, words) in enumerate(dealt):
+                self._copy_out(window, 4 * words.length, slot)
+
+    def offer(self, direction: str, word: Value) -> None:
+        """The first half of a maximum over the workgroup. A barrier comes before `largest`."""
+        for bit in range(_SWIZZLE_LANES.bit_length() - 1):
+            pattern = emit.constant(1 << bit << 10 | _SWIZZLE_LANES - 1)
+            word = floats.larger(word, emit.op("rocdl.ds_swizzle", "i32", word, pattern))
+        address = self.thread // _SWIZZLE_LANES * 4 + self._votes(direction)
+        tile.store_shared(word, emit.shared(address))
+
+    def largest(self, direction: str) -> Value:
+        start, size = self._votes(direction), 4 * self.tiling.threads // _SWIZZLE_LANES
+        step = min(size, VECTOR_BYTES)
+        votes = [tile.load_shared(emit.shared(start + at), step) for at in range(0, size, step)]
+        return floats.fold("arith.maxui", emit.concatenate(votes))
+
+    def _votes(self, direction: str) -> int:
+        return _votes_start(self.tiling, [*self.tiling.problem.roundings].index(direction))
+
+    def _parts(self) -> tuple[Value, Value, range]:
+        """The row and byte of this thread's first part of the tile, and the rows to each part."""
+        across = self.tiling.width * self.tiling.element_bytes // VECTOR_BYTES
+        steps = range(0, self.tiling.height, self.tiling.threads // across)
+        return self.thread // across, self.thread % across * VECTOR_BYTES, steps
+
+    def _pointer(self, row: Value, byte: Value, more_rows: int, more_bytes: int) -> Value:
+        """The constant part goes into the instruction."""
+        first = emit.shared(self.tiling.address(row, byte))
+        return emit.offset(first, self.tiling.address(more_rows, more_bytes))
+
+    def _put_run(self, words: Value, slot: int) -> None:
+        size = 4 * words.length
+        step = min(size & -size, VECTOR_BYTES)
+        for index in range(size // step):
+            pointer = self._result_pointer(self.thread * size + index * step, size, slot)
+            tile.store_shared(emit.part(words, index, size // step), pointer)
+
+    def _copy_out(self, window: Window, run_bytes: int, slot: int) -> None:
+        total, step = self.tiling.threads * run_bytes, self.tiling.threads * VECTOR_BYTES
+        for start in range(0, total, step):
+            position = self.thread * VECTOR_BYTES + start
+            exists = emit.less(position, total) if start + step > total else None
+            pointer = self._result_pointer(position % total, run_bytes, slot)
+            line, byte = position // window.extents[1], position % window.extents[1]
+            window.store(tile.load_shared(pointer, VECTOR_BYTES), line, byte, exists)
+
+    def _result_pointer(self, position: Value, run_bytes: int, slot: int) -> Value:
+        if run_bytes == 2 * VECTOR_BYTES:  # Lanes that are 128 or 256 bytes apart swap halves.
+            position ^= (position >> 3 ^ position >> 4) & VECTOR_BYTES
+        return emit.offset(emit.shared(position), slot * self.tiling.threads * RUN)

@@ -1,0 +1,100 @@
+"""Random quantising problems, inputs that are hard to round, and a comparison with the xla path."""
+
+import dataclasses
+import functools
+
+import jax
+import ml_dtypes as md
+import numpy as np
+
+from jax_mxmma._backends import xla_rounding
+from jax_mxmma._core.formats import SCALED_FORMATS, WIDE_FLOATS
+from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
+from jax_mxmma._rocm.kernels.quantize import generate
+from jax_mxmma._rocm.simulator import simulate
+
+CHIPS = ("gfx950", "gfx1250", "gfx942", "gfx1201")
+SHAPES = [
+    (1, 1), (1, 300), (3, 31), (300, 2), (33, 65), (64, 32), (37, 100), (128, 128), (64, 256),
+    (130, 264), (161, 96), (2, 35, 70), (3, 1, 32, 64), (5, 2, 7),
+]  # fmt: skip
+
+
+def random_problem(seed):
+    """Formats, kinds of rounding and input types take turns, and the rest is drawn."""
+    rng, formats = np.random.default_rng(seed), [*SCALED_FORMATS.values()]
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def rounding(format, kind):
+        rotation = pick(None, None, Rotation(pick(16, 32), pick(None, 2, 5)))
+        draws = ({}, {"stream": pick(0, 4)}, {}, {"is_seeded": True})[kind % 4]
+        return Rounding(format, pick(*SCALE_RULES), rotation, **draws)
+
+    first = rounding(formats[seed % len(formats)], seed)
+    second = pick(None, rounding(pick(*formats), rng.integers(4)))
+    directions = pick((first, second), (second, first))
+    problem = Quantize(WIDE_FLOATS[seed % 3], pick(*SHAPES), *directions)
+    return dataclasses.replace(problem, has_peaks=problem.first_pass is not None)
+
+
+def hard_values(rng, shape, dtype, *, has_subnormals=True):
+    """Patches differ in magnitude and in kind, so that both directions meet every case."""
+
+    def by_patch(values):
+        coarse = rng.choice(values, (*shape[:-2], -(-shape[-2] // 32), -(-shape[-1] // 16)))
+        return coarse.repeat(32, -2).repeat(16, -1)[..., : shape[-2], : shape[-1]]
+
+    info = md.finfo(dtype)
+    low = info.minexp if has_subnormals else max(info.minexp, -60)
+    exponents = pick_exponents(rng, low, info.maxexp)
+    kind, x = by_patch(np.arange(8)), rng.uniform(-2, 2, shape)
+    x = np.where(kind < 3, np.round(x * 2.0 ** by_patch([2, 4, 7])) / 128, x)  # Ties.
+    x = x * np.where(kind % 2, 2.0 ** -rng.integers(0, 20, shape), 1)
+    x = np.where((kind == 7) | (rng.random(shape) < 0.02), np.copysign(0, x), x)
+    x = np.clip(x * 2.0 ** by_patch(exponents), float(info.min), float(info.max))
+    rare = rng.choice([np.nan, -np.nan, np.inf, -np.inf], shape)
+    return np.where(rng.random(shape) < 0.002, rare, x).astype(dtype)
+
+
+def pick_exponents(rng, low, high):
+    """A global scale spans a matrix, so it may be all tiny, all moderate or all huge."""
+    choices = [low + np.array([-8, -2, 0, 3, 9]), np.arange(-6, 6), high - np.array([1, 2, 5, 9])]
+    return [*choices, np.concatenate(choices)][rng.integers(4)]
+
+
+def random_inputs(rng, problem):
+    """All but the peaks. Some seeds are zero, and give a threshold of zero."""
+    is_rotated = any(each.rotation for each in problem.roundings.values())
+    words = {
+        name: rng.integers(0, 2**32, x.shape, np.uint32) * (rng.random(x.shape) < 0.9)
+        for name, x in problem.inputs.items()
+        if x.dtype == np.uint32
+    }
+    x = hard_values(rng, problem.shape, problem.input.dtype, has_subnormals=not is_rotated)
+    return words | {"x": x}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def on_xla(problem, inputs):
+    peaks = xla_rounding.peaks(problem.first_pass, inputs) if problem.first_pass else {}
+    return xla_rounding.quantize(problem, inputs | peaks)
+
+
+def simulated(kernel, inputs):
+    return simulate(kernel, inputs).outputs
+
+
+def on_chip(problem, inputs, chip, run=simulated):
+    """Both passes, each through `run`."""
+    if first := problem.first_pass:
+        inputs = inputs | run(generate(first, chip), {name: inputs[name] for name in first.inputs})
+    return run(generate(problem, chip), inputs)
+
+
+def assert_same_bytes(actual, expected, context=""):
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        pair = (np.asarray(x).view(np.uint8) for x in (actual[name], array))
+        np.testing.assert_array_equal(*pair, f"{name}: {context}")
