@@ -4,20 +4,25 @@ import argparse
 import re
 from pathlib import Path
 
-from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WIDE_FLOATS
-from jax_mxmma._core.messages import either
+from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WIDE_FLOATS, scaled_format
+from jax_mxmma._core.messages import either, one_of
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
+_WORDS = (*SCALE_RULES, "rotated", "stochastic")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = [*FORMATS, *ALIASES]
+    formats, wide_floats = [*FORMATS, *ALIASES], [element.dtype.name for element in WIDE_FLOATS]
     parser.add_argument("--chip", type=chip_name, choices=CHIPS, default="gfx950")
-    parser.add_argument("--shape", type=_shape, required=True, metavar="M,N,K")
+    parser.add_argument(
+        "--shape", type=_shape, required=True, metavar="M,N,K", help="or M,K to quantise"
+    )
     for name in ("--a", "--b"):
         parser.add_argument(
             name,
@@ -28,38 +33,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sparse", action="store_true", help="b is 2:4 sparse")
     parser.add_argument(
         "--result",
-        choices=[element.dtype.name for element in WIDE_FLOATS],
+        choices=wide_floats,
         help="the result's type: by default float32, and always int32 for integers",
     )
     parser.add_argument("--config", default="", help="overrides, such as tile_m=128,stages=2")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="for kernel.mlir, kernel.s and kernel.hsaco"
     )
+    quantizing = parser.add_argument_group(
+        "a quantising kernel instead of a product",
+        f"ROUNDING is a format and any of {', '.join(_WORDS)}, with commas between",
+    )
+    quantizing.add_argument("--rows", metavar="ROUNDING", help="for blocks along the rows")
+    quantizing.add_argument("--columns", metavar="ROUNDING", help="for blocks down the columns")
+    quantizing.add_argument("--input", choices=wide_floats, help="by default bfloat16")
+    quantizing.add_argument(
+        "--peaks", action="store_true", help="the first pass, which finds nvfp4's global scale"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jax_mxmma._rocm.analysis import report  # They need the `rocm` extra.
-    from jax_mxmma._rocm.kernels import gemm  # They need the `rocm` extra.
+    from jax_mxmma._rocm.analysis import quantize_report, report  # They need the `rocm` extra.
+    from jax_mxmma._rocm.kernels import gemm, quantize
 
-    problem, config = _problem(arguments), KernelConfig.parse(arguments.config)
-    kernel = gemm.generate(problem, arguments.chip, config)
+    if arguments.rows or arguments.columns:
+        _refuse(
+            arguments,
+            "a b sparse result config",
+            "is for products; expected none with --rows or --columns",
+        )
+        rounding = _quantizing(arguments)
+        kernel = quantize.generate(rounding, arguments.chip)
+        description = quantize_report.describe(rounding, arguments.chip)
+    else:
+        _refuse(arguments, "input peaks", "is for quantising; expected --rows or --columns with it")
+        problem, config = _product(arguments), KernelConfig.parse(arguments.config)
+        kernel = gemm.generate(problem, arguments.chip, config)
+        description = report.describe(problem, arguments.chip, config)
     compiled = compile_kernel(kernel)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
         (arguments.out / "kernel.mlir").write_text(kernel.mlir)
         (arguments.out / "kernel.s").write_text(compiled.assembly)
         (arguments.out / "kernel.hsaco").write_bytes(compiled.code_object)
-    print(report.describe(problem, arguments.chip, config))
+    print(description)
     return 0
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9][0-9]{0,11}([,x] ?[1-9][0-9]{0,11}){2}", text):
-        raise argparse.ArgumentTypeError(f"got {text!r}; expected three positive integers, M,N,K")
+    if not re.fullmatch(r"[1-9][0-9]{0,11}([,x] ?[1-9][0-9]{0,11}){1,2}", text):
+        raise argparse.ArgumentTypeError(
+            f"got {text!r}; expected three positive integers, M,N,K, or two to quantise"
+        )
     return tuple(map(int, re.split("[,x]", text)))
 
 
-def _problem(arguments: argparse.Namespace) -> Matmul:
+def _refuse(arguments: argparse.Namespace, names: str, complaint: str) -> None:
+    for name in names.split():
+        if getattr(arguments, name):
+            raise ValueError(f"--{name} {complaint}")
+
+
+def _quantizing(arguments: argparse.Namespace) -> Quantize | Peaks:
+    if len(arguments.shape) != 2:
+        raise ValueError(f"--shape is {arguments.shape}; to quantise, expected M,K")
+    rows, columns = _rounding("--rows", arguments.rows), _rounding("--columns", arguments.columns)
+    element = PLAIN_FORMATS[arguments.input or "bfloat16"].element
+    problem = Quantize(element, arguments.shape, rows, columns, has_peaks=True)
+    if not arguments.peaks:
+        return problem
+    if not problem.first_pass:
+        raise ValueError("--peaks is given; expected a format with a global scale, such as nvfp4")
+    return problem.first_pass
+
+
+def _rounding(option: str, text: str | None) -> Rounding | None:
+    if not text:
+        return None
+    name, *words = text.split(",")
+    format = scaled_format(name, f"the format of {option}")
+    for word in words:
+        one_of(f"a word of {option}", word, _WORDS)
+    rule = next((word for word in reversed(words) if word in SCALE_RULES), "floor")
+    rotation = Rotation(format.block, sign_stream=1) if "rotated" in words else None
+    return Rounding(format, rule, rotation, stream=0 if "stochastic" in words else None)
+
+
+def _product(arguments: argparse.Namespace) -> Matmul:
+    if len(arguments.shape) != 3:
+        raise ValueError(f"--shape is {arguments.shape}; for a product, expected M,N,K")
     default = "bfloat16" if arguments.sparse else "mxfp4"
     a, b = (FORMATS[ALIASES.get(name, name or default)] for name in (arguments.a, arguments.b))
     if arguments.sparse and (a.scale or b.scale):

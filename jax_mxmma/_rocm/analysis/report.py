@@ -9,7 +9,8 @@ from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT
+from jax_mxmma._rocm.hardware.chips import CHIPS, SIMDS_PER_UNIT
+from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.choosing import choose, make_plan
 from jax_mxmma._rocm.kernels.gemm import build, generate
 from jax_mxmma._rocm.kernels.plan import Plan
@@ -21,27 +22,39 @@ _REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal block
 
 def describe(problem: Matmul, chip: str, config: KernelConfig | None = None) -> str:
     plan, chosen = make_plan(problem, chip, config), choose(problem, chip, config)
-    text = compile_kernel(generate(problem, chip, config)).assembly
-    used = assembly.resources(text)
+    kernel = generate(problem, chip, config)
+    text = compile_kernel(kernel).assembly
     lines = {
         "configuration": str(chosen),
-        "launch": f"{plan.workgroups} workgroups of {plan.threads} threads, "
-        f"for the {plan.chip.units} units of {chip}",
-        "registers": f"{used.vector_registers} vector ({used.accumulation_registers} of them "
-        f"accumulation), {used.scalar_registers} scalar",
-        "spills": f"{used.spills} registers, {used.scratch_bytes} bytes of scratch a lane",
-        "LDS": f"{used.lds_bytes} of {plan.chip.lds_bytes} bytes",
-        "occupancy": _occupancy(plan, used),
+        **resources(kernel, text),
         **_instruction_mix(text),
         "bank conflicts": _bank_conflicts(plan, chosen),
         "roofline": _roofline(plan),
     }
+    return tabulate(lines)
+
+
+def tabulate(lines: dict[str, str]) -> str:
     return "\n".join(f"{label:<16}{line}" for label, line in lines.items())
 
 
-def _occupancy(plan: Plan, used: assembly.Resources) -> str:
-    chip, waves = plan.chip, plan.threads // plan.wave_size
-    block = chip.simd_register_bytes // (4 * plan.wave_size) // _REGISTER_BLOCKS
+def resources(kernel: Kernel, text: str) -> dict[str, str]:
+    """The lines that every kind of kernel has, from its assembly."""
+    chip, used = CHIPS[kernel.chip], assembly.resources(text)
+    return {
+        "launch": f"{math.prod(kernel.grid)} workgroups of {kernel.threads} threads, "
+        f"for the {chip.units} units of {chip.name}",
+        "registers": f"{used.vector_registers} vector ({used.accumulation_registers} of them "
+        f"accumulation), {used.scalar_registers} scalar",
+        "spills": f"{used.spills} registers, {used.scratch_bytes} bytes of scratch a lane",
+        "LDS": f"{used.lds_bytes} of {chip.lds_bytes} bytes",
+        "occupancy": _occupancy(kernel, used),
+    }
+
+
+def _occupancy(kernel: Kernel, used: assembly.Resources) -> str:
+    chip, waves = CHIPS[kernel.chip], kernel.threads // kernel.wave_size
+    block = chip.simd_register_bytes // (4 * kernel.wave_size) // _REGISTER_BLOCKS
     simd_waves = _REGISTER_BLOCKS // math.ceil(used.vector_registers / block)
     limits = {
         "wave slots": chip.simd_waves * SIMDS_PER_UNIT // waves,
