@@ -59,12 +59,12 @@ def lowerings(
 
         return launch(quantize.generate(problem, chip()), buffers)
 
-    either = "input shape rows columns format rotation size sign_stream"
+    common = "input shape rows columns format rotation size sign_stream"
     epilogue = "epilogue row_scales column_scales bias bias_batch"
     return {
         Matmul: Lowering(matmul, f"a b out m n k a_batch b_batch sparse clamp {epilogue}"),
-        Quantize: Lowering(rounding, f"{either} scale_rule stream is_seeded has_peaks"),
-        Peaks: Lowering(rounding, either),
+        Quantize: Lowering(rounding, f"{common} scale_rule stream is_seeded has_peaks"),
+        Peaks: Lowering(rounding, common),
     }
 
 

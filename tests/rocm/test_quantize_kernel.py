@@ -50,6 +50,9 @@ def test_the_assembly_is_short_and_never_spills(name, chip):
     assert (used.spills, used.scratch_bytes) == (0, 0)
     assert 3 * used.lds_bytes <= chips.CHIPS[chip].unit_lds_bytes
     assert assembly.mix(lines)["vector ALU"] / RUN <= limits[CHIPS.index(chip)]
+    assert ".amdhsa_float_denorm_mode_32 3" in text  # Subnormals are kept.
+    # A descriptor in vector registers would cost a loop for each access.
+    assert sum(x.mnemonic.startswith("s_cbranch") for x in lines) == isinstance(problem, Peaks)
     # Only scales, peaks and the key's words are narrower than 16 bytes.
     accesses = [x.mnemonic for x in lines if x.kind in ("load", "store")]
     narrow = [x for x in accesses if not x.endswith(("dwordx4", "b128"))]

@@ -8,7 +8,8 @@ import dataclasses
 from jax_mxmma._core.formats import E2M1, E2M3, E3M2, E4M3, E5M2, Element
 from jax_mxmma._rocm.hardware.chips import Chip
 
-_NAMES = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
+# As the mnemonics of conversions spell them.
+TYPE_NAMES = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,6 @@ _CONVERSIONS = {
 
 def find_conversion(chip: Chip, element: Element) -> Conversion | None:
     row = _CONVERSIONS.get(chip.family, {}).get(element.bits)
-    if row is None or element not in _NAMES:
+    if row is None or element not in TYPE_NAMES:
         return None
-    return dataclasses.replace(row, op=row.op.format(_NAMES[element]))
+    return dataclasses.replace(row, op=row.op.format(TYPE_NAMES[element]))

@@ -6,10 +6,7 @@ Each function takes the words that a lane read for several steps along K, and gi
 
 from jax_mxmma._core.formats import (
     E2M1,
-    E2M3,
-    E3M2,
     E4M3,
-    E5M2,
     E8M0,
     E8M0_NAN,
     F16,
@@ -19,11 +16,11 @@ from jax_mxmma._core.formats import (
     Format,
 )  # fmt: skip
 from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.conversions import TYPE_NAMES
 from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Value
 
-_CONVERSIONS = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
 _BF16_NAN = 0x7FC0
 _TOP_HALF = 0xFFFF0000
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
@@ -56,7 +53,7 @@ def scaled(chip: Chip, format: Format, words: Value, scales: Value, step: int, s
             return _truncate(_times(values, scale))
         return to_bf16(element, words, scale, step, steps)
     assert format.scale == E8M0
-    if chip.converts_mx and element in _CONVERSIONS:
+    if chip.converts_mx and element in TYPE_NAMES:
         to_bf16 = _convert
     result = to_bf16(element, words, power_of_two(scales + format.shift), step, steps)
     if step:
@@ -73,7 +70,7 @@ def power_of_two(biased_exponent: Value) -> Value:
 def _convert(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
     """With the instructions made for it, which read only the exponent of `scale`."""
     if element.bits == 6:
-        name = f"rocdl.cvt.scalef32.pk32.bf16.{_CONVERSIONS[element]}"
+        name = f"rocdl.cvt.scalef32.pk32.bf16.{TYPE_NAMES[element]}"
         whole = emit.pure(name, "vector<32xbf16>", words, scale)
         return emit.part(emit.bitcast(whole, "vector<16xi32>"), step, steps)
     pairs = _convert_pairs(element, "bf16", words, scale, step, steps)
@@ -83,7 +80,7 @@ def _convert(element: Element, words: Value, scale: Value, step: int, steps: int
 def _convert_pairs(
     element: Element, scalar: str, words: Value, scale: Value, step: int, steps: int
 ) -> list[Value]:
-    name = f"rocdl.cvt.scalef32.pk.{scalar}.{_CONVERSIONS[element]}"
+    name = f"rocdl.cvt.scalef32.pk.{scalar}.{TYPE_NAMES[element]}"
     per_word = 16 // element.bits
     count = per_word * words.length // steps
     pairs = []

@@ -80,8 +80,8 @@ def clamp(values: Value, low: Value | float, high: Value | float) -> Value:
 def divide(values: Value, divisor: Value) -> Value:
     """Rounds as a division does, in three operations for each value and one true division.
 
-    This is Markstein's correction by the remainder, which must not underflow. Its signs are so
-    arranged that -0 stays -0.
+    This is Markstein's correction by the remainder, which must not underflow. The signs are
+    arranged so that -0 stays -0.
     """
     reciprocal = emit.pure("arith.divf", "f32", emit.constant(1.0, "f32"), divisor)
     estimate = values * like(values, reciprocal)
