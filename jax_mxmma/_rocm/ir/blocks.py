@@ -10,7 +10,7 @@ from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
-from jax_mxmma._rocm.ir import emit, floats, narrow
+from jax_mxmma._rocm.ir import draws, emit, floats, narrow
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.expand import power_of_two
 
@@ -52,10 +52,11 @@ class LaneBlock:
         counts = emit.less(self._largest - least, floats.INFINITY - least)
         return emit.select(counts, self._largest, 0)
 
-    def quantize(self, global_scale: Value | None, boosts: Value | None) -> tuple[Value, Value]:
-        """Its words, and the byte of its scale. `boosts` makes the rounding stochastic."""
+    def quantize(self, global_scale: Value | None, seed: Value | None) -> tuple[Value, Value]:
+        """Its words, and the byte of its scale. A seed makes the rounding stochastic."""
         format = self.rounding.format
         assert format.scale
+        boosts = seed and draws.boosts(seed, format.block, is_mixed=self.rounding.is_seeded)
         if global_scale is None:
             scale, nan = self._power_scale(), E8M0_NAN
             words = self._round(self.values, scale, boosts)

@@ -50,9 +50,19 @@ def encode(element: Element, values: Value, boosts: Value | None) -> Value:
     """The words of `values`, saturated, on any chip. `boosts` is as in `magnitude_codes`."""
     if element.is_integer:
         return _encode_integers(element, values, boosts)
-    signs = _bytes(floats.to_bits(values), 3) >> 8 - element.bits
-    codes = _bytes(magnitude_codes(element, values, boosts), 3)
-    return _squeeze(codes | signs & (_EACH_BYTE << element.bits - 1), element.bits)
+    magnitudes, bits = magnitude_codes(element, values, boosts), element.bits
+
+    def codes(first: int, step: int) -> Value:
+        """Of some of the values, one in each byte."""
+        positions = range(first, values.length, step)
+        code, sign = (
+            _bytes(emit.shuffle(x, x, positions), 3) for x in (magnitudes, floats.to_bits(values))
+        )
+        return code | sign >> 8 - bits & _EACH_BYTE << bits - 1
+
+    if bits == 4:
+        return codes(0, 2) | codes(1, 2) << 4
+    return codes(0, 1) if bits == 8 else _squeeze_fp6(codes(0, 1))
 
 
 def magnitude_codes(element: Element, values: Value, boosts: Int | None) -> Value:
@@ -110,12 +120,7 @@ def _gather(picks: list[tuple[Value, int]]) -> Value:
     return functools.reduce(operator.or_, parts)
 
 
-def _squeeze(words: Value, bits: int) -> Value:
-    """From a code in every byte to one string of bits."""
-    if bits == 8:
-        return words
-    code = ((1 << bits) - 1) * _EACH_HALF
-    pairs = words & code | words >> 8 - bits & code << bits
-    if bits == 4:
-        return _bytes(pairs, 0, 2)
+def _squeeze_fp6(words: Value) -> Value:
+    """From a code in every byte to four in every three."""
+    pairs = words & 0x3F * _EACH_HALF | words >> 2 & 0xFC0 * _EACH_HALF
     return _bytes(pairs & 0xFFF | pairs >> 4 & 0xFFF000, 0, 1, 2)

@@ -43,7 +43,9 @@ def _quantize(group: Workgroup) -> None:
     parts = group.load_tile()
     seeds = {name: _load_seeds(group, name) for name, each in roundings.items() if each.is_seeded}
     peaks = {
-        x: _load_peaks(group, x) for x, each in roundings.items() if each.format.has_global_scale
+        name: _load_peaks(group, name)
+        for name in roundings
+        if roundings[name].format.has_global_scale
     }
     randomness = _load_randomness(group)
     group.share_tile(parts)
@@ -56,17 +58,13 @@ def _quantize(group: Workgroup) -> None:
         global_scale = _global_scale(group, direction) if direction in peaks else None
         if rounding.stream is not None:
             seeds[direction] = _hash_seeds(group, direction, rounding.stream, randomness)
-        rounded = []
-        for index, block in enumerate(_blocks(group, direction, randomness)):
-            boosts = None
-            if direction in seeds:
-                seed, count = seeds[direction][index], rounding.format.block
-                boosts = draws.boosts(seed, count, is_mixed=rounding.is_seeded)
-            rounded.append(block.quantize(global_scale, boosts))
+        rounded = [
+            block.quantize(global_scale, seeds[direction][index] if direction in seeds else None)
+            for index, block in enumerate(_blocks(group, direction, randomness))
+        ]
         words, scales = zip(*rounded, strict=True)
         results[direction] = emit.concatenate(words)
         _store_scales(group, direction, scales)
-        tile.keep_order()  # One direction at a time needs half the registers.
     group.store_runs(results)
 
 
