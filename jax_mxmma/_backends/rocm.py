@@ -12,6 +12,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
+from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import chip_name
 from jax_mxmma._rocm.kernel import Kernel
@@ -54,12 +55,20 @@ def lowerings(
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
         return {"out": xla.finish(total, problem, buffers)}
 
+    def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
+        from jax_mxmma._rocm.kernels import quantize
+
+        return launch(quantize.generate(problem, chip()), buffers)
+
     product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
+    peaks = "input shape rows columns format rotation size sign_stream"
     return {
         Matmul: Lowering(matmul, f"{product} sparse"),
         RaggedMatmul: Lowering(matmul, f"{product} segments"),
         IndexedMatmul: Lowering(matmul, f"{product} index_batch"),
         RaggedContraction: Lowering(matmul, f"{product} groups"),
+        Quantize: Lowering(rounding, f"{peaks} scale_rule stream is_seeded has_peaks"),
+        Peaks: Lowering(rounding, peaks),
     }
 
 

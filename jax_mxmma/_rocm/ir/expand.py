@@ -6,10 +6,7 @@ Each function takes the words that a lane read for several steps along K, and gi
 
 from jax_mxmma._core.formats import (
     E2M1,
-    E2M3,
-    E3M2,
     E4M3,
-    E5M2,
     E8M0,
     E8M0_NAN,
     F16,
@@ -19,11 +16,11 @@ from jax_mxmma._core.formats import (
     Format,
 )  # fmt: skip
 from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.conversions import TYPE_NAMES
 from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Value
 
-_CONVERSIONS = {E2M1: "fp4", E2M3: "fp6", E3M2: "bf6", E4M3: "fp8", E5M2: "bf8"}
 _BF16_NAN = 0x7FC0
 _TOP_HALF = 0xFFFF0000
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
@@ -56,7 +53,7 @@ def scaled(chip: Chip, format: Format, words: Value, scales: Value, step: int, s
             return _truncate(_times(values, scale))
         return to_bf16(element, words, scale, step, steps)
     assert format.scale == E8M0
-    if chip.converts_mx and element in _CONVERSIONS:
+    if chip.converts_mx and element in TYPE_NAMES:
         to_bf16 = _convert
     result = to_bf16(element, words, power_of_two(scales + format.shift), step, steps)
     if step:
@@ -73,7 +70,7 @@ def power_of_two(biased_exponent: Value) -> Value:
 def _convert(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
     """With the instructions made for it, which read only the exponent of `scale`."""
     if element.bits == 6:
-        name = f"rocdl.cvt.scalef32.pk32.bf16.{_CONVERSIONS[element]}"
+        name = f"rocdl.cvt.scalef32.pk32.bf16.{TYPE_NAMES[element]}"
         whole = emit.pure(name, "vector<32xbf16>", words, scale)
         return emit.part(emit.bitcast(whole, "vector<16xi32>"), step, steps)
     pairs = _convert_pairs(element, "bf16", words, scale, step, steps)
@@ -83,7 +80,7 @@ def _convert(element: Element, words: Value, scale: Value, step: int, steps: int
 def _convert_pairs(
     element: Element, scalar: str, words: Value, scale: Value, step: int, steps: int
 ) -> list[Value]:
-    name = f"rocdl.cvt.scalef32.pk.{scalar}.{_CONVERSIONS[element]}"
+    name = f"rocdl.cvt.scalef32.pk.{scalar}.{TYPE_NAMES[element]}"
     per_word = 16 // element.bits
     count = per_word * words.length // steps
     pairs = []
@@ -101,17 +98,17 @@ def _look_up(element: Element, words: Value, scale: Value, step: int, steps: int
     magnitudes = [scale * float(value) for value in element.values()[:8]]
     table = emit.elements(_truncate(emit.from_elements(magnitudes)))
     low, high = (
-        [_permute(table[at], table[at + 1], order) for at in (0, 2)]
+        [permute(table[at], table[at + 1], order) for at in (0, 2)]
         for order in (0x06040200, 0x07050301)
     )
     count = 2 * words.length // steps
     pairs = []
     for half in range(step * count, (step + 1) * count):
         word = emit.element(words, half // 2)
-        codes = _permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
+        codes = permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
         index, signs = codes & 7 * _EACH_BYTE, codes << 4 & 0x80 * _EACH_BYTE
-        lows, highs = _permute(low[0], low[1], index), _permute(high[0], high[1], index) ^ signs
-        pairs += [_permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
+        lows, highs = permute(low[0], low[1], index), permute(high[0], high[1], index) ^ signs
+        pairs += [permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
     return emit.from_elements(pairs)
 
 
@@ -177,7 +174,7 @@ def _truncate(values: Value) -> Value:
     """The top halves of float32 values, two to a word."""
     words = emit.elements(emit.bitcast(values, emit.vector(values.length, "i32")))
     pairs = zip(words[::2], words[1::2], strict=True)
-    return emit.from_elements([_permute(even, odd, 0x07060302) for even, odd in pairs])
+    return emit.from_elements([permute(even, odd, 0x07060302) for even, odd in pairs])
 
 
 def _to_int8(element: Element, words: Value) -> list[Value]:
@@ -189,10 +186,10 @@ def _to_int8(element: Element, words: Value) -> list[Value]:
         nibbles = [each | (each & 8 * _EACH_BYTE) * 0x1E for each in nibbles]
     pairs = zip(*map(emit.elements, nibbles), strict=True)
     orders = (0x05010400, 0x07030602)
-    return [emit.from_elements([_permute(x, y, order) for x, y in pairs for order in orders])]
+    return [emit.from_elements([permute(x, y, order) for x, y in pairs for order in orders])]
 
 
-def _permute(first: Value, second: Value, order: emit.Int) -> Value:
+def permute(first: Value, second: Value, order: emit.Int) -> Value:
     """Each byte of `order` picks one of the eight bytes of `first` and `second`."""
     return emit.intrinsic("llvm.amdgcn.perm", "i32", second, first, emit.constant(order))
 
