@@ -66,7 +66,8 @@ def test_products_with_packed_experts(rng, mesh, split):
 
 def step(dot, x, w, g):
     out, backward = jax.vjp(dot, x, w)
-    return out, *backward(jnp.zeros_like(out) + g)
+    x_bar, w_bar = backward(jnp.zeros_like(out) + g)
+    return out, x_bar, w - w_bar
 
 
 def layer(rng):

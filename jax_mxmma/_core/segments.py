@@ -62,13 +62,13 @@ def matrix_of_results(table: Arrays, rows: int) -> jax.Array:
     """For each row of a ragged or indexed product's result, or for all of a matrix's at once."""
     if "index" in table:
         return table["index"]
-    return table["matrices"][segment_of(table["ends"], rows)]
+    return jnp.asarray(table["matrices"])[segment_of(table["ends"], rows)]
 
 
 def pick(stack: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:
     """`stack[matrix]`, or zeros where that is no matrix. A stack of one serves every group."""
-    index = jnp.where(is_within(matrix, groups), matrix % len(stack), len(stack))
-    return stack.at[index].get(mode="fill", fill_value=0)
+    index = jnp.where(is_within(matrix, groups), matrix * (len(stack) > 1), len(stack))
+    return jnp.pad(stack, [(0, 1)] + [(0, 0)] * (stack.ndim - 1))[index]
 
 
 def aligned(table: Arrays, groups: int, rows: int) -> tuple[jax.Array, jax.Array]:

@@ -136,9 +136,20 @@ def _local_contraction(call: LocalCall, problem: RaggedContraction, buffers: Arr
     return {"out": dense.finished(call, problem, buffers)}
 
 
-def _sorted(_: Primitive, problem: IndexedMatmul, buffers: Arrays, **params: Any) -> Arrays:
-    """The tangent of an indexed product is a ragged one, which can be transposed."""
-    return segments.by_sorting(problem, buffers, functools.partial(bind, ragged_p, **params))
+def _indexed_transpose(
+    cotangents: Any, *operands: Any, problem: IndexedMatmul, **params: Any
+) -> list[jax.Array | None]:
+    """That of the same product with its entries sorted, so that each matrix is met once."""
+    buffers = named(problem.inputs, operands)
+    name = "a" if ad.is_undefined_primal(buffers["a"]) else "b"
+
+    def linear(x: jax.Array) -> jax.Array:
+        ragged = functools.partial(bind, ragged_p, **params)
+        return segments.by_sorting(problem, buffers | {name: x}, ragged)["out"]
+
+    g = ad.instantiate_zeros(cotangents[0])
+    (gradient,) = jax.linear_transpose(linear, buffers[name].aval)(g)
+    return [gradient if each == name else None for each in problem.inputs]
 
 
 def _ragged_transpose(
@@ -207,8 +218,8 @@ _KINDS = {
 for _each in (ragged_p, indexed_p, transposed_p):
     batching.fancy_primitive_batchers[_each] = functools.partial(_batch_stacked, _each)
 batching.fancy_primitive_batchers[contraction_p] = _batch_contraction
-for _each in (ragged_p, transposed_p, contraction_p):
+for _each in (ragged_p, indexed_p, transposed_p, contraction_p):
     ad.primitive_jvps[_each] = dense.linear_jvp(_each)
-ad.primitive_jvps[indexed_p] = dense.linear_jvp(indexed_p, _sorted)
+ad.primitive_transposes[indexed_p] = _indexed_transpose
 ad.primitive_transposes[ragged_p] = ad.primitive_transposes[transposed_p] = _ragged_transpose
 ad.primitive_transposes[contraction_p] = _contraction_transpose

@@ -53,7 +53,7 @@ def partitioned(
         partition,
         decode_shardings=False,
         sharding_rule=rule,
-        reduction_factors=tuple(label for label in pieces if label not in kept),
+        reduction_factors=tuple(label for label in given if label in pieces and label not in kept),
         **factor_sizes,
     )
     return function

@@ -113,8 +113,8 @@ def bias_term(bias: jax.Array, groups: Arrays | None, stack: int, rows: int) -> 
     return segments.pick(bias[:, 0].astype(jnp.float32), matrix, stack)
 
 
-def linear_jvp(primitive: Primitive, again: Callable[..., Arrays] = bind) -> Callable[..., Any]:
-    """The rule of a product that is linear in each plain operand. `again` binds a tangent."""
+def linear_jvp(primitive: Primitive) -> Callable[..., Any]:
+    """The rule of a product that is linear in each plain operand."""
 
     def jvp(primals: Any, tangents: Any, *, problem: Any, **params: Any) -> Any:
         buffers, terms = named(problem.inputs, primals), []
@@ -132,7 +132,7 @@ def linear_jvp(primitive: Primitive, again: Callable[..., Arrays] = bind) -> Cal
             elif getattr(problem, problem.inputs[name].operand).scale:
                 raise TypeError(NO_GRADIENT)
             else:
-                term = again(primitive, unbiased, buffers | {name: tangent}, **params)["out"]
+                term = bind(primitive, unbiased, buffers | {name: tangent}, **params)["out"]
             terms.append(spread_like(term, out))
         zero = ad.Zero(jax.typeof(out).to_tangent_aval())
         return [out], [sum(terms[1:], terms[0]) if terms else zero]

@@ -81,9 +81,9 @@ def _levelled(x: jax.Array, spans: jax.Array) -> tuple[jax.Array, jax.Array]:
     group = segments.segment_of(spans[:, 1], len(x))
     bits = packing.magnitude_bits(jax.lax.stop_gradient(x).astype(jnp.float32))
     largest = jnp.max(jnp.where(bits < packing.INFINITY_BITS, bits, 0), 1, initial=0)
-    fields = jax.ops.segment_max(largest, group, len(spans)) >> packing.MANTISSA_BITS
+    fields = jax.ops.segment_max(largest, group, len(spans) + 1) >> packing.MANTISSA_BITS
     exponent = jnp.clip(fields - packing.EXPONENT_BIAS, -126, 126)
-    return x.astype(jnp.float32) * packing.power_of_two(-exponent)[group, None], exponent
+    return x.astype(jnp.float32) * packing.power_of_two(-exponent)[group, None], exponent[:-1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

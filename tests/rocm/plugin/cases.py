@@ -75,6 +75,40 @@ def quantizing(format, axis, random=False):
     return Case(0, run, lambda t: (t.x, t.key))
 
 
+def experts(call, routing, **options):
+    """A call on `x` and a stack of `EXPERTS` matrices like `w` in MXFP4, with a bias."""
+
+    def run(x, w, bias, table):
+        return call(x, None, w, None, table, bias=bias, **options)
+
+    def arguments(t):
+        x, table = routing(t)
+        stack = jnp.broadcast_to(t.w, (EXPERTS, *t.w.shape))
+        return x, mx.freeze(mx.quantize(stack, "mxfp4")), stack[..., 0], table
+
+    return run, arguments
+
+
+def sorted_rows(t):
+    return t.x, t.ids[:EXPERTS]
+
+
+def one_token(t):
+    return t.x[:1, None, None], t.ids[None, :4]
+
+
+def ragged_training(kernels, recipe):
+    def dot(x, w, sizes, key):
+        return mx.ragged_dot(x, w, sizes, recipe=recipe, key=key)
+
+    def arguments(t):
+        stack = jnp.broadcast_to(t.w.T, (EXPERTS, *t.w.T.shape))
+        return t.x, stack, t.g, t.ids[:EXPERTS], t.key
+
+    return Case(kernels, step(dot), arguments)
+
+
+EXPERTS = 32
 PRESETS = ("mxfp8", "mxfp6", "mxfp4", "mxfp4_deterministic", "nvfp4")
 CASES = {
     **{f"train_{recipe}": training(recipe=recipe) for recipe in PRESETS},
@@ -91,6 +125,10 @@ CASES = {
     "matmul_plain": Case(1, matmul, lambda t: (t.x.astype(jnp.int8), t.w.astype(jnp.int4))),
     "matmul_one_row": Case(1, matmul, lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))),
     "matmul_a_format": Case(1, partial(matmul, a_format="mxfp4"), stored(None, "mxfp4")),
+    "matmul_a_format_nvfp4": Case(3, partial(matmul, a_format="nvfp4"), stored(None, "nvfp4")),
+    "matmul_a_format_one_row": Case(
+        2, partial(matmul, a_format="mxfp4"), lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))
+    ),
     "matmul_xla": Case(0, partial(matmul, implementation="xla"), stored("mxfp8", "mxfp4")),
     "matmul_gradients": Case(
         1, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
@@ -112,5 +150,11 @@ CASES = {
         1, step(mx.sparse_matmul), lambda t: (t.x, mx.sparsify(t.w)[0], t.g, mx.sparsify(t.w)[1])
     ),
     "index": Case(0, lambda q, ids: (q[ids], q[2:5]), lambda t: (mx.quantize(t.w, "mxfp8"), t.ids)),
+    "grouped": Case(1, *experts(mx.grouped_matmul, sorted_rows)),
+    "grouped_a_format": Case(2, *experts(mx.grouped_matmul, sorted_rows, a_format="mxfp8")),
+    "gather": Case(1, *experts(mx.gather_matmul, one_token)),
+    "gather_layer": Case(1, *experts(mx.gather_matmul, lambda t: (t.x, t.ids[0]))),
+    "train_experts_mxfp8": ragged_training(9, "mxfp8"),
+    "train_experts_nvfp4": ragged_training(15, "nvfp4"),
     "operator": Case(1, lambda x, q: x @ q.T, stored(None, "mxfp4")),
 }
