@@ -2,11 +2,12 @@ import subprocess
 import sys
 import types
 
+import jax
 import pytest
 
 from jax_mxmma.__main__ import main
 from jax_mxmma._backends import cpu, rocm, rocm_plugin
-from jax_mxmma._commands import selftest
+from jax_mxmma._commands import selftest, selftest_checks
 from jax_mxmma._core.formats import FORMATS
 
 
@@ -43,13 +44,32 @@ def test_a_chip_may_be_named_with_its_features(capsys, monkeypatch, target):
 def test_selftest_passes(capsys):
     assert main(["selftest"]) == 0
     text = capsys.readouterr().out
-    assert "bfloat16 x nvfp4" in text and "2:4 sparse int4" in text and "FAILED" not in text
+    for name in ("bfloat16 x nvfp4", "2:4 sparse int4", "quantize to mxint8", "step, nvfp4"):
+        assert name in text
+    assert "FAILED" not in text
 
 
-@pytest.mark.parametrize("factor", [1.001, float("nan")])
-def test_selftest_notices_a_wrong_result(capsys, monkeypatch, factor):
-    right = selftest.scaled_matmul
-    monkeypatch.setattr(selftest, "scaled_matmul", lambda *a, **k: right(*a, **k) * factor)
+@pytest.mark.parametrize(
+    ("name", "call", "spoil"),
+    [
+        ("mxfp4 x mxfp4", "scaled_matmul", lambda x: x * 1.001),
+        ("mxfp4 x mxfp4", "scaled_matmul", lambda x: x.at[-1, -1].set(float("nan"))),
+        ("experts, bfloat16 x mxfp4", "gather_matmul", lambda x: x.at[-1].multiply(1.001)),
+        ("quantize to mxint8", "quantize", lambda x: x.at[-1, -1].set(1)),
+        ("training step, mxfp8", "dot_general", lambda x: x * 1.001),
+    ],
+)
+def test_selftest_notices_a_wrong_result(capsys, monkeypatch, name, call, spoil):
+    def wrong(*arguments, right=getattr(selftest_checks, call), **options):  # noqa: B008
+        out = right(*arguments, **options)
+        return out if options["implementation"] == "xla" else jax.tree.map(spoil, out)
+
+    def only_that(checks):
+        return lambda *other: (check for check in checks(*other) if check.name == name)
+
+    monkeypatch.setattr(selftest_checks, call, wrong)
+    for checks in ("against", "against_float64"):
+        monkeypatch.setattr(selftest, checks, only_that(getattr(selftest, checks)))
     assert main(["selftest"]) == 1
     assert "checks FAILED" in capsys.readouterr().out
 

@@ -27,10 +27,10 @@ def ones(format, rows, k, scales):
 
 
 @pytest.mark.parametrize("a_format", FORMATS)
-def test_pairs_of_formats(backend, rng, a_format):
+def test_pairs_of_formats(backend, rng, sweep, a_format):
     partners = FORMATS
-    if backend.name in ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250"):
-        # tests/rocm runs every instruction of these chips; here each format meets two others.
+    if backend.name.startswith(("simulate", "xla")) and not sweep:
+        # These compile slowly, so each format meets two others. tests/rocm runs every instruction.
         position = FORMATS.index(a_format)
         partners = [FORMATS[(position + step) % len(FORMATS)] for step in (2, 7)]
     for b_format in partners:

@@ -142,7 +142,7 @@ def test_mxarray_is_used_as_it_is(rng):
     np.testing.assert_allclose(backward(g)[0], g @ values.T, atol=1e-4)
 
 
-def test_rocm_step_has_three_calls_a_layer_and_no_callback(rng, monkeypatch):
+def test_rocm_step_has_six_calls_a_layer_and_no_callback(rng, monkeypatch):
     monkeypatch.setenv("JAX_MXMMA_CHIP", "gfx950")
 
     def loss(x, weights):
@@ -162,7 +162,7 @@ def test_rocm_step_has_three_calls_a_layer_and_no_callback(rng, monkeypatch):
             x for callee in re.findall(r"\bcall @([\w.]+)", functions[name]) for x in calls(callee)
         ]
 
-    assert len(calls("main")) == 6 and all("mxmma" in name for name in calls("main"))
+    assert len(calls("main")) == 12 and all("mxmma" in name for name in calls("main"))
 
 
 def test_recipes_are_immutable_values():

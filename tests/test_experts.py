@@ -1,6 +1,7 @@
 """What every implementation of the grouped products must do, against float64."""
 
 import functools
+import mmap
 import random
 
 import jax
@@ -24,6 +25,7 @@ from reference import (
 import jax_mxmma as mx
 
 FORMATS = (*SCALED, *PLAIN)
+BF16_FP8 = "bfloat16", "mxfp8_e4m3"
 INT32 = np.iinfo(np.int32)
 
 
@@ -137,6 +139,22 @@ def test_a_layer_of_a_stack_inside_scan(backend, rng):
     _, outs = jax.lax.scan(lambda _, i: (None, backend.gather(*arguments, i)), None, jnp.arange(4))
     for layer, out in enumerate(outs):
         assert_by_rows(out, *values, layer, None, backend.tolerance)
+
+
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_a_stack_above_four_gib(rng, implementation):
+    groups, (x, _, *last), names, values = 8200, *operands(rng, BF16_FP8, (2, 8192), (64, 8192))
+
+    def stack(matrix):
+        """Pages that are never touched take no memory, and JAX does not copy aligned arrays."""
+        zeros = np.frombuffer(mmap.mmap(-1, groups * matrix.size), np.uint8)
+        zeros[-matrix.size :] = matrix.view(np.uint8).ravel()
+        return jax.device_put(zeros.reshape(groups, *matrix.shape), jax.devices("cpu")[0])
+
+    arguments, options = (x, None, *map(stack, last)), names | {"implementation": implementation}
+    grouped = mx.grouped_matmul(*arguments, 2 * (np.arange(groups) == groups - 1), **options)
+    for out in (grouped, mx.gather_matmul(*arguments, groups - 1, **options)):
+        assert_by_rows(out, values[0], values[1][None], 0)
 
 
 @pytest.mark.parametrize("index", [2**32, -(2**32), np.int64(2**32), np.uint32([2**32 - 1])])

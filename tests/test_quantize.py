@@ -12,9 +12,6 @@ from hypothesis import strategies as st
 from reference import SCALED, decode, unpack
 
 import jax_mxmma as mx
-from jax_mxmma._backends import xla_blocks
-from jax_mxmma._core.formats import SCALED_FORMATS
-from jax_mxmma._core.rounding import Rounding
 
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")
@@ -28,13 +25,12 @@ GFLOAT = {
 }
 
 
-@pytest.fixture(params=["platform", "xla"])
+@pytest.fixture(params=[None, "xla"])
 def quantize(request):
     """`(data, scale)` from the platform's kernel, and from the plain JAX operations."""
-    if request.param == "platform":
-        return lambda x, format, rule="floor": tuple(mx.quantize(x, format, scale_rule=rule))
-    jitted = jax.jit(xla_blocks.quantize, static_argnums=1)
-    return lambda x, format, rule="floor": jitted(x, Rounding(SCALED_FORMATS[format], rule), None)
+    return lambda x, format, rule="floor": tuple(
+        mx.quantize(x, format, scale_rule=rule, implementation=request.param)
+    )
 
 
 @pytest.mark.parametrize("format", [name for name in GFLOAT if name != "mxint8"])

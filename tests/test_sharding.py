@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from reference import assert_product, decode, densify, random_operand, random_plain
 
 import jax_mxmma as mx
-from jax_mxmma._backends import cpu, rocm
+from jax_mxmma._backends import rocm, table
 from jax_mxmma._backends.backend import Lowering
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._ops import rounding_error
@@ -364,7 +364,7 @@ def test_clamp_saturates_with_k_split(mesh, monkeypatch):
 
     assert product(a, "simulate:gfx1250").item() == 2**31 - 1
     fields = rocm.LOWERINGS[Matmul].fields
-    monkeypatch.setitem(cpu.LOWERINGS, Matmul, Lowering(saturating, fields))
+    monkeypatch.setitem(table.BACKENDS[0].lowerings, Matmul, Lowering(saturating, fields))
     assert jax.jit(product, static_argnums=1)(a, "native").item() == 2**31 - 1
 
 

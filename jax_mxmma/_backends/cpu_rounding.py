@@ -10,7 +10,14 @@ from jax_mxmma._backends import cpu, extension
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.formats import Element
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
+from jax_mxmma._core.rounding import (
+    PEAKS_FIELDS,
+    QUANTIZE_FIELDS,
+    Peaks,
+    Quantize,
+    Rotation,
+    Rounding,
+)
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
@@ -37,10 +44,9 @@ def attributes(problem: Peaks | Quantize) -> dict[str, Any]:
     return found
 
 
-_SHARED = "input shape rows columns format rotation size sign_stream"
 LOWERINGS: dict[type[Problem], Lowering] = {
-    Peaks: Lowering(run, _SHARED),
-    Quantize: Lowering(run, f"{_SHARED} scale_rule stream is_seeded has_peaks"),
+    Peaks: Lowering(run, PEAKS_FIELDS),
+    Quantize: Lowering(run, QUANTIZE_FIELDS),
 }
 
 

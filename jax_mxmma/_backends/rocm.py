@@ -12,7 +12,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
-from jax_mxmma._core.rounding import Peaks, Quantize
+from jax_mxmma._core.rounding import PEAKS_FIELDS, QUANTIZE_FIELDS, Peaks, Quantize
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import chip_name
 from jax_mxmma._rocm.kernel import Kernel
@@ -61,14 +61,13 @@ def lowerings(
         return launch(quantize.generate(problem, chip()), buffers)
 
     product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
-    peaks = "input shape rows columns format rotation size sign_stream"
     return {
         Matmul: Lowering(matmul, f"{product} sparse"),
         RaggedMatmul: Lowering(matmul, f"{product} segments"),
         IndexedMatmul: Lowering(matmul, f"{product} index_batch"),
         RaggedContraction: Lowering(matmul, f"{product} groups"),
-        Quantize: Lowering(rounding, f"{peaks} scale_rule stream is_seeded has_peaks"),
-        Peaks: Lowering(rounding, peaks),
+        Quantize: Lowering(rounding, QUANTIZE_FIELDS),
+        Peaks: Lowering(rounding, PEAKS_FIELDS),
     }
 
 

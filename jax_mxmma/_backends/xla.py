@@ -16,7 +16,7 @@ from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
-from jax_mxmma._core.rounding import Peaks, Quantize
+from jax_mxmma._core.rounding import PEAKS_FIELDS, QUANTIZE_FIELDS, Peaks, Quantize
 
 # Packed weights are expanded this many elements at a time, which bounds the workspace.
 _PANEL_ELEMENTS = 1 << 22
@@ -94,12 +94,11 @@ def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
     return sums.astype(problem.out.dtype)
 
 
-_PASS = "input shape rows columns format scale_rule rotation size sign_stream"
 LOWERINGS: dict[type[Problem], Lowering] = {
     Matmul: Lowering(matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
     TransposedMatmul: Lowering(transposed_matmul, PRODUCT_FIELDS),
-    Peaks: Lowering(xla_rounding.peaks, _PASS),
-    Quantize: Lowering(xla_rounding.quantize, f"{_PASS} stream is_seeded has_peaks"),
+    Peaks: Lowering(xla_rounding.peaks, PEAKS_FIELDS),
+    Quantize: Lowering(xla_rounding.quantize, QUANTIZE_FIELDS),
 }
 
 

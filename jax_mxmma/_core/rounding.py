@@ -7,13 +7,17 @@ from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, U32, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.formats import F32, U8, U32, WIDE_FLOATS, Element, Format
 from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, round_up
 
 SCALE_RULES = ("floor", "ceil", "rceil", "even")
 # 2**32 over the golden ratio, whose multiples fall evenly; and MurmurHash3's multipliers.
 GOLDEN = 0x9E3779B9
 MIXERS = (0x85EBCA6B, 0xC2B2AE35)
+
+# For the lowerings that heed them.
+PEAKS_FIELDS = "input shape rows columns format rotation size sign_stream"
+QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded has_peaks is_raw"
 
 _ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024
 
@@ -132,9 +136,11 @@ class Quantize(_Pass):
 
     Attributes:
       has_peaks: the outputs of `first_pass` are among its inputs, as a backend needs them to be.
+      is_raw: elements and scales come as bytes. XLA widens float8 that a loop stacks on a CPU.
     """
 
     has_peaks: bool = False
+    is_raw: bool = False
 
     @property
     def first_pass(self) -> Peaks | None:
@@ -161,9 +167,11 @@ class Quantize(_Pass):
             format, (lines, length) = rounding.format, self.extents(direction)
             rows, labels = (*self.batch, lines), "mk" if direction == "rows" else "km"
             assert format.scale is not None
-            yield Buffer(direction, (*rows, format.columns(length)), format.storage_dtype, labels)
-            shape = (*rows, format.blocks(length))
-            yield Buffer(f"{direction}_scale", shape, format.scale.dtype, labels)
+            data, scale = (
+                [U8.dtype] * 2 if self.is_raw else (format.storage_dtype, format.scale.dtype)
+            )
+            yield Buffer(direction, (*rows, format.columns(length)), data, labels)
+            yield Buffer(f"{direction}_scale", (*rows, format.blocks(length)), scale, labels)
             if format.has_global_scale:
                 yield Buffer(f"{direction}_global_scale", (*rows, 1), F32.dtype, labels[0] + "_")
 

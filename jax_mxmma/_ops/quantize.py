@@ -80,10 +80,10 @@ def _quantize(
             seeds = jnp.atleast_2d(jax.random.bits(key, (*rows, blocks), jnp.uint32))
             seeds = packing.pad_last(seeds, format.blocks(round_up(k, K_MULTIPLE)))
         if axis == x.ndim - 2:
-            _, q = rounded(x, None, rounding, implementation, columns_seeds=seeds)
+            _, q = rounded(x, None, rounding, implementation, is_raw=False, columns_seeds=seeds)
         else:
             matrices = jnp.atleast_2d(jnp.moveaxis(x, axis, -1))
-            q, _ = rounded(matrices, rounding, None, implementation, rows_seeds=seeds)
+            q, _ = rounded(matrices, rounding, None, implementation, is_raw=False, rows_seeds=seeds)
         assert q is not None
         # A product's rows may end in a block more than an MXArray's.
         lengths = format.columns(blocks * format.block), blocks, 1
@@ -94,7 +94,7 @@ def _quantize(
         return MXArray(*leaves, format=format.name, shape=x.shape, axis=axis)
 
     def out_specs(mesh: Any) -> Any:
-        result = jax.eval_shape(run, jax.ShapeDtypeStruct(x.shape, x.dtype), None)
+        result = jax.eval_shape(run, jax.ShapeDtypeStruct(x.shape, x.dtype), key)
         leaves = result.shardings(NamedSharding(mesh, sharding.explicit_spec(x)))
         return jax.tree.map(lambda leaf: leaf.spec, leaves)
 

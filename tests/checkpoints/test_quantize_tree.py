@@ -107,7 +107,7 @@ def test_errors_are_measured_a_panel_at_a_time(axis, monkeypatch):
     (q,), report = mx.quantize_tree([w], "mxfp8", axis=axis)
     error = np.float64(mx.dequantize(q)) - w
     assert report["0"].relative_error == pytest.approx(
-        np.linalg.norm(error) / np.linalg.norm(w), 1e-4
+        np.linalg.norm(error) / np.linalg.norm(np.float64(w)), 1e-4
     )
     assert report["0"].max_error == np.abs(error).max()
     assert max(temporaries) < 8 * 4 << 17

@@ -20,7 +20,8 @@ from reference import (
 
 from jax_mxmma._backends import cpu
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, I32
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul
 
 COUNTED = ("mxfp4", "nvfp4", "mxfp6_e2m3", "mxint8")
 
@@ -133,6 +134,37 @@ def test_elements_under_every_scale(rng, name, picker, swap):
 
 def test_batches(rng):
     check_random(rng, "mxfp4", "mxfp8_e5m2", 3, 5, 64, a_batch=(2, 1, 2), b_batch=(1, 3, 2))
+
+
+WILD = np.int32([-(2**31), -1, 0, 1, 2, 3, 17, 32, 40, 64, 95, 96, 97, 2**31 - 1])
+
+
+@pytest.mark.parametrize("kind", ["ragged", "indexed", "contraction"])
+@pytest.mark.parametrize("a", ["float32", "mxfp4"])
+def test_tables_of_any_values_stay_inside_the_buffers(rng, a, kind):
+    """Python never makes such tables. Each row of the result is zeros or one matrix's product."""
+    sizes = FORMATS[a], FORMATS["mxfp4"], F32, 40, 7, 96
+    stack = {"b_batch": (3,), "epilogue": Epilogue(bias=F32, bias_batch=(3,))}
+    drawn = {
+        "ragged": RaggedMatmul(*sizes, **stack, segments=6),
+        "indexed": IndexedMatmul(*sizes, (1,), **stack, index_batch=(6,)),
+        "contraction": RaggedContraction(*sizes, groups=6),
+    }[kind]
+    operands, left, right = random_buffers(rng, Matmul(*sizes, (1,), (3,)))
+    spans = itertools.combinations_with_replacement(range(0, 97, 32), 2)
+    spans = spans if kind == "contraction" else [(0, 0), (0, 96)]
+    allowed = np.concatenate([left[..., i:j] @ right[..., i:j].mT for i, j in spans])
+
+    def draw(buffer):
+        if buffer.name in operands:
+            return np.resize(operands[buffer.name], buffer.shape)
+        return rng.choice([0] if buffer.name == "bias" else WILD, buffer.shape).astype(buffer.dtype)
+
+    for _ in range(3):
+        buffers = {name: draw(buffer) for name, buffer in drawn.inputs.items()}
+        for out in on_every_instruction_set(lambda x: cpu.matmul(drawn, x)["out"], buffers):
+            errors = np.abs(np.asarray(out).reshape(-1, 1, 40, 7) - allowed).max(-1).min(1)
+            assert errors.max() <= 1e-5 * np.abs(allowed).max()
 
 
 @pytest.mark.parametrize("m", [1, 18])

@@ -16,10 +16,24 @@ LAYERS = (Layer(8192, 4096, 14336), Layer(8192, 2880, 5760))
 OUR_CALL = "jax_mxmma_rocm_launch"
 # Plugins 0.11.2 and 0.12.0 crash on these if XLA may fuse a transpose into the quantiser.
 KNOWN_CRASHES = {
-    "train_mxfp8": ("gfx950", LAYERS[0]),
     "train_xla": ("gfx950", Layer(4096, 4096, 4096)),
-    "quantize_mxfp8_columns": ("gfx950", Layer(8192, 8192, 8192)),
+    "quantize_xla_columns": ("gfx950", Layer(8192, 8192, 8192)),
 }
+CUBE = Layer(8192, 8192, 8192)
+# The most launches and MiB of traffic, on gfx950. A step's least is 6 and 1176 in FP4.
+BUDGETS = [
+    ("train_mxfp4", CUBE, 7, 1180),
+    ("train_flax", CUBE, 7, 1180),
+    ("train_mxfp8", CUBE, 6, 1565),
+    ("train_mxfp8", LAYERS[1], 6, 680),
+    ("train_nvfp4", CUBE, 10, 1590),
+    ("matmul_a_format", CUBE, 2, 490),
+    ("matmul_a_format_nvfp4", CUBE, 3, 625),
+    ("matmul_a_format_one_row", CUBE, 3, 35),
+    ("grouped", LAYERS[1], 2, 495),
+    ("gather", LAYERS[1], 1, 270),
+    ("gather_layer", LAYERS[1], 1, 495),
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -30,6 +44,8 @@ def pytest_generate_tests(metafunc):
     for name in CASES:
         # Seeded by name, so that a new case leaves the others where they were.
         places = [KNOWN_CRASHES.get(name) or random.Random(name).choice(everywhere)]
+        if name in {budget[0] for budget in BUDGETS}:
+            places = []
         if metafunc.config.getoption("plugin_sweep"):
             places += everywhere
         runs += [(name, *place) for place in dict.fromkeys(places)]
@@ -39,8 +55,16 @@ def pytest_generate_tests(metafunc):
 def test_compiles(placeholder_libraries, name, chip, layer):
     hlo = compile_case(name, chip, layer, placeholder_libraries)
     operations = [launch.operation for launch in launches(hlo)]
-    assert operations and operations.count(OUR_CALL) == CASES[name].products
+    assert operations and operations.count(OUR_CALL) == CASES[name].kernels
     assert "all-gather" not in hlo
+
+
+@pytest.mark.parametrize(("name", "layer", "most_launches", "most_mib"), BUDGETS, ids=str)
+def test_launches_and_traffic(placeholder_libraries, name, layer, most_launches, most_mib):
+    found = launches(compile_case(name, "gfx950", layer, placeholder_libraries))
+    assert sum(launch.operation == OUR_CALL for launch in found) == CASES[name].kernels
+    assert len(found) <= most_launches
+    assert sum(x.operand_bytes + x.result_bytes for x in found) <= most_mib * 2**20
 
 
 def test_every_preset_is_a_case():

@@ -94,6 +94,6 @@ def test_the_reason_is_given(install_plugin, check, source, platforms):
 
 
 def test_the_cpu_alone_may_be_asked_for(install_plugin):
-    no_products = "from jax_mxmma._commands import selftest; selftest._cases = list"
+    no_products = "from jax_mxmma._commands import selftest; selftest._devices = list"
     status, text = run("selftest", no_products, "cpu", install_plugin(FAILS_TO_LOAD))
     assert status == 0 and "all checks passed" in text

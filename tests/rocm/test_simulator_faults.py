@@ -108,7 +108,7 @@ def test_an_access_beyond_lds(chip):
 
 @BOTH_PIPELINES
 def test_a_descriptor_that_reaches_past_its_buffer(chip, monkeypatch):
-    tamper(monkeypatch, staging.Loader, "__init__", lambda *given: [*given[:-1], CONFIG.tile_m])
+    tamper(monkeypatch, staging.Loader, "__init__", lambda *x: [*x[:5], CONFIG.tile_m, *x[6:]])
     with pytest.raises(SimulationError, match=r"out-of-range .* of [ab], which has"):
         run(chip)
 

@@ -164,4 +164,4 @@ def test_threads_can_simulate_at_once():
     problems = [make_problem("mxfp4", "mxfp8_e5m2", 17, 16 + n % 2, 160) for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda problem: check_product(problem, "gfx950"), problems))
-    np.testing.assert_array_equal(results[0].outputs["result"], results[2].outputs["result"])
+    np.testing.assert_array_equal(results[0].outputs["out"], results[2].outputs["out"])

@@ -66,7 +66,7 @@ def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
         epilogue.store(plan, arguments, sums, corner, lane)
 
     def clear() -> None:
-        fragments = itertools.product(*map(range, plan.fragments[:2]))
+        fragments = itertools.product(range(plan.fragments[0]), range(plan.fragments[1]))
         zeros = dict.fromkeys(fragments, tile.zeros(plan.feeding.instruction).value)
         epilogue.store(plan, {plan.output.name: arguments[plan.output.name]}, zeros, corner, lane)
 

@@ -63,8 +63,8 @@ class Span:
                 exists &= emit.less(spare, turn)
             return self.first + turn - 1 - spare, exists
         is_certain = isinstance(turn, int) and turn < self.plan.tiles[2] // self.plan.split_k
-        exists = None if is_certain else emit.less(turn, self.end - self.first)
-        return self.first + turn - int(self.is_ragged), exists
+        number = self.first + turn - int(self.is_ragged)
+        return number, None if is_certain else emit.less(turn, self.end - self.first)
 
     def load(self, loader: Loader, turn: Int) -> list[Value]:
         if turn == 0 and self.is_ragged:

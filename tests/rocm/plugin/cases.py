@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Case(NamedTuple):
-    products: int  # How many of its launches are our matrix kernels.
+    kernels: int  # How many of its launches are ours.
     function: Callable
     arguments: Callable  # From `Arrays` to the function's arguments. This part is not compiled.
     specs: tuple[P, ...] | None = None  # Shards the arguments over four devices.
@@ -46,7 +46,11 @@ def matmul(x, w, **options):
 
 
 def dot(x, w, key=None, **options):
-    return mx.dot_general(x, w.T, (((1,), (0,)), ((), ())), key=key, **options)
+    return mx.dot_general(x, w, (((1,), (1,)), ((), ())), key=key, **options)
+
+
+def flax_dot(x, w, key=None, **options):
+    return mx.dot_general(x, w, (((1,), (0,)), ((), ())), key=key, **options)
 
 
 def step(product, **options):
@@ -59,8 +63,8 @@ def step(product, **options):
     return run
 
 
-def training(products=3, specs=None, **options):
-    return Case(products, step(dot, **options), lambda t: (t.x, t.w, t.g, t.key), specs)
+def training(kernels, specs=None, **options):
+    return Case(kernels, step(dot, **options), lambda t: (t.x, t.w, t.g, t.key), specs)
 
 
 def stored(x_format, w_format):
@@ -72,7 +76,7 @@ def quantizing(format, axis, random=False):
     def run(x, key):
         return mx.quantize(x, format, axis=axis, key=key if random else None)
 
-    return Case(0, run, lambda t: (t.x, t.key))
+    return Case(1 + (format == "nvfp4"), run, lambda t: (t.x, t.key))
 
 
 def experts(call, routing, **options):
@@ -109,13 +113,14 @@ def ragged_training(kernels, recipe):
 
 
 EXPERTS = 32
-PRESETS = ("mxfp8", "mxfp6", "mxfp4", "mxfp4_deterministic", "nvfp4")
+PRESETS = {"mxfp8": 6, "mxfp6": 6, "mxfp4": 6, "mxfp4_deterministic": 6, "nvfp4": 9}
 CASES = {
-    **{f"train_{recipe}": training(recipe=recipe) for recipe in PRESETS},
-    "train_xla": training(products=0, implementation="xla"),
-    "train_sharded": training(specs=(P("devices"), P(), P("devices"), P())),
-    "dot_general": Case(1, dot, lambda t: (t.x, t.w)),
-    "dot_general_stored": Case(1, dot, stored(None, "mxfp4")),
+    **{f"train_{name}": training(count, recipe=name) for name, count in PRESETS.items()},
+    "train_xla": training(0, implementation="xla"),
+    "train_flax": Case(6, step(flax_dot, recipe="mxfp4"), lambda t: (t.x, t.w.T, t.g, t.key)),
+    "train_sharded": training(6, specs=(P("devices"), P(), P("devices"), P())),
+    "dot_general": Case(3, dot, lambda t: (t.x, t.w)),
+    "dot_general_stored": Case(2, dot, stored(None, "mxfp4")),
     "matmul_leaves": Case(
         1, mx.scaled_matmul, lambda t: (*mx.quantize(t.x, "mxfp8"), *mx.quantize(t.w, "mxfp4"))
     ),
@@ -124,14 +129,14 @@ CASES = {
     "matmul_weight_only": Case(1, matmul, stored(None, "mxint8")),
     "matmul_plain": Case(1, matmul, lambda t: (t.x.astype(jnp.int8), t.w.astype(jnp.int4))),
     "matmul_one_row": Case(1, matmul, lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))),
-    "matmul_a_format": Case(1, partial(matmul, a_format="mxfp4"), stored(None, "mxfp4")),
+    "matmul_a_format": Case(2, partial(matmul, a_format="mxfp4"), stored(None, "mxfp4")),
     "matmul_a_format_nvfp4": Case(3, partial(matmul, a_format="nvfp4"), stored(None, "nvfp4")),
     "matmul_a_format_one_row": Case(
         2, partial(matmul, a_format="mxfp4"), lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))
     ),
     "matmul_xla": Case(0, partial(matmul, implementation="xla"), stored("mxfp8", "mxfp4")),
     "matmul_gradients": Case(
-        1, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
+        3, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
     ),
     "quantize_mxfp8_rows": quantizing("mxfp8", 1),
     "quantize_mxfp8_columns": quantizing("mxfp8", 0),
@@ -141,6 +146,9 @@ CASES = {
     "quantize_nvfp4_rows": quantizing("nvfp4", 1),
     "quantize_nvfp4_columns": quantizing("nvfp4", 0),
     "quantize_nvfp4_columns_random": quantizing("nvfp4", 0, random=True),
+    "quantize_xla_columns": Case(
+        0, partial(mx.quantize, format="mxfp8", axis=0, implementation="xla"), lambda t: (t.x,)
+    ),
     "dequantize_rows": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "nvfp4"),)),
     "dequantize_columns": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "mxfp8", axis=0),)),
     "sparsify": Case(0, mx.sparsify, lambda t: (t.w,)),

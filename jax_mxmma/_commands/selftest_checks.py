@@ -1,0 +1,163 @@
+"""What `selftest` runs. Each check takes a `Target`, and returns its worst error."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_mxmma._core.formats import FORMATS, SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._ops.dot_general import dot_general
+from jax_mxmma._ops.experts import gather_matmul, grouped_matmul, ragged_dot
+from jax_mxmma._ops.matmul import scaled_matmul
+from jax_mxmma._ops.quantize import quantize
+from jax_mxmma._ops.sparse import sparse_matmul
+
+_ROWS, _COLUMNS, _K = (1, 45), 70, 416
+_SIZES = np.array([33, 0, 12], np.int32)
+_LINEAR = (((1,), (0,)), ((), ()))
+_GROUPS = np.repeat(np.arange(len(_SIZES)), _SIZES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    device: jax.Device
+    implementation: str
+
+    def run(self, call: Callable[..., Any], *arrays: Any) -> Any:
+        compiled = jax.jit(functools.partial(call, implementation=self.implementation))
+        return jax.device_get(compiled(*jax.device_put(arrays, self.device)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """`formats` are those of a product's operands, and None where no bit may differ."""
+
+    name: str
+    formats: tuple[Format, Format] | None
+    error: Callable[[Target], float]
+
+
+def against_float64() -> Iterator[Check]:
+    def check(name: str, error: Callable[..., float], a: Format, b: Format) -> Check:
+        return Check(name, (a, b), functools.partial(error, a, b))
+
+    wide, fp8, fp4 = (FORMATS[name] for name in ("bfloat16", "mxfp8_e4m3", "mxfp4"))
+    pairs = [(a, b) for b in SCALED_FORMATS.values() for a in (b, wide)]
+    for a, b in [*pairs, (fp8, fp4)]:
+        yield check(f"{a} x {b}", _scaled, a, b)
+    for name in ("float16", "bfloat16", "float8_e4m3fn", "int8", "int4"):
+        yield check(f"2:4 sparse {name}", _sparse, FORMATS[name], FORMATS[name])
+    for a in (wide, fp8):
+        yield check(f"experts, {a} x {fp4}", _experts, a, fp4)
+
+
+def against(other: Target) -> Iterator[Check]:
+    """Whatever rounds its operands is held to another implementation, which gives the same bits."""
+    for name in SCALED_FORMATS:
+        yield Check(f"quantize to {name}", None, functools.partial(_quantizing, name, other))
+    for name, has_experts in ("mxfp8", False), ("mxfp4", False), ("nvfp4", False), ("mxfp8", True):
+        format = scaled_format(name)
+        error = functools.partial(_training, name, has_experts, other)
+        yield Check(f"training step, {name}{', experts' * has_experts}", (format, format), error)
+
+
+def _worst(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
+    return np.max(np.abs(out - a @ b.mT) / (np.abs(a) @ np.abs(b).mT))
+
+
+def _with_formats(call: Callable[..., Any], a: Format, b: Format) -> Callable[..., Any]:
+    return functools.partial(call, a_format=a.name if a.scale else None, b_format=b.name)
+
+
+def _scaled(a: Format, b: Format, target: Target) -> float:
+    rng, errors = np.random.default_rng(0), []
+    for m in _ROWS:
+        *left, a_values = _random_operand(rng, a, (m, _K))
+        *right, b_values = _random_operand(rng, b, (_COLUMNS, _K))
+        out = target.run(_with_formats(scaled_matmul, a, b), *left, *right)
+        errors.append(_worst(out, a_values, b_values))
+    return np.max(errors)
+
+
+def _sparse(a: Format, b: Format, target: Target) -> float:
+    rng, errors = np.random.default_rng(0), []
+    for m in _ROWS:
+        dense, _, a_values = _random_operand(rng, a, (m, _K))
+        kept, _, kept_values = _random_operand(rng, b, (_COLUMNS, _K // 2))
+        positions = np.sort(rng.random((_COLUMNS, _K // 4, 4)).argsort()[..., :2])
+        b_values = np.zeros((_COLUMNS, _K // 4, 4))
+        np.put_along_axis(b_values, positions, kept_values.reshape(positions.shape), -1)
+        out = target.run(sparse_matmul, dense, kept, _pack(positions.reshape(_COLUMNS, -1), 2))
+        errors.append(_worst(out, a_values, b_values.reshape(_COLUMNS, _K)))
+    return np.max(errors)
+
+
+def _experts(a: Format, b: Format, target: Target) -> float:
+    rng = np.random.default_rng(0)
+    *left, a_values = _random_operand(rng, a, (len(_GROUPS), _K))
+    stack = _random_operand(rng, b, (len(_SIZES) * _COLUMNS, _K))
+    *right, b_values = jax.tree.map(lambda x: x.reshape(len(_SIZES), _COLUMNS, -1), stack)
+    rows = jax.tree.map(lambda x: x[:, None], left)
+    grouped = target.run(_with_formats(grouped_matmul, a, b), *left, *right, _SIZES)
+    gathered = target.run(_with_formats(gather_matmul, a, b), *rows, *right, _GROUPS)
+    return _worst(np.stack([grouped[:, None], gathered]), a_values[:, None], b_values[_GROUPS])
+
+
+def _quantizing(format: str, other: Target, target: Target) -> float:
+    """The share of bytes that differ."""
+
+    def both_ways(x: jax.Array, key: jax.Array, implementation: str) -> Any:
+        rounded = functools.partial(quantize, x, format, implementation=implementation)
+        return jax.tree.leaves([rounded(), rounded(axis=0, scale_rule="rceil", key=key)])
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(_COLUMNS, _K)) * np.exp2(rng.integers(-9, 9, (_COLUMNS, 1)))
+    x[3], x[40, 7], x[41, 300] = 0, np.nan, -np.inf
+    results = (each.run(both_ways, np.float32(x), jax.random.key(0)) for each in (target, other))
+    ours, theirs = (np.concatenate([x.view(np.uint8) for x in each], None) for each in results)
+    return float(np.mean(ours != theirs))
+
+
+def _training(recipe: str, has_experts: bool, other: Target, target: Target) -> float:
+    def step(x: jax.Array, w: jax.Array, g: jax.Array, key: jax.Array, **options: Any) -> Any:
+        options |= {"recipe": recipe, "key": key}
+        if has_experts:
+            dot = functools.partial(ragged_dot, group_sizes=_SIZES, **options)
+        else:
+            dot = functools.partial(dot_general, dimension_numbers=_LINEAR, **options)
+        out, backward = jax.vjp(dot, x, w)
+        return out, *backward(g)
+
+    rng, rows, stack = np.random.default_rng(0), len(_GROUPS), (len(_SIZES),) * has_experts
+    shapes = (rows, _K), (*stack, _K, _COLUMNS), (rows, _COLUMNS)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    results = (each.run(step, *arrays, jax.random.key(0)) for each in (target, other))
+    # Products of standard normal values are about 1 in size, so their count stands for their sum.
+    pairs = zip(*results, (_K, _COLUMNS, rows), strict=True)
+    return np.max([np.max(np.abs(ours - theirs)) / count for ours, theirs, count in pairs])
+
+
+def _random_operand(
+    rng: np.random.Generator, format: Format, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Data, scales that differ in every block, and the values that they stand for."""
+    element = format.element
+    if element.bits > 8:
+        elements = rng.normal(size=shape).astype(element.dtype)
+    else:
+        finite = np.flatnonzero(np.isfinite(element.values())).astype(np.uint8)
+        elements = rng.choice(finite, shape).view(element.dtype)
+    values = elements.astype(np.float64) * 2.0**format.shift
+    if format.scale is None:
+        return elements, None, values
+    scale = rng.uniform(0.05, 20, (shape[0], format.blocks(shape[1]))).astype(format.scale.dtype)
+    values *= np.repeat(scale.astype(np.float64), format.block, -1)
+    return _pack(elements.view(np.uint8), element.bits), scale, values
+
+
+def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    stream = np.unpackbits(codes.astype(np.uint8)[..., None], -1, count=bits, bitorder="little")
+    return np.packbits(stream.reshape(len(codes), -1), -1, bitorder="little")
