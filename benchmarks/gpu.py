@@ -1,6 +1,9 @@
-"""Times scaled_matmul beside jax.lax.scaled_dot and a bfloat16 product, on JAX's default device.
+"""Times products, training steps and experts beside JAX's own, on JAX's default device.
 
-python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]...
+python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]... [--step M,N,K]...
+                         [--experts G,M,N,K]...
+
+It times only the kinds of work that are named, or all three if none is.
 """
 
 import argparse
@@ -19,6 +22,11 @@ from jax_mxmma._core.formats import scaled_format
 
 SHAPES = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (2048,) * 3, (8192,) * 3]
 FORMATS = [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("bfloat16", "mxfp4")]
+STEPS = [(8192, 8192, 8192), (8192, 5760, 2880)]
+# gpt-oss-20b's first expert product, for 1, 512 and 8192 tokens.
+EXPERTS = [(32, rows, 5760, 2880) for rows in (4, 2048, 32768)]
+# Each with the most that its gradients may be off, in norm.
+RECIPES = {"mxfp8": 0.1, "mxfp4": 0.35, "nvfp4": 0.25}
 OUT = jnp.bfloat16
 MOST_COPIES = 32
 LAST_AXES = (((1,), (1,)), ((), ()))
@@ -133,6 +141,60 @@ def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, 
     return "| " + " | ".join(row) + " |"
 
 
+def normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
+    return [jax.random.normal(jax.random.key(i), shape, OUT) for i, shape in enumerate(shapes)]
+
+
+def beside_bfloat16(work: str, runs: dict[str, Any], bounds: dict[str, float], rounds: int) -> str:
+    """`runs` has a function and its arguments for each name, and bfloat16's come first."""
+    runs = {name: (jax.jit(function), *arguments) for name, (function, *arguments) in runs.items()}
+    results = {name: jax.tree.leaves(function(*rest)) for name, (function, *rest) in runs.items()}
+    for name, bound in bounds.items():
+        for ours, exact in zip(results[name], results["bfloat16"], strict=True):
+            ours, exact = (x.astype(jnp.float32).ravel() for x in (ours, exact))
+            if not jnp.linalg.norm(ours - exact) <= bound * jnp.linalg.norm(exact):
+                raise SystemExit(f"jax_mxmma's result is WRONG for {name} at {work}")
+    times = np.median([[seconds(*run) for run in runs.values()] for _ in range(rounds)], axis=0)
+    cells = [f"{taken * 1e6:.1f} ({times[0] / taken:.2f}x)" for taken in times]
+    return "| " + " | ".join([work, *cells]) + " |"
+
+
+def compare_steps(shape: tuple[int, ...], rounds: int) -> str:
+    """A layer's result and both its gradients, with all the quantising that they need."""
+
+    def step(x: jax.Array, w: jax.Array, g: jax.Array, key: jax.Array, recipe: str) -> Any:
+        dot = dense
+        if recipe != "bfloat16":
+            options = {"recipe": recipe, "key": key, "implementation": "native"}
+            dot = functools.partial(mx.dot_general, dimension_numbers=LAST_AXES, **options)
+        out, backward = jax.vjp(dot, x, w)
+        return out, backward(g)
+
+    m, n, k = shape
+    arguments = *normal((m, k), (n, k), (m, n)), jax.random.key(0)
+    runs = {x: (functools.partial(step, recipe=x), *arguments) for x in ("bfloat16", *RECIPES)}
+    return beside_bfloat16("x".join(map(str, shape)), runs, RECIPES, rounds)
+
+
+def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
+    groups, m, n, k = shape
+    x, wide = normal((m, k), (groups, n, k))
+    w = mx.freeze(mx.quantize(wide, "mxfp4"))
+    index = jnp.sort(jax.random.randint(jax.random.key(0), [m], 0, groups))
+    sizes = jnp.bincount(index, length=groups)
+    options = {"preferred_element_type": OUT, "implementation": "native"}
+    grouped = functools.partial(mx.grouped_matmul, **options)
+    gathered = functools.partial(mx.gather_matmul, **options)
+    runs = {
+        "bfloat16": (jax.lax.ragged_dot, x, mx.dequantize(w, OUT).mT, sizes),
+        "grouped": (grouped, x, None, w, None, sizes),
+        "quantised": (functools.partial(grouped, a_format="mxfp8"), x, None, w, None, sizes),
+        "gathered": (gathered, x[:, None], None, w, None, index),
+    }
+    bounds = {"grouped": 0.01, "quantised": 0.1, "gathered": 0.01}
+    return beside_bfloat16("x".join(map(str, shape)), runs, bounds, rounds)
+
+
 def bandwidth(working_set: int, rounds: int) -> float:
     """Bytes read and written in a second, by the simplest kernel that XLA has."""
     x, increment = jnp.zeros(working_set // 4), jax.jit(lambda x: x + 1)
@@ -144,6 +206,11 @@ def shape(text: str) -> tuple[int, int, int]:
     if min(m, n, k) < 1 or k % 32:
         raise argparse.ArgumentTypeError(f"{text}: expected sizes above 0, and K a multiple of 32")
     return m, n, k
+
+
+def stack_shape(text: str) -> tuple[int, int, int, int]:
+    groups, _, sizes = text.partition(",")
+    return positive(groups), *shape(sizes)
 
 
 def formats(text: str) -> tuple[str, str]:
@@ -159,10 +226,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def head(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n|---{'|--:' * (len(columns) - 1)}|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", type=shape, action="append", metavar="M,N,K")
     parser.add_argument("--formats", type=formats, action="append", metavar="A,B")
+    parser.add_argument("--step", type=shape, action="append", metavar="M,N,K")
+    parser.add_argument("--experts", type=stack_shape, action="append", metavar="G,M,N,K")
     parser.add_argument("--rounds", type=positive, default=20, help="how often to time each")
     parser.add_argument(
         "--working-set", type=positive, default=1024, metavar="MIB",
@@ -174,12 +247,23 @@ def main() -> None:
     device = jax.devices()[0]
     print(f"{device.device_kind} ({device.platform}), JAX {jax.__version__}")
     print(f"Measured memory bandwidth: {1e-9 * bandwidth(working_set, rounds):.4g} GB/s")
-    print(f"Median of {rounds} interleaved rounds. Above 1x, jax_mxmma is the faster.\n")
-    print("| formats | MxNxK | jax_mxmma, us | TFLOP/s | GB/s | scaled_dot, us | bfloat16, us |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for pair in arguments.formats or FORMATS:
-        for sizes in arguments.shape or SHAPES:
-            print(compare(sizes, pair, working_set, rounds), flush=True)
+    print(f"Median of {rounds} interleaved rounds. Above 1x, jax_mxmma is the faster.")
+    is_all = not (arguments.shape or arguments.formats or arguments.step or arguments.experts)
+    if is_all or arguments.shape or arguments.formats:
+        peers = "scaled_dot, us", "bfloat16, us"
+        head("formats", "MxNxK", "jax_mxmma, us", "TFLOP/s", "GB/s", *peers)
+        for pair in arguments.formats or FORMATS:
+            for sizes in arguments.shape or SHAPES:
+                print(compare(sizes, pair, working_set, rounds), flush=True)
+    if is_all or arguments.step:
+        head("training step, MxNxK", *(f"{name}, us" for name in ("bfloat16", *RECIPES)))
+        for sizes in arguments.step or STEPS:
+            print(compare_steps(sizes, rounds), flush=True)
+    if is_all or arguments.experts:
+        calls = "bfloat16 ragged_dot", "grouped_matmul", "with MXFP8 rows", "gather_matmul"
+        head("MXFP4 experts, GxMxNxK", *(f"{name}, us" for name in calls))
+        for sizes in arguments.experts or EXPERTS:
+            print(compare_experts(sizes, rounds), flush=True)
 
 
 if __name__ == "__main__":

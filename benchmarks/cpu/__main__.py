@@ -21,6 +21,7 @@ from jax_mxmma._backends import cpu
 SECTIONS = {
     "products": sections.products,
     "quantize": sections.quantize,
+    "experts": sections.experts,
     "threads": sections.threads,
     "rows": sections.rows,
     "layers": sections.layers,

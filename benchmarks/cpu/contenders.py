@@ -119,8 +119,8 @@ class Race:
         if self.work.b != "mxfp4" or not ggml.is_installed():
             return
         arrays = [np.asarray(x) for x in (self.a_values, self.b.data, self.b.scale)]
-        for layout in _ggml().layouts:
-            calls = [ggml.Product(_ggml(), layout, *arrays) for _ in self._copies(self.b)]
+        for layout in ggml_library().layouts:
+            calls = [ggml.Product(ggml_library(), layout, *arrays) for _ in self._copies(self.b)]
             calls[0]()
             self._check(calls[0].result(), 1e-2)
             yield f"ggml:{layout}", calls
@@ -178,7 +178,7 @@ def time_turn(calls: Calls) -> float:
 
 
 @functools.cache
-def _ggml() -> ggml.Ggml:
+def ggml_library() -> ggml.Ggml:
     return ggml.Ggml(THREADS)
 
 

@@ -1,4 +1,4 @@
-"""ggml's MXFP4 product, through the libraries that `llama-cpp-python` installs."""
+"""ggml's MXFP4 products, through the libraries that `llama-cpp-python` installs."""
 
 import ctypes
 import importlib.util
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-F32, MXFP4 = 0, 39
+F32, I32, MXFP4 = 0, 26, 39
 _IGNORE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
@@ -19,8 +19,9 @@ _ARGUMENTS = {
     "init": (_InitParams,),
     "free": (c_void_p,),
     "log_set": (c_void_p,) * 2,
-    "new_tensor_2d": (c_void_p, c_int, c_int64, c_int64),
+    "new_tensor": (c_void_p, c_int, c_int, c_void_p),
     "mul_mat": (c_void_p,) * 3,
+    "mul_mat_id": (c_void_p,) * 4,
     "new_graph": (c_void_p,),
     "build_forward_expand": (c_void_p,) * 2,
     "backend_cpu_init": (),
@@ -65,24 +66,47 @@ class Ggml:
 
 
 class Product:
-    """`x @ w.T`, from float32 activations and MXFP4 weights in the given layout."""
+    """`x @ w.T`, from float32 activations and MXFP4 weights in the given layout.
+
+    With `ids`, each token of `x` meets the matrices that its row of those names.
+    """
 
     def __init__(
-        self, ggml: Ggml, layout: str, x: np.ndarray, data: np.ndarray, scale: np.ndarray
+        self,
+        ggml: Ggml,
+        layout: str,
+        x: np.ndarray,
+        data: np.ndarray,
+        scale: np.ndarray,
+        ids: np.ndarray | None = None,
     ) -> None:
-        self.ggml, self.shape = ggml, (len(x), len(data))
+        self.ggml, self.shape = ggml, (len(x) if ids is None else ids.size, data.shape[-2])
         self.contexts = [ggml.init(_InitParams(1 << 20, None, True)) for _ in range(2)]
-        weights = ggml.new_tensor_2d(self.contexts[0], MXFP4, x.shape[1], len(data))
-        inputs = ggml.new_tensor_2d(self.contexts[1], F32, x.shape[1], len(x))
-        self.out = ggml.mul_mat(self.contexts[1], weights, inputs)
+
+        def tensor(context: int, kind: int, *shape: int) -> int:
+            sizes = (c_int64 * len(shape))(*shape[::-1])
+            return ggml.new_tensor(self.contexts[context], kind, len(shape), sizes)
+
+        weights = tensor(0, MXFP4, *data.shape[:-1], x.shape[1])
+        if ids is None:
+            inputs, multiply = {tensor(1, F32, *x.shape): x}, ggml.mul_mat
+        else:
+            inputs = {tensor(1, F32, len(x), 1, x.shape[1]): x, tensor(1, I32, *ids.shape): ids}
+            multiply = ggml.mul_mat_id
+        self.inputs = list(inputs)
+        self.out = multiply(self.contexts[1], weights, *inputs)
         self.graph = ggml.new_graph(self.contexts[1])
         ggml.build_forward_expand(self.graph, self.out)
         self.buffers = [
             ggml.backend_alloc_ctx_tensors_from_buft(context, ggml.layouts[name])
             for context, name in zip(self.contexts, (layout, "plain"), strict=True)
         ]
-        for tensor, values in ((weights, _blocks(data, scale)), (inputs, x)):
-            ggml.backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
+        for each, values in ((weights, _blocks(data, scale)), *inputs.items()):
+            ggml.backend_tensor_set(each, values.ctypes.data, 0, values.nbytes)
+
+    def route(self, ids: np.ndarray) -> None:
+        self.ggml.backend_tensor_set(self.inputs[1], ids.ctypes.data, 0, ids.nbytes)
+        self()
 
     def __call__(self) -> None:
         self.ggml.backend_graph_compute(self.ggml.backend, self.graph)

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import re
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from contenders import Calls, Race, Work, best_seconds, normal, size_of, time_turn
+from experts import EXPERTS, ExpertRace, K, N, stack
 from limits import MEMORY_BYTES, THREADS, arithmetic, bandwidth, memory_loops
 from matplotlib.figure import Figure
 
@@ -87,6 +89,34 @@ def quantize(_: Path | None) -> Iterator[str]:
             assert jnp.linalg.norm(mx.dequantize(q) - x) < 0.13 * jnp.linalg.norm(x)
         rate = size_of((x, q)) / seconds
         yield _row(*case, _ms(seconds), f"{rate / 1e9:.1f}", _share(rate, times["memory"]))
+
+
+def experts(_: Path | None) -> Iterator[str]:
+    columns = {"grouped": "`grouped_matmul`", "gathered": "`gather_matmul`", "dense": "dense"}
+    peers = {"memory": "reading", "ragged_dot": "`ragged_dot`", "ggml": "ggml"}
+    yield from _head(
+        "Experts",
+        f"{EXPERTS} experts of {N} x {K} in MXFP4, four for each token; times in ms. `dense` is "
+        "our product of as many rows by one matrix, or of one token by its four experts joined. "
+        "`reading` is what memory's limit needs for the experts in use. `jax.lax.ragged_dot` is "
+        "in bfloat16, and ggml's `mul_mat_id` rounds activations to 8 bits.",
+        ["tokens", "activations", *columns.values(), *peers.values()],
+    )
+    w = stack()
+    wide = jnp.stack([mx.dequantize(w[i], jnp.bfloat16).T for i in range(EXPERTS)])
+    for tokens, is_even in ((1, True), (16, False), (512, True), (512, False)):
+        races = {x or "float32": ExpertRace(w, tokens, is_even, x) for x in (None, "mxint8")}
+        contenders = {f"{x} {kind}": getattr(races[kind], x)() for kind in races for x in columns}
+        race = races["float32"]
+        contenders |= dict(race.ggml()) | memory_loops()
+        times = best_seconds(contenders, rounds=4 if tokens > EXPERTS else 20)
+        times["memory"] *= race.bytes_read() / MEMORY_BYTES
+        # It multiplies every row by every expert, which is too slow to take turns.
+        times["ragged_dot"] = timeit.timeit(race.ragged_dot(wide)[0], number=1)
+        for kind in races:
+            cells = [times.get(x) for x in (*(f"{name} {kind}" for name in columns), *peers)]
+            label = f"{tokens}{', uneven' * (not is_even)}"
+            yield _row(label, kind, *(_ms(x) if x else "" for x in cells))
 
 
 def threads(_: Path | None) -> Iterator[str]:

@@ -178,7 +178,8 @@ void Driver::Accumulate(const Blocking& blocking, Matrix a, int m, Matrix b, int
         visit(k, Min<int64_t>(route.chunk, end - k), tiles);
       }
     };
-    if (std::exchange(workspace.packed_from, a.At(0, k0).data) != a.At(0, k0).data) {
+    const std::pair panel(a.At(0, k0).data, depth - k0);
+    if (std::exchange(workspace.packed, panel) != panel) {
       for (int i = 0; i < m; i += route.tile_rows) {
         for_each_chunk([&](int64_t k, int count, uint8_t* tiles) {
           route.pack(product_, a.At(i, k), Min(route.tile_rows, m - i), count,

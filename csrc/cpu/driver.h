@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cpu/grouping.h"
@@ -60,7 +61,8 @@ class Driver {
     std::unique_ptr<Line[]> panel;
     std::unique_ptr<Line[]> sums;
     std::vector<float> column_scales, bias;
-    const uint8_t* packed_from = nullptr;  // Lets consecutive blocks share a panel.
+    // Where the panel starts in `a`, and its length. This lets consecutive blocks share it.
+    std::pair<const uint8_t*, int64_t> packed = {};
   };
 
   Driver(const InstructionSet& set, const Product& product, Grouping grouping,

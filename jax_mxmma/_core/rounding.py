@@ -167,9 +167,8 @@ class Quantize(_Pass):
             format, (lines, length) = rounding.format, self.extents(direction)
             rows, labels = (*self.batch, lines), "mk" if direction == "rows" else "km"
             assert format.scale is not None
-            data, scale = (
-                [U8.dtype] * 2 if self.is_raw else (format.storage_dtype, format.scale.dtype)
-            )
+            data = U8.dtype if self.is_raw else format.storage_dtype
+            scale = U8.dtype if self.is_raw else format.scale.dtype
             yield Buffer(direction, (*rows, format.columns(length)), data, labels)
             yield Buffer(f"{direction}_scale", (*rows, format.blocks(length)), scale, labels)
             if format.has_global_scale:

@@ -25,3 +25,17 @@ def test_the_benchmark_refuses_to_time_a_wrong_result(monkeypatch):
     monkeypatch.setattr(sys, "argv", [SCRIPT, *SMALL])
     with pytest.raises(SystemExit, match="WRONG"):
         runpy.run_path(SCRIPT, run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    ("option", "shape", "call"),
+    [("--step", "64,32,96", "dot_general"), ("--experts", "3,20,16,64", "gather_matmul")],
+)
+def test_steps_and_experts_are_checked_and_timed(monkeypatch, capsys, option, shape, call):
+    monkeypatch.setattr(sys, "argv", [SCRIPT, option, shape, *SMALL[-4:]])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    assert len(re.findall(r"\([\d.]+x\)", capsys.readouterr().out)) == 4
+    right = getattr(mx, call)
+    monkeypatch.setattr(mx, call, lambda *a, **k: right(*a, **k) * 1.2)
+    with pytest.raises(SystemExit, match="WRONG"):
+        runpy.run_path(SCRIPT, run_name="__main__")
