@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from reference import SCALED, assert_product, decode, random_operand
+from reference import QUANTISED, assert_product, decode, random_operand
 
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu
@@ -27,7 +27,7 @@ class Backend:
 
     def check(self, a_format, a, b_format, b, **kwargs):
         names = {"a_format": a_format, "b_format": b_format}
-        out = self.scaled(*a, *b, **{k: v for k, v in names.items() if v in SCALED}, **kwargs)
+        out = self.scaled(*a, *b, **{k: v for k, v in names.items() if v in QUANTISED}, **kwargs)
         assert_product(out, decode(a_format, *a), decode(b_format, *b), self.tolerance)
         return np.asarray(out)
 

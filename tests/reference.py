@@ -15,7 +15,15 @@ SCALED = {
     "mxint8": (np.int8, 8, 32, md.float8_e8m0fnu, 2.0**-6),
     "nvfp4": (md.float4_e2m1fn, 4, 16, md.float8_e4m3fn, 1),
 }
+# With float32 scales, name: the columns and rows that share one, where None is all of them.
+FLOAT_SCALED = {
+    "fp8_1x128": (128, 1),
+    "fp8_128x128": (128, 128),
+    "fp8_row": (None, 1),
+    "fp8_tensor": (None, None),
+}
 PLAIN = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+QUANTISED = (*SCALED, *FLOAT_SCALED)
 RISING_PAIRS = np.array([0x4, 0x8, 0xC, 0x9, 0xD, 0xE], np.uint8)
 
 
@@ -42,6 +50,10 @@ def random_plain(rng, dtype, shape):
 
 def random_operand(rng, format, shape):
     """`(data, scale)` as stored: any finite code, and a different scale in every block."""
+    if format in FLOAT_SCALED:
+        blocks = -(-shape[-1] // 128) if FLOAT_SCALED[format][0] else 1
+        scale = np.exp2(rng.uniform(-6, 4, (*shape[:-1], blocks)), dtype=np.float32)
+        return random_operand(rng, "mxfp8_e4m3", shape)[0], scale
     if format not in SCALED:
         return random_plain(rng, format, shape), None
     element, bits, block, scale_type, _ = SCALED[format]
@@ -59,6 +71,9 @@ def random_operand(rng, format, shape):
 
 def decode(format, data, scale=None):
     """The float64 values of an operand."""
+    if format in FLOAT_SCALED:
+        values, k = np.asarray(data).view(md.float8_e4m3fn).astype(np.float64), data.shape[-1]
+        return values * np.repeat(np.float64(scale), FLOAT_SCALED[format][0] or k, -1)[..., :k]
     if format not in SCALED:
         return np.asarray(data).astype(np.float64)
     element, bits, block, scale_type, factor = SCALED[format]

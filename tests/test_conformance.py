@@ -10,11 +10,11 @@ import pytest
 import reference
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import PLAIN, SCALED, assert_product, decode, random_operand, random_plain
+from reference import PLAIN, QUANTISED, SCALED, assert_product, decode, random_operand, random_plain
 
 import jax_mxmma as mx
 
-FORMATS = (*SCALED, *PLAIN)
+FORMATS = (*QUANTISED, *PLAIN)
 E8M0_FORMATS = [name for name in SCALED if name != "nvfp4"]
 
 

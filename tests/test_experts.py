@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
     PLAIN,
-    SCALED,
+    QUANTISED,
     assert_by_rows,
     decode,
     matrix_of_rows,
@@ -24,7 +24,7 @@ from reference import (
 
 import jax_mxmma as mx
 
-FORMATS = (*SCALED, *PLAIN)
+FORMATS = (*QUANTISED, *PLAIN)
 BF16_FP8 = "bfloat16", "mxfp8_e4m3"
 INT32 = np.iinfo(np.int32)
 
@@ -32,7 +32,7 @@ INT32 = np.iinfo(np.int32)
 def operands(rng, formats, a_shape, b_shape):
     """The four arguments, the keywords that name their formats, and both operands' values."""
     a, b = random_operand(rng, formats[0], a_shape), random_operand(rng, formats[1], b_shape)
-    names = {f"{side}_format": x for side, x in zip("ab", formats, strict=True) if x in SCALED}
+    names = {f"{side}_format": x for side, x in zip("ab", formats, strict=True) if x in QUANTISED}
     return (*a, *b), names, (decode(formats[0], *a), decode(formats[1], *b))
 
 

@@ -13,7 +13,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import segments
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
-from jax_mxmma._core.problem import Problem
+from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
@@ -35,6 +35,8 @@ def instruction_set() -> str:
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
+    if problem.a.has_float_scale or problem.b.has_float_scale:
+        raise UnsupportedError("the CPU kernels take no float32 block scales")
     return _call(extension.MATMUL_TARGET, problem, buffers, matmul_attributes(problem))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._backends import cpu, extension
+from jax_mxmma._backends import cpu, extension, xla_rounding
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.formats import Element
 from jax_mxmma._core.problem import Problem
@@ -21,6 +21,8 @@ from jax_mxmma._core.rounding import (
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
+    if problem.has_float_scales:
+        return xla_rounding.lower(problem, buffers)
     target = extension.PEAKS_TARGET if isinstance(problem, Peaks) else extension.QUANTIZE_TARGET
     inputs, outputs = problem.inputs.values(), problem.outputs.values()
     return extension.call(target, inputs, outputs, buffers, attributes(problem))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jax_mxmma._backends import extension, xla
+from jax_mxmma._backends import extension, xla, xla_rounding
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
@@ -58,6 +58,8 @@ def lowerings(
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
         from jax_mxmma._rocm.kernels import quantize
 
+        if problem.has_float_scales:
+            return xla_rounding.lower(problem, buffers)
         return launch(quantize.generate(problem, chip()), buffers)
 
     product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"

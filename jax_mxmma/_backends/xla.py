@@ -136,7 +136,8 @@ def _shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array
             buffers[name], buffers[f"{name}_scale"], format
         )
     else:
-        blocks, exponents = buffers[name].astype(jnp.float32)[..., None, :], jnp.int32(0)
+        blocks = xla_blocks.values(buffers[name], None, format)[..., None, :]
+        exponents = jnp.int32(0)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     peaks = (largest >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS + exponents
     # A block of zeros has no say, whatever its scale.

@@ -6,12 +6,18 @@ from jax import lax
 
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
+from jax_mxmma._core.problem import K_MULTIPLE
 
 
 def factor_blocks(data: jax.Array, scale: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
-    """An operand as `blocks * 2**exponents`, exactly: the product may be beyond float32."""
+    """An operand as `blocks * 2**exponents`, since the product may be beyond float32."""
     assert format.scale is not None
     blocks = packing.decode(data, format.element).astype(jnp.float32)
+    if format.has_float_scale:
+        runs = packing.split_last(blocks, K_MULTIPLE)
+        scale = jnp.repeat(scale.view(jnp.float32), format.block // K_MULTIPLE, -1)
+        fractions, exponents = jnp.frexp(scale[..., : runs.shape[-2], None])
+        return runs * fractions, exponents
     blocks = packing.split_last(blocks, format.block)
     scale = scale.view(jnp.uint8)[..., None]
     if format.scale != E8M0:
@@ -26,7 +32,9 @@ def dequantize(data: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
 
 def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Array:
     """Those of a scaled or plain operand, in float32."""
-    return data.astype(jnp.float32) if scale is None else dequantize(data, scale, format)
+    if scale is None:
+        return packing.decode(data, format.element).astype(jnp.float32)
+    return dequantize(data, scale, format)
 
 
 def densify(values: jax.Array, index: jax.Array) -> jax.Array:

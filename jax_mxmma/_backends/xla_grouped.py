@@ -19,7 +19,7 @@ from jax_mxmma._core.grouped import (
     RaggedTransposedMatmul,
 )
 from jax_mxmma._core.packing import move_bits
-from jax_mxmma._core.problem import K_MULTIPLE, Problem, round_up
+from jax_mxmma._core.problem import Problem, round_up
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
 
 # A tile is about as long as the average group, and no longer than this.
@@ -53,8 +53,8 @@ def indexed(problem: IndexedMatmul, buffers: Arrays, config: object = None) -> A
 
 
 def contraction(problem: RaggedContraction, buffers: Arrays, config: object = None) -> Arrays:
-    sums, blocks = problem.sums, problem.k // K_MULTIPLE
-    tile = min(-(-blocks // problem.groups), _MAX_TILE // K_MULTIPLE)
+    sums, blocks = problem.sums, problem.k // problem.k_unit
+    tile = min(-(-blocks // problem.groups), _MAX_TILE // problem.k_unit)
 
     def add_tile(out: jax.Array, group: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
         def cut(x: jax.Array) -> jax.Array:
@@ -65,7 +65,7 @@ def contraction(problem: RaggedContraction, buffers: Arrays, config: object = No
         total = lax.dynamic_index_in_dim(out, group) + _dense(sums, parts)[None]
         return lax.dynamic_update_slice_in_dim(out, total, group, 0)
 
-    starts, ends = buffers["spans"].T // K_MULTIPLE
+    starts, ends = buffers["spans"].T // problem.k_unit
     out = _fold_tiles(
         add_tile, jnp.zeros(sums.out_shape, sums.out.dtype), starts, ends, tile, blocks
     )

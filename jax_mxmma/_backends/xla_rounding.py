@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core import packing
-from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN
+from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, WHOLE, Format
 from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._core.rounding import GOLDEN, MIXERS, Peaks, Quantize, Rotation, Rounding
@@ -19,10 +19,16 @@ def peaks(problem: Peaks, buffers: Arrays, config: object = None) -> Arrays:
     outputs = {}
     for direction, rounding in problem.roundings.items():
         _, largest = _blocks(buffers, direction, rounding)
-        peak = packing.from_bits(jnp.max(jnp.where(largest < INFINITY_BITS, largest, 0), (-3, -2)))
-        name = f"{direction}_peaks"
-        outputs[name] = jnp.broadcast_to(peak[..., None], problem.outputs[name].shape)
+        format, name = rounding.format, f"{direction}_peaks"
+        beyond = INFINITY_BITS if format.has_float_scale else 0
+        counted = jnp.where(largest < INFINITY_BITS, largest, beyond)
+        peak = jnp.max(counted[..., 0], (-2, -1) if format.shares_scales else -1, keepdims=True)
+        outputs[name] = jnp.broadcast_to(packing.from_bits(peak), problem.outputs[name].shape)
     return outputs
+
+
+def lower(problem: Peaks | Quantize, buffers: Arrays) -> Arrays:
+    return peaks(problem, buffers) if isinstance(problem, Peaks) else quantize(problem, buffers)
 
 
 def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
@@ -35,13 +41,17 @@ def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Array
             elements, scale = _scale_twice(blocks, largest, global_scale[..., None], rounding)
             name = f"{direction}_global_scale"
             outputs[name] = jnp.broadcast_to(global_scale, problem.outputs[name].shape)
+        elif format.has_float_scale:
+            peak = _block_peaks(largest[..., 0], buffers.get(f"{direction}_peaks"), format)
+            elements, scale = _scale_by_floats(blocks, peak, format)
         else:
             elements, scale = _scale_by_powers(blocks, largest, rounding)
         thresholds = _thresholds(buffers, direction, rounding, blocks.shape)
         codes = packing.merge_last(packing.encode(elements, format.element, thresholds))
         data = packing.pack(codes, format.element.bits)
         for name, part in ((direction, data), (f"{direction}_scale", scale[..., 0])):
-            outputs[name] = part.astype(jnp.uint8).view(problem.outputs[name].dtype)
+            dtype = problem.outputs[name].dtype
+            outputs[name] = part.astype(f"u{dtype.itemsize}").view(dtype)
     return outputs
 
 
@@ -64,19 +74,19 @@ def rotate(x: jax.Array, rotation: Rotation, key: jax.Array | None) -> jax.Array
 
 
 def _blocks(buffers: Arrays, direction: str, rounding: Rounding) -> tuple[jax.Array, jax.Array]:
-    """Blocks, zeroed where one holds NaN or infinity, and the bits of their largest magnitudes."""
+    """Runs, zeroed where one holds NaN or infinity, and the bits of their largest magnitudes."""
     x = buffers["x"] if direction == "rows" else buffers["x"].mT
     x = lax.platform_dependent(x, rocm=_unfused, default=lambda x: x)
     x = packing.pad_last(x.astype(jnp.float32), round_up(x.shape[-1], K_MULTIPLE))
     if rounding.rotation:
         x = rotate(x, rounding.rotation, buffers.get("key"))
-    if rounding.format.has_global_scale:
+    if rounding.format.scale != E8M0:
         # This arithmetic is in floats, where some platforms keep subnormals and some do not.
         bits = x.view(jnp.int32)
         x = jnp.where(packing.magnitude_bits(x) > MANTISSA_MASK, bits, bits & -(2**31)).view(
             x.dtype
         )
-    blocks = packing.split_last(x, rounding.format.block)
+    blocks = packing.split_last(x, rounding.run)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     return jnp.where(largest < INFINITY_BITS, blocks, 0), largest
 
@@ -123,6 +133,30 @@ def _scale_twice(
     return _divide(_divide(blocks, global_scale), divisor), jnp.where(is_finite, scale, nan)
 
 
+def _block_peaks(largest: jax.Array, found: jax.Array | None, format: Format) -> jax.Array:
+    """The bits of the largest magnitude under each scale, from those of runs or of a first pass."""
+
+    def pooled(x: jax.Array, size: int) -> jax.Array:
+        return packing.split_last(packing.pad_last(x, round_up(x.shape[-1], size)), size).max(-1)
+
+    if found is not None:
+        peak = jnp.max(packing.magnitude_bits(found), -1, keepdims=True)
+        return jnp.broadcast_to(peak, (*largest.shape[:-1], 1))
+    by_rows, rows = pooled(largest, format.block // K_MULTIPLE), format.block_rows
+    return jnp.repeat(pooled(by_rows.mT, rows).mT, rows, -2)[..., : largest.shape[-2], :]
+
+
+def _scale_by_floats(runs: jax.Array, peak: jax.Array, format: Format) -> tuple[jax.Array, ...]:
+    """The runs over their float32 scales, and the bits of those."""
+    largest, is_finite = packing.from_bits(peak), peak < INFINITY_BITS
+    scale = jnp.maximum(_divide(largest, jnp.float32(format.element.largest)), 2.0**-126)
+    scale = jnp.where(is_finite, jnp.where(peak > 0, scale, 0), jnp.nan)[..., None]
+    divisor = scale
+    if format.block != WHOLE:
+        divisor = jnp.repeat(scale, format.block // K_MULTIPLE, -2)[..., : runs.shape[-2], :]
+    return _divide(jnp.where(jnp.isnan(divisor), 0, runs), divisor), scale.view(jnp.uint32)
+
+
 def _divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """Some versions of XLA would multiply by the reciprocal of a divisor that is broadcast."""
     return x / jnp.where(x == 0, 1, divisor)
@@ -151,7 +185,7 @@ def _block_seeds(
     """A hash of the key and of where each block starts in `x`, which any shard can work out."""
     assert rounding.stream is not None
     line, block = (lax.broadcasted_iota(jnp.uint32, shape, len(shape) + axis) for axis in (-2, -1))
-    start, origin = block * rounding.format.block, buffers["origin"]
+    start, origin = block * rounding.run, buffers["origin"]
     row, column = (line, start) if direction == "rows" else (start, line)
     state = _state(buffers["key"], rounding.stream)
     return _hash(_hash(state + origin[..., :1] + row) + origin[..., 1:] + column)

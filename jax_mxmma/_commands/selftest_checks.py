@@ -154,7 +154,7 @@ def _random_operand(
     if format.scale is None:
         return elements, None, values
     scale = rng.uniform(0.05, 20, (shape[0], format.blocks(shape[1]))).astype(format.scale.dtype)
-    values *= np.repeat(scale.astype(np.float64), format.block, -1)
+    values *= np.repeat(scale.astype(np.float64), format.block or shape[1], -1)[:, : shape[1]]
     return _pack(elements.view(np.uint8), element.bits), scale, values
 
 

@@ -70,6 +70,8 @@ WIDE_FLOATS = (F32, BF16, F16)
 
 E8M0_BIAS = 127
 E8M0_NAN = 255
+# As the extent of a block: all that there is.
+WHOLE = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Format:
     """How an operand is stored. A value is `element * 2**shift * scale`; plain ones have no scale.
 
     Elements narrower than a byte are packed along a row as one little-endian string of bits.
+
+    Attributes:
+      block: how many elements of a row share a scale.
+      block_rows: how many rows `quantize` gives the same scale. Each row still stores its own.
     """
 
     name: str
@@ -85,6 +91,7 @@ class Format:
     block: int = 1
     shift: int = 0
     has_global_scale: bool = False
+    block_rows: int = 1
 
     def __repr__(self) -> str:
         return self.name
@@ -96,6 +103,15 @@ class Format:
     @property
     def is_plain_integer(self) -> bool:
         return self.element.is_integer and not self.scale
+
+    @property
+    def has_float_scale(self) -> bool:
+        return self.scale == F32
+
+    @property
+    def shares_scales(self) -> bool:
+        """Whether one row's values have a say in another's scales."""
+        return self.has_global_scale or self.block_rows != 1
 
     @property
     def storage_dtype(self) -> np.dtype[Any]:
@@ -114,7 +130,13 @@ class Format:
 
     def blocks(self, k: int) -> int:
         """The number of scales in a row of `k` elements."""
-        return -(-k // self.block) if self.scale else 0
+        if not self.scale:
+            return 0
+        return 1 if self.block == WHOLE else -(-k // self.block)
+
+    def stored_length(self, k: int) -> int:
+        """With an `MXArray`'s padding. Checkpoints with float scales have none."""
+        return k if self.has_float_scale else self.blocks(k) * self.block
 
 
 SCALED_FORMATS = {
@@ -127,6 +149,10 @@ SCALED_FORMATS = {
         Format("mxfp4", E2M1, E8M0, 32),
         Format("mxint8", I8, E8M0, 32, shift=-6),
         Format("nvfp4", E2M1, E4M3, 16, has_global_scale=True),
+        Format("fp8_1x128", E4M3, F32, 128),
+        Format("fp8_128x128", E4M3, F32, 128, block_rows=128),
+        Format("fp8_row", E4M3, F32, WHOLE),
+        Format("fp8_tensor", E4M3, F32, WHOLE, block_rows=WHOLE),
     )
 }
 # Named after their dtypes: "float32", "bfloat16", "float8_e4m3fn", "uint4", ...

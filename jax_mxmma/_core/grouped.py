@@ -98,7 +98,7 @@ class IndexedMatmul(Stacked, Matmul):
 class RaggedContraction(Matmul):
     """`out[g] = a[:, start:end] @ b[:, start:end].T`, with `start, end = spans[g]`.
 
-    Both are multiples of `K_MULTIPLE`, and `0 <= start <= end <= k`.
+    Both are multiples of `k_unit`, as `k` is, and `0 <= start <= end <= k`.
     """
 
     groups: int = 1
@@ -107,7 +107,7 @@ class RaggedContraction(Matmul):
         super().__post_init__()
         is_bare = not (self.a_batch or self.b_batch or self.sparse or self.epilogue.bias)
         self._require(is_bare, "two dense matrices, and no bias")
-        self._require(self.k < 1 << 31, "a k below 2**31")
+        self._require(self.k < 1 << 31 and self.k % self.k_unit == 0, "whole blocks, below 2**31")
 
     def _batches(self) -> list[Shape]:
         return [(self.groups,)]

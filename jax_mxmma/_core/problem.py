@@ -52,8 +52,9 @@ class Buffer:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def holds(self, x: Any) -> bool:
-        """Elements of one byte may also come as raw bytes, since XLA would copy to retype them."""
-        is_raw = x.dtype == np.uint8 and self.dtype.itemsize == 1
+        """Bytes and scales may also come as raw bits, since XLA would copy to retype them."""
+        may_be_raw = self.dtype.itemsize == 1 or self.name in ("a_scale", "b_scale")
+        is_raw = may_be_raw and x.dtype == f"u{self.dtype.itemsize}"
         return x.shape == self.shape and (x.dtype == self.dtype or is_raw)
 
 
@@ -123,6 +124,11 @@ def broadcast_batches(*batches: Shape) -> Shape | None:
         return None
     sizes = [set(axis) - {1} for axis in zip(*batches, strict=True)]
     return None if any(len(x) > 1 for x in sizes) else tuple(max(x, default=1) for x in sizes)
+
+
+def pieces_of(size: int, unit: int) -> int:
+    """The most equal parts that `size` can have, if each is a multiple of `unit`."""
+    return size // unit if size % unit == 0 else 1
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -7,7 +7,15 @@ from typing import Self
 import numpy as np
 
 from jax_mxmma._core.formats import F32, I32, U8, WIDE_FLOATS, Element, Format
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, broadcast_batches
+from jax_mxmma._core.problem import (
+    K_MULTIPLE,
+    Buffer,
+    Problem,
+    Settings,
+    Shape,
+    broadcast_batches,
+    pieces_of,
+)
 
 # For the lowerings that heed them.
 PRODUCT_FIELDS = "a b out m n k a_batch b_batch"
@@ -31,6 +39,8 @@ class Product(Problem):
         self._require(min(self.m, self.n, self.k) >= 0, "no negative size")
         batch = broadcast_batches(*self._batches())
         self._require(batch is not None, "batches of one rank that broadcast")
+        for format in (self.a, self.b):
+            self._require(format.block and format.block_rows == 1, "operands from `Operand.padded`")
 
     def _batches(self) -> list[Shape]:
         return [self.a_batch, self.b_batch]
@@ -38,6 +48,11 @@ class Product(Problem):
     @property
     def batch(self) -> Shape:
         return np.broadcast_shapes(*self._batches())
+
+    @property
+    def k_unit(self) -> int:
+        """K may be cut at multiples of this. Its last block may be short, if that is above 32."""
+        return max(K_MULTIPLE, self.a.block, self.b.block)
 
     def _operand(self, name: str, format: Format, rows: Shape, k: int, labels: str) -> list[Buffer]:
         data = Buffer(name, (*rows, format.columns(k)), format.storage_dtype, labels, name)
@@ -131,7 +146,7 @@ class Matmul(Product):
 
     def pieces(self) -> dict[str, int]:
         # Sums that have saturated cannot be added up afterwards.
-        return {"k": 1 if self.clamp else self.k // K_MULTIPLE}
+        return {"k": 1 if self.clamp else pieces_of(self.k, self.k_unit)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,4 +171,4 @@ class TransposedMatmul(Product):
         return dataclasses.replace(self, m=a[-2], n=a[-1], k=k, a_batch=a[:-2], b_batch=b[:-2])
 
     def pieces(self) -> dict[str, int]:
-        return {"k": self.k // K_MULTIPLE}
+        return {"k": pieces_of(self.k, self.k_unit)}

@@ -95,6 +95,7 @@ _MXFP4_UNBIASED = ProductRecipe(
 )
 _MXFP4_ROTATED = dataclasses.replace(_MXFP4, rotation="fixed")
 _NVFP4_BACKWARD = ProductRecipe("nvfp4", "nvfp4", a_stochastic=True)
+_FP8_BY_TILES = ProductRecipe("fp8_1x128", "fp8_128x128")
 
 # docs/training.md gives the paper behind each.
 _PRESETS = {
@@ -107,4 +108,5 @@ _PRESETS = {
         _NVFP4_BACKWARD,
         dataclasses.replace(_NVFP4_BACKWARD, rotation="random"),
     ),
+    "fp8_blockwise": Recipe(_FP8_BY_TILES, _FP8_BY_TILES, ProductRecipe("fp8_1x128", "fp8_1x128")),
 }

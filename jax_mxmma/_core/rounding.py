@@ -7,8 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, U8, U32, WIDE_FLOATS, Element, Format
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Problem, Settings, Shape, round_up
+from jax_mxmma._core.formats import F32, U8, U32, WHOLE, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.problem import (
+    K_MULTIPLE,
+    Buffer,
+    Problem,
+    Settings,
+    Shape,
+    pieces_of,
+    round_up,
+)
 
 SCALE_RULES = ("floor", "ceil", "rceil", "even")
 # 2**32 over the golden ratio, whose multiples fall evenly; and MurmurHash3's multipliers.
@@ -19,7 +27,12 @@ MIXERS = (0x85EBCA6B, 0xC2B2AE35)
 PEAKS_FIELDS = "input shape rows columns format rotation size sign_stream"
 QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded has_peaks is_raw"
 
+_LABELS = {"rows": "mk", "columns": "km"}
 _ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024
+
+
+def run_of(format: Format) -> int:
+    return min(format.block or K_MULTIPLE, K_MULTIPLE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +49,7 @@ class Rounding(Settings):
 
     Attributes:
       stream: which of the key's independent draws decide a stochastic rounding.
-      is_seeded: the draws come instead from a seed that is given for each block.
+      is_seeded: the draws come instead from a seed that is given for each `run`.
     """
 
     format: Format
@@ -49,6 +62,15 @@ class Rounding(Settings):
     def needs_key(self) -> bool:
         has_signs = self.rotation is not None and self.rotation.sign_stream is not None
         return has_signs or self.stream is not None
+
+    @property
+    def run(self) -> int:
+        """How many elements are rotated together, and share a seed."""
+        return run_of(self.format)
+
+    @property
+    def needs_peaks(self) -> bool:
+        return self.format.has_global_scale or self.format.block == WHOLE
 
     @property
     def scale_carry(self) -> int:
@@ -101,6 +123,10 @@ class _Pass(Problem):
         directions = {"rows": self.rows, "columns": self.columns}
         return {name: rounding for name, rounding in directions.items() if rounding}
 
+    @property
+    def has_float_scales(self) -> bool:
+        return any(each.format.has_float_scale for each in self.roundings.values())
+
     def extents(self, direction: str) -> tuple[int, int]:
         """The number of rows in a result, and their length, which zeros make whole blocks."""
         lines, length = self.shape[-2:] if direction == "rows" else self.shape[:-3:-1]
@@ -115,6 +141,9 @@ class _Pass(Problem):
             yield Buffer("key", (*self.batch, 1, 2), U32.dtype, "__", "x")
 
     def _peaks(self, direction: str) -> Buffer:
+        if not self.roundings[direction].format.shares_scales:
+            shape = (*self.batch, self.extents(direction)[0], 1)
+            return Buffer(f"{direction}_peaks", shape, F32.dtype, _LABELS[direction][0] + "_", "x")
         count = min(math.ceil(math.prod(self.shape[-2:]) / _ELEMENTS_PER_PEAK), _MAX_PEAKS)
         return Buffer(f"{direction}_peaks", (*self.batch, 1, count), F32.dtype, "__", "x")
 
@@ -123,7 +152,8 @@ class _Pass(Problem):
 class Peaks(_Pass):
     """The first pass for a global scale: numbers whose largest is that of a matrix's finite blocks.
 
-    There are several, so that workers need not meet. None is negative, and all are written.
+    There are several, so that workers need not meet. None is negative, and all are written. For a
+    float scale, NaN and infinity count too, as infinity; and a scale for each row has one for each.
     """
 
     def _outputs(self) -> Iterator[Buffer]:
@@ -147,7 +177,7 @@ class Quantize(_Pass):
         needy = {
             direction: Rounding(rounding.format, rotation=rounding.rotation)
             for direction, rounding in self.roundings.items()
-            if rounding.format.has_global_scale
+            if rounding.needs_peaks
         }
         return Peaks(self.input, self.shape, **needy) if needy else None
 
@@ -157,27 +187,29 @@ class Quantize(_Pass):
             yield Buffer("origin", (*self.batch, 1, 2), U32.dtype, "__", "x")
         for direction, rounding in self.roundings.items():
             if rounding.is_seeded:
-                scale = self.outputs[f"{direction}_scale"]
-                yield Buffer(f"{direction}_seeds", scale.shape, U32.dtype, scale.labels, "x")
-            if rounding.format.has_global_scale and self.has_peaks:
+                lines, length = self.extents(direction)
+                shape = (*self.batch, lines, length // rounding.run)
+                yield Buffer(f"{direction}_seeds", shape, U32.dtype, _LABELS[direction], "x")
+            if rounding.needs_peaks and self.has_peaks:
                 yield self._peaks(direction)
 
     def _outputs(self) -> Iterator[Buffer]:
         for direction, rounding in self.roundings.items():
             format, (lines, length) = rounding.format, self.extents(direction)
-            rows, labels = (*self.batch, lines), "mk" if direction == "rows" else "km"
+            rows, labels = (*self.batch, lines), _LABELS[direction]
             assert format.scale is not None
             data = U8.dtype if self.is_raw else format.storage_dtype
-            scale = U8.dtype if self.is_raw else format.scale.dtype
+            scale = U8.dtype if self.is_raw and format.scale.bits == 8 else format.scale.dtype
             yield Buffer(direction, (*rows, format.columns(length)), data, labels)
             yield Buffer(f"{direction}_scale", (*rows, format.blocks(length)), scale, labels)
             if format.has_global_scale:
                 yield Buffer(f"{direction}_global_scale", (*rows, 1), F32.dtype, labels[0] + "_")
 
     def pieces(self) -> dict[str, int]:
-        blocked = {"k": (self.rows, self.shape[-1]), "m": (self.columns, self.shape[-2])}
-        return {
-            label: 1 if size % K_MULTIPLE else size // K_MULTIPLE
-            for label, (rounding, size) in blocked.items()
-            if rounding
-        }
+        units = {"m": 1, "k": 1}
+        for direction, rounding in self.roundings.items():
+            across, along = _LABELS[direction]
+            units[across] = max(units[across], rounding.format.block_rows)
+            units[along] = max(units[along], rounding.format.block, K_MULTIPLE)
+        sizes = zip(units.items(), self.shape[-2:], strict=True)
+        return {label: pieces_of(size, unit) for (label, unit), size in sizes}

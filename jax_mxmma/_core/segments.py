@@ -71,19 +71,21 @@ def pick(stack: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:
     return jnp.pad(stack, [(0, 1)] + [(0, 0)] * (stack.ndim - 1))[index]
 
 
-def aligned(table: Arrays, groups: int, rows: int) -> tuple[jax.Array, jax.Array]:
-    """Lays the rows out so that each matrix's lie together, from a multiple of `K_MULTIPLE` on.
+def aligned(
+    table: Arrays, groups: int, rows: int, unit: int = K_MULTIPLE
+) -> tuple[jax.Array, jax.Array]:
+    """Lays the rows out so that each matrix's lie together, from a multiple of `unit` on.
 
     Returns:
       For each place its row, which is `rows` where it has none; and the span of each matrix.
     """
-    places = round_up(rows + min(groups, rows) * (K_MULTIPLE - 1), K_MULTIPLE)
+    places = round_up(rows + min(groups, rows) * (unit - 1), unit)
     matrices = jnp.where(is_within(table["matrices"], groups), table["matrices"], groups)
     order = jnp.argsort(matrices)
     matrices, starts = matrices[order], starts_of(table["ends"])[order]
     sizes = jnp.where(matrices < groups, table["ends"][order] - starts, 0)
     counts = jax.ops.segment_sum(sizes, matrices, groups)
-    padding = -counts % K_MULTIPLE
+    padding = -counts % unit
     ends = jnp.cumsum(counts + padding)
     shifts = jnp.pad(jnp.cumsum(padding), (1, 0))[matrices]
     segment_ends = jnp.cumsum(sizes) + shifts

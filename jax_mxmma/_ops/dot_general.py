@@ -45,7 +45,8 @@ def dot_general(
       precision: applies to the products that the recipe leaves in full precision.
       preferred_element_type: the result's dtype; by default that of the operands.
       out_sharding: the result's sharding, in an Explicit mesh.
-      recipe: a `Recipe`, or `"mxfp8"`, `"mxfp6"`, `"mxfp4"`, `"mxfp4_deterministic"` or `"nvfp4"`.
+      recipe: a `Recipe`, or `"mxfp8"`, `"mxfp6"`, `"mxfp4"`, `"mxfp4_deterministic"`, `"nvfp4"`
+        or `"fp8_blockwise"`.
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
     """

@@ -39,7 +39,7 @@ class _FrozenMXArray(MXArray):
     def scale(self) -> Any:  # type: ignore[override]
         scale = SCALED_FORMATS[self.format].scale
         assert scale is not None
-        return _retyped(self._leaves[1], np.uint8, scale.dtype)
+        return _retyped(self._leaves[1], f"u{scale.dtype.itemsize}", scale.dtype)
 
     @property
     def global_scale(self) -> Any:  # type: ignore[override]

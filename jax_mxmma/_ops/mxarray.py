@@ -12,7 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import SCALED_FORMATS, Format, scaled_format
-from jax_mxmma._ops import checks, operands
+from jax_mxmma._core.problem import pieces_of
+from jax_mxmma._ops import checks, float_scales, operands
 from jax_mxmma._ops.mapped_axes import Flattened
 from jax_mxmma._rules import sharding as sharding_rules
 from jax_mxmma._rules.operand import Operand
@@ -25,8 +26,9 @@ class MXArray:
     """A block-scaled array: a pytree whose format, shape and blocked axis are static.
 
     Attributes:
-      data: the elements, with the blocked axis last and padded with zeros to whole blocks.
-      scale: one scale for each block, laid out like `data`.
+      data: the elements, with the blocked axis last and padded with zeros to whole blocks. The
+        formats with float32 scales have no padding.
+      scale: one scale for each block, laid out like `data`. One that rows share is repeated.
       global_scale: for `nvfp4`, None or a float32 multiplier. It is held once for each row, as
         `[..., 1]`, so that it is sliced, scanned and sharded with the other two.
     """
@@ -61,6 +63,9 @@ class MXArray:
         axis = normalize_axis_index(axis, len(shape), "axis")
         data, scale = (x if isinstance(x, np.ndarray) else jnp.asarray(x) for x in (data, scale))
         described = f"{found.name} of shape {shape} blocked along axis {axis}"
+        if found.has_float_scale:
+            stored = (*shape[:axis], *shape[axis + 1 :], shape[axis])
+            scale = float_scales.for_each_row("scale", scale, found, stored)
         _check_blocks(data, scale, found, shape, axis, described)
         self.data = jnp.asarray(data.view(found.storage_dtype))
         self.scale = jnp.asarray(scale.view(found.scale.dtype))
@@ -70,7 +75,7 @@ class MXArray:
                 raise ValueError(f"global_scale was given; expected None for {found.name}")
             per_row = (*data.shape[:-1], 1)
             self.global_scale = _per_row(jnp.asarray(global_scale, jnp.float32), per_row)
-        length = shape[axis] if shape[axis] % found.block else None
+        length = shape[axis] if found.block and shape[axis] % found.block else None
         self._static = (found.name, length, axis - len(shape))
 
     @property
@@ -95,8 +100,8 @@ class MXArray:
     @property
     def shape(self) -> tuple[int, ...]:
         data, scale, _ = self._leaves
-        rows = data.shape[:-1]
-        length = self._static[1] or scale.shape[-1] * SCALED_FORMATS[self.format].block
+        rows, block = data.shape[:-1], SCALED_FORMATS[self.format].block
+        length = self._static[1] or (scale.shape[-1] * block if block else data.shape[-1])
         return (*rows[: self.axis], length, *rows[self.axis :])
 
     @property
@@ -130,14 +135,16 @@ class MXArray:
         """
         labels = sharding_rules.label_blocked(self.shape, self.axis)
         sizes = dict(zip(labels, self.shape, strict=True))
-        sizes["k"] = self._leaves[1].shape[-1]
+        format = SCALED_FORMATS[self.format]
+        unit = format.block or 1
+        sizes["k"] = pieces_of(format.stored_length(sizes["k"]), unit)
         assigned = sharding_rules.assign_axes(sharding.mesh, [(labels, sharding.spec)], sizes)
         stored = (*labels[: self.axis], *labels[self.axis + 1 :])
         data, rows = (
             sharding.update(spec=sharding_rules.spec_of((*stored, last), assigned))
             for last in ("k", None)
         )
-        leaves = (data, data, None if self._leaves[2] is None else rows)
+        leaves = (data, data if format.block else rows, None if self._leaves[2] is None else rows)
         return self.tree_unflatten(self._static, leaves)
 
     def __getitem__(self, index: Any) -> "MXArray":
@@ -284,9 +291,10 @@ def _check_blocks(
 ) -> None:
     assert format.scale is not None
     rows, blocks = (*shape[:axis], *shape[axis + 1 :]), format.blocks(shape[axis])
-    row_bytes = format.row_bytes(blocks * format.block)
+    row_bytes = format.row_bytes(format.stored_length(shape[axis]))
     _check_leaf("data", data, (*rows, row_bytes), [format.storage_dtype, np.uint8], described)
-    _check_leaf("scale", scale, (*rows, blocks), [format.scale.dtype, np.uint8], described)
+    dtypes = [format.scale.dtype, np.dtype(f"u{format.scale.dtype.itemsize}")]
+    _check_leaf("scale", scale, (*rows, blocks), dtypes, described)
 
 
 def _check_leaf(

@@ -7,10 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mxmma._core.formats import E8M0, PLAIN_FORMATS, SCALED_FORMATS, U8, Format, scaled_format
+from jax_mxmma._core.formats import (
+    E4M3,
+    E8M0,
+    PLAIN_FORMATS,
+    SCALED_FORMATS,
+    U8,
+    Format,
+    scaled_format,
+)
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.rounding import Rounding
-from jax_mxmma._ops import checks
+from jax_mxmma._ops import checks, float_scales
 from jax_mxmma._rules.multiply import Choices, Sizes, multiply
 from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.product import Options
@@ -95,17 +103,23 @@ def read(name: str, data: Any, scale: Any = None, format_name: Any = None) -> Ar
         k = data.shape[-1]
         return Argument(Operand.plain(data), range(k, k + 1), Rounding(named) if named else None)
     scale = checks.array(f"{name}_scale", scale)
+    if named and named.has_float_scale:
+        checks.dtype_in(name, data, _data_dtypes(named), f" for {named}")
+        scale = float_scales.for_each_row(f"{name}_scale", scale, named, data.shape)
+        return Argument(Operand(data, named, scale), range(data.shape[-1], data.shape[-1] + 1))
     format = named or _infer_format(name, data, scale)
     return Argument(Operand(data, format, scale), _check_scaled(name, data, scale, format))
 
 
 def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
-    formats = list(SCALED_FORMATS.values())
+    formats = [format for format in SCALED_FORMATS.values() if not format.has_float_scale]
     dtypes = [dtype for format in formats for dtype in _data_dtypes(format)]
     checks.dtype_in(name, data, dtypes, f", since {name}_scale is not None")
     formats = [format for format in formats if data.dtype in _data_dtypes(format)]
     dtypes = [format.scale.dtype for format in formats if format.scale]
-    checks.dtype_in(f"{name}_scale", scale, [*dtypes, np.uint8], f" for {data.dtype} data")
+    named = either([format.name for format in SCALED_FORMATS.values() if format.has_float_scale])
+    hint = f", unless {name}_format is {named}" if data.dtype == E4M3.dtype else ""
+    checks.dtype_in(f"{name}_scale", scale, [*dtypes, np.uint8], f" for {data.dtype} data{hint}")
     scale_dtype = E8M0.dtype if scale.dtype == np.uint8 else scale.dtype
     formats = [format for format in formats if format.scale and format.scale.dtype == scale_dtype]
     if len(formats) == 1:

@@ -39,10 +39,11 @@ def quantize(
     Args:
       x: a float32, bfloat16 or float16 array.
       format: `mxfp8_e4m3` (or `mxfp8`), `mxfp8_e5m2`, `mxfp6_e2m3`, `mxfp6_e3m2`, `mxfp4`,
-        `mxint8` or `nvfp4`.
+        `mxint8` or `nvfp4`; or, with float32 scales, `fp8_1x128`, `fp8_128x128`, `fp8_row` or
+        `fp8_tensor`.
       axis: the axis that a product will contract.
       scale_rule: how a block's maximum becomes its scale: `floor` (the OCP rule), `ceil`, `rceil`
-        or `even`. Only `rceil` never saturates and wastes no range.
+        or `even`. Only `rceil` never saturates and wastes no range. Float32 scales ignore it.
       key: if given, elements round stochastically.
       implementation: as in `scaled_matmul`. Each gives the same bits.
     """
@@ -77,8 +78,8 @@ def _quantize(
     def run(x: jax.Array, key: jax.Array | None) -> MXArray:
         seeds = None
         if key is not None:
-            seeds = jnp.atleast_2d(jax.random.bits(key, (*rows, blocks), jnp.uint32))
-            seeds = packing.pad_last(seeds, format.blocks(round_up(k, K_MULTIPLE)))
+            seeds = jnp.atleast_2d(jax.random.bits(key, (*rows, -(-k // rounding.run)), jnp.uint32))
+            seeds = packing.pad_last(seeds, round_up(k, K_MULTIPLE) // rounding.run)
         if axis == x.ndim - 2:
             _, q = rounded(x, None, rounding, implementation, is_raw=False, columns_seeds=seeds)
         else:
@@ -86,7 +87,7 @@ def _quantize(
             q, _ = rounded(matrices, rounding, None, implementation, is_raw=False, rows_seeds=seeds)
         assert q is not None
         # A product's rows may end in a block more than an MXArray's.
-        lengths = format.columns(blocks * format.block), blocks, 1
+        lengths = format.columns(format.stored_length(k)), blocks, 1
         leaves = [
             leaf if leaf is None else packing.cut_last(leaf, length).reshape(*rows, length)
             for leaf, length in zip((q.data, q.scale, q.global_scale), lengths, strict=True)

@@ -33,6 +33,8 @@ class Factor:
     source: jax.Array | None = None
     key: jax.Array | None = None
     rotation: Rotation | None = dataclasses.field(default=None, metadata={"static": True})
+    # It came quantised, and so has no derivative.
+    is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @staticmethod
     def of(x: jax.Array, treatment: Treatment, key: Any, quantised: Operand | None) -> "Factor":
@@ -91,7 +93,8 @@ def multiply(
         if rounding:
             words = key_words(key, x.data.ndim)
             return factors(x.data, rounding, None, words, options.implementation)[0]
-        return Factor((refuse_gradient(x) if x.format.scale else x).padded(k))
+        padded = (refuse_gradient(x) if x.format.scale else x).padded(k)
+        return Factor(padded, is_stored=bool(x.format.scale))
 
     def run(a: Operand, b: Operand, bias: jax.Array | None, key: Any, routing: Any) -> jax.Array:
         groups = routing and routing.table(a.data, b.data)
@@ -109,8 +112,8 @@ def multiply(
 
 
 def live_rows(x: jax.Array, treatment: Treatment, table: Arrays, groups: int) -> jax.Array:
-    """Zeroes the rows of no group, where they would have a say in a global scale."""
-    if not (isinstance(treatment, Rounding) and treatment.format.has_global_scale):
+    """Zeroes the rows of no group, where they would have a say in the scales of others."""
+    if not (isinstance(treatment, Rounding) and treatment.format.shares_scales):
         return x
     is_live = segments.is_within(segments.matrix_of_results(table, len(x)), groups)
     return jnp.where(is_live[:, None], x, 0)
@@ -139,7 +142,7 @@ def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
     for own, other in ((0, 1), (1, 0)):
         x, moved = primals[own], tangents[own]
         tangent = moved.operand.data if x.source is None else moved.source
-        if isinstance(tangent, SymbolicZero) or (x.source is None and x.operand.format.scale):
+        if isinstance(tangent, SymbolicZero) or x.is_stored:
             continue
         plain = Factor.of(tangent, x.rotation, x.key, None).operand.padded()
         fixed = _only_once(primals[other].operand, primals[other].source).padded()

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_mxmma._backends import xla_blocks
 from jax_mxmma._core import packing
-from jax_mxmma._core.formats import PLAIN_FORMATS, Format
+from jax_mxmma._core.formats import PLAIN_FORMATS, SCALED_FORMATS, WHOLE, Format
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 NO_GRADIENT = (
@@ -57,12 +58,16 @@ class Operand:
         return bits // self.format.element.bits
 
     def values(self) -> jax.Array:
-        """What a dense operand stands for, in float32."""
-        values = xla_blocks.values(self.data, self.scale, self.format)
-        return values if self.global_scale is None else values * self.global_scale
+        """What a dense operand stands for, in float32, perhaps with padding."""
+        x = self.padded() if self.format.has_float_scale else self
+        values = xla_blocks.values(x.data, x.scale, x.format)
+        return values if x.global_scale is None else values * x.global_scale
 
     def padded(self, k: int | None = None) -> "Operand":
-        """As a problem takes it: `k` elements and then zeros, whatever was stored after them."""
+        """As a problem takes it: `k` elements and then zeros, whatever was stored after them.
+
+        Products need not know which rows share scales, and a whole row's is for their epilogue.
+        """
         k = self.length if k is None else k
         format, whole = self.format, round_up(k, K_MULTIPLE)
         data = self.data if self.length == k else packing.zero_from(self.data, k, format.element)
@@ -70,8 +75,12 @@ class Operand:
         data = packing.as_bytes(packing.pad_last(data, columns))
         if self.scale is None:
             return dataclasses.replace(self, data=data)
+        if format.block == WHOLE:
+            elements = PLAIN_FORMATS[format.element.dtype.name]
+            return Operand(data, elements, global_scale=self.scale.view(jnp.float32))
+        format = SCALED_FORMATS["fp8_1x128"] if format.block_rows > 1 else format
         scale = packing.pad_last(self.scale, format.blocks(whole))
-        return dataclasses.replace(self, data=data, scale=scale)
+        return dataclasses.replace(self, data=data, format=format, scale=scale)
 
 
 @jax.custom_jvp

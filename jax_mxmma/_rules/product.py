@@ -163,7 +163,7 @@ def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | Non
     if x.global_scale is not None:
         g, x = g * x.global_scale.mT, dataclasses.replace(x, global_scale=None)
     g, x = fold_shared_batches(shape, g, x)
-    if x.scale is None:
+    if x.format.element in WIDE_FLOATS:
         return xla.dense_matmul(g, x.data.astype(jnp.float32))
     problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
     buffers = {"a": g, **x.buffers("b")}

@@ -61,9 +61,12 @@ def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arra
         buffers = buffers | {"origin": buffers["origin"] + jnp.array(corner, jnp.uint32)}
     if first_pass := problem.first_pass:
         peaks = call.run(first_pass, {name: buffers[name] for name in first_pass.inputs})
-        buffers = buffers | lax.pmax(peaks, call.axes("mk"))
+        for name, buffer in first_pass.outputs.items():
+            pooled = call.axes("".join({*"mk"} - {*buffer.labels}))
+            buffers = buffers | {name: lax.pmax(peaks[name], pooled)}
         return call.run(dataclasses.replace(problem, has_peaks=True), buffers)
-    if problem.batch and not problem.columns and "key" not in buffers:
+    by_rows_alone = problem.rows and not (problem.columns or problem.rows.format.shares_scales)
+    if problem.batch and by_rows_alone and "key" not in buffers:
         # A batch is then only more rows, which fill a kernel's tiles better.
         rows = math.prod(problem.shape[:-1])
         buffers = {name: x.reshape(rows, x.shape[-1]) for name, x in buffers.items()}

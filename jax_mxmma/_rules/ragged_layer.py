@@ -15,6 +15,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core import compat, packing, segments
 from jax_mxmma._core.compat import Primitive, ShapedArray, ad, batching, mlir
 from jax_mxmma._core.formats import F32, PLAIN_FORMATS
+from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.recipes import Recipe
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rules import grouped, sharding
@@ -61,11 +62,13 @@ class RaggedLayer:
         self, x: jax.Array, g: jax.Array, table: Arrays, key: Any, w: ShapedArray
     ) -> jax.Array:
         """Blocks run along the rows, and restart at each group."""
-        source, spans = segments.aligned(table, w.shape[0], len(x))
+        both = self.treatments("weight_gradient")
+        unit = max([K_MULTIPLE, *(x.format.block for x in both if isinstance(x, Rounding))])
+        source, spans = segments.aligned(table, w.shape[0], len(x), unit)
         pair, exponents = [], []
-        for values, treatment in zip((g, x), self.treatments("weight_gradient"), strict=True):
+        for values, treatment in zip((g, x), both, strict=True):
             values = grouped.aligned_rows(values, source)
-            if isinstance(treatment, Rounding) and treatment.format.has_global_scale:
+            if isinstance(treatment, Rounding) and treatment.needs_peaks:
                 values, exponent = _levelled(values, spans)
                 exponents.append(exponent)
             pair.append(self.factor(values, treatment, key, True))

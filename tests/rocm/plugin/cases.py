@@ -113,7 +113,14 @@ def ragged_training(kernels, recipe):
 
 
 EXPERTS = 32
-PRESETS = {"mxfp8": 6, "mxfp6": 6, "mxfp4": 6, "mxfp4_deterministic": 6, "nvfp4": 9}
+PRESETS = {
+    "mxfp8": 6,
+    "mxfp6": 6,
+    "mxfp4": 6,
+    "mxfp4_deterministic": 6,
+    "nvfp4": 9,
+    "fp8_blockwise": 3,
+}
 CASES = {
     **{f"train_{name}": training(count, recipe=name) for name, count in PRESETS.items()},
     "train_xla": training(0, implementation="xla"),
