@@ -129,6 +129,20 @@ def test_a_fraction_must_exceed_its_threshold():
     assert not codes[0, :-1].any() and (codes[1, :-1] == 1).all()
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("peak", [1e4, 1e30])
+def test_a_subnormal_quotient_stays_zero_under_a_small_block_scale(peak, chip):
+    """Dividing by that scale would make it normal again, and so exceed a threshold of 0."""
+    limit = np.float32(peak) * np.float32(1 / 2688) * np.float32(2.0**-126)
+    x = np.zeros((6, 32), np.float32)
+    x[:, 0] = limit / 2, -limit / 2, np.nextafter(limit, np.float32(0)), limit, -limit, peak
+    problem = Quantize(F32, x.shape, Rounding(FORMATS["nvfp4"], is_seeded=True), has_peaks=True)
+    inputs = {"x": x, "rows_seeds": np.zeros((6, 2), np.uint32)}
+    out = on_chip(problem, inputs, chip)
+    assert unpack(out["rows"], 4)[:5, 0].tolist() == [0, 8, 0, 1, 9]
+    assert_same_bytes(out, on_xla(problem, inputs))
+
+
 @pytest.mark.parametrize("size", [16, 32])
 def test_a_rotation_is_sylvesters_matrix(size):
     hadamard = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))

@@ -93,7 +93,9 @@ class LaneBlock:
         divisor = floats.from_bits(scale << F32.mantissa_bits - element.mantissa_bits)
         divisor *= 2.0 ** (element.min_exponent - F32.min_exponent)
 
-        is_subnormal = floats.is_below(floats.absolute(self.values), 2.0**F32.min_exponent)
+        # As on a CPU, a value counts as zero if it is subnormal, or is so over the global scale.
+        least = floats.from_bits(floats.larger(bits, floats.bits_of(1))) * 2.0**F32.min_exponent
+        is_subnormal = floats.is_below(floats.absolute(self.values), least)
         values = self.values * emit.select(is_subnormal, 0, floats.like(self.values, power))
         values = floats.divide(floats.divide(values, mantissa), divisor)
         return values, emit.select(emit.less(0, self.peak), scale, 0)

@@ -54,7 +54,7 @@ def ceiling(values: Value) -> Value:
     return emit.intrinsic("llvm.ceil", values.type, values)
 
 
-def is_below(values: Value, limit: float) -> Value:
+def is_below(values: Value, limit: Value | float) -> Value:
     result = values.type.replace("f32", "i1")
     return emit.pure("arith.cmpf", result, values, like(values, limit), predicate="4 : i64")
 
