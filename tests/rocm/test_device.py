@@ -1,4 +1,4 @@
-"""Each kind of kernel on an AMD GPU, through the public API. Sizes are small enough to emulate."""
+"""Each kind of kernel on an AMD GPU. Sizes are small enough to emulate."""
 
 import functools
 import itertools
@@ -8,13 +8,18 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import quantizing
 from reference import (
     PLAIN,
     SCALED,
+    assert_biased,
+    assert_by_rows,
     assert_product,
     decode,
     densify,
+    matrix_of_rows,
     random_index,
+    random_nvfp4,
     random_operand,
     random_plain,
 )  # fmt: skip
@@ -24,6 +29,7 @@ from jax_mxmma._backends import rocm
 from jax_mxmma._commands.selftest import error_bound
 from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
 from jax_mxmma._rocm.kernels.choosing import choose
@@ -113,6 +119,103 @@ def test_large_tile(rng, a_format, b_format):
 def test_large_sparse_tile(rng):
     config, shape = large_tile("float16", "float16", sparse=True)
     check_sparse(rng, "float16", *shape, config=config)
+
+
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_global_scales_and_bias(rng, split_k):
+    (a, a_values), (b, b_values) = random_nvfp4(rng, (35, 1824)), random_nvfp4(rng, (70, 1824))
+    bias = 100 * random_plain(rng, "float32", 70)
+    options = {"config": mx.KernelConfig(split_k=split_k), "preferred_element_type": jnp.bfloat16}
+    out = product("nvfp4", "nvfp4", **options)(a, None, b, None, bias=bias)
+    assert_biased(out, a_values, b_values, bias, tolerance("nvfp4", "nvfp4"))
+
+
+def on_cpu():
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+@pytest.mark.parametrize("is_stochastic", [False, True])
+@pytest.mark.parametrize("format", SCALED)
+def test_quantize(rng, format, is_stochastic):
+    turn = [*SCALED].index(format) + is_stochastic
+    x = quantizing.hard_values(rng, (70, 200), (np.float32, jnp.bfloat16, np.float16)[turn % 3])
+
+    def quantize(implementation):
+        options = {"axis": turn % 2, "scale_rule": SCALE_RULES[turn % len(SCALE_RULES)]}
+        key = jax.random.key(1) if is_stochastic else None
+        q = mx.quantize(x, format, key=key, implementation=implementation, **options)
+        return dict(enumerate(jax.tree.leaves(q)))
+
+    actual = quantize("native")
+    assert actual[0].device in rocm.devices()
+    with on_cpu():
+        quantizing.assert_same_bytes(actual, quantize("xla"))
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_quantizing_in_both_directions_and_rotated(seed):
+    """The public API reaches these forms only inside a gradient, where their bits are hidden."""
+
+    def launch(kernel, inputs):
+        return jax.jit(functools.partial(rocm.launch, kernel))(inputs)
+
+    problem = quantizing.random_problem(seed)
+    inputs = quantizing.random_inputs(np.random.default_rng(seed), problem)
+    actual = quantizing.on_chip(problem, inputs, rocm.target_chip(), launch)
+    with on_cpu():
+        quantizing.assert_same_bytes(actual, quantizing.on_xla(problem, inputs), problem)
+
+
+EXPERT_PAIRS = [("mxfp8_e4m3", "mxfp4"), ("bfloat16", "mxfp4"), ("nvfp4", "nvfp4")]
+
+
+def experts(rng, call, formats, a_shape, b_shape):
+    """A check of one compiled product, which takes a table and the matrix that each row gets."""
+    a, b = random_operand(rng, formats[0], a_shape), random_operand(rng, formats[1], b_shape)
+    bias = random_plain(rng, "float32", b_shape[:2])
+    run = jax.jit(functools.partial(call, **product(*formats).keywords))
+    values = decode(formats[0], *a), decode(formats[1], *b)
+
+    def check_table(table, matrix):
+        out = run(*a, *b, np.int32(table), bias=bias)
+        assert out.device in rocm.devices()
+        assert_by_rows(out, *values, matrix, bias, tolerance(*formats))
+
+    return check_table
+
+
+@pytest.mark.parametrize("formats", EXPERT_PAIRS, ids="-".join)
+def test_grouped(rng, formats):
+    check_table = experts(rng, mx.grouped_matmul, formats, (150, 160), (4, 37, 160))
+    for sizes in ([33, 0, 71, 46], [0, 150, 0, 0], [0, 0, 0, 0], [40, -7, 3, 5], [99, 99, 0, 99]):
+        check_table(sizes, matrix_of_rows(sizes, 150))
+
+
+@pytest.mark.parametrize("formats", EXPERT_PAIRS, ids="-".join)
+def test_gather(rng, formats):
+    check_table = experts(rng, mx.gather_matmul, formats, (3, 2, 608), (4, 37, 608))
+    for index in ([3, 0, 3], [-1, 4, 2]):
+        check_table(index, np.int32(index)[:, None])
+
+
+def test_gradients_of_experts(rng):
+    """The weight's is a ragged contraction. NaN lies in the dead rows and the unused expert."""
+    sizes = np.int32([37, 0, 5, 41])
+    x, w, g = (random_plain(rng, "float32", x) for x in ((90, 70), (4, 70, 40), (90, 40)))
+    x[83:] = g[83:] = w[1] = np.nan
+    recipe = mx.Recipe(*[mx.ProductRecipe("mxfp8_e4m3", "mxfp4")] * 3)
+
+    def products(implementation):
+        dot = functools.partial(mx.ragged_dot, recipe=recipe, implementation=implementation)
+        out, backward = jax.vjp(lambda x, w: dot(x, w, sizes), x, w)
+        return out, *backward(g)
+
+    actual = products("native")
+    with on_cpu():
+        expected = products("xla")
+    for ours, exact in zip(actual, expected, strict=True):
+        bound = 10 * tolerance("mxfp8_e4m3", "mxfp4") * np.abs(exact).max()
+        np.testing.assert_allclose(ours, exact, atol=bound, equal_nan=False)
 
 
 def formats_for(instruction, operand):
