@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from reference import assert_by_rows, assert_product, decode, named, random_operand
+from reference import assert_by_rows, assert_product, decode, named, random_buffers, random_operand
 from test_gemm_large import zeros_then
 
 from jax_mxmma._core.formats import BF16, F32, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels.gemm import generate
@@ -74,6 +74,20 @@ def test_only_chosen_matrices_and_their_rows_are_read(rng, chip):
     table = {"ends": np.int32([7, 12, 12, 40]), "matrices": np.int32([-1, 2, 0, 3])}
     read = simulate(generate(problem, chip), named(*a, *b) | table).bytes_read
     assert (read["a"], read["b"]) == (5 * 128, 32 * 128)
+
+
+def test_experts_with_scales_and_bias_in_wave64(rng):
+    """There are more segments than lanes, so the search for a tile's takes two rounds."""
+    kinds, epilogue = (FORMATS["bfloat16"], FORMATS["mxfp4"], BF16), Epilogue(True, True, F32, (3,))
+    problem = RaggedMatmul(*kinds, 40, 21, 96, b_batch=(3,), segments=70, epilogue=epilogue)
+    buffers, a, b = random_buffers(rng, problem)
+    for name in ("a_global_scale", "b_global_scale", "bias"):
+        buffers[name] = np.float32(rng.uniform(0.1, 10, problem.inputs[name].shape))
+    ends, matrices = np.int32([*np.sort(rng.integers(0, 41, 69)), 40]), np.int32(range(70)) % 5 - 1
+    kernel = generate(problem, "gfx1201", KernelConfig(wave_size=64, split_k=1))
+    out = simulate(kernel, buffers | {"ends": ends, "matrices": matrices}).outputs["out"]
+    a, b = a * buffers["a_global_scale"], b * buffers["b_global_scale"]
+    assert_by_rows(out, a, b, matrices.repeat(np.diff(ends, prepend=0)), buffers["bias"][:, 0])
 
 
 @pytest.mark.parametrize("chip", CHIPS)
