@@ -56,7 +56,7 @@ def main() -> None:
     plot = arguments.out and arguments.out / "cpu-results.png"
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
-    lines = ["# CPU results\n", "Written by `python benchmarks/cpu --out docs`.\n"]
+    lines = ["# CPU results\n", "Written by `python benchmarks/cpu`.\n"]
     lines.append(describe_machine())
     print(lines[-1])
     for name in arguments.sections or SECTIONS:
