@@ -229,3 +229,16 @@ def test_bad_arguments(change, error, message):
             mx.gather_matmul(**good | change)
         else:
             mx.grouped_matmul(**good | {"group_sizes": np.ones(3, int)} | change)
+
+
+@pytest.mark.parametrize("k", [512, 500])
+def test_gathering_does_not_copy_the_stack(k):
+    w = jax.eval_shape(lambda: mx.freeze(mx.quantize(jnp.ones((32, 512, k)), "mxfp8")))
+    compiled = jax.jit(mx.gather_matmul).lower(jnp.ones((1, k)), None, w, None, 3).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 8
+
+
+def test_vmap_of_no_examples():
+    over_rows = jax.vmap(mx.grouped_matmul, (0, None, None, None, None))
+    out = over_rows(jnp.ones((0, 4, 32)), None, jnp.ones((2, 3, 32)), None, jnp.ones(2, int))
+    assert out.shape == (0, 4, 3)

@@ -208,3 +208,43 @@ def test_empty_dimensions(shape):
     results = pulled_back(lambda x, w: dot(x, w, sizes), jnp.ones((m, n)), x, w)
     assert [each.shape for each in results] == [(m, n), x.shape, w.shape]
     assert not any(each.any() for each in results)
+
+
+def test_no_expert_has_a_say_in_anothers_nvfp4_weight_gradient(rng):
+    x, w, g = layer(rng)
+    dot = functools.partial(mx.ragged_dot, group_sizes=SIZES, recipe="nvfp4", key=KEY)
+    before = pulled_back(dot, g, x, w)[2]
+    x[0, 0] = g[0, 0] = 1.9e5
+    np.testing.assert_array_equal(pulled_back(dot, g, x, w)[2][1:], before[1:])
+
+
+def test_gradients_of_gathered_float8(rng):
+    x, w, g = (each.astype(jnp.float8_e4m3fn) for each in layer(rng))
+    index, g = np.int32([2, -1, 0]), np.float32(g[:3])
+
+    def product(x, w):
+        return mx.gather_matmul(x[:, None], None, w.mT, None, index)[:, 0]
+
+    expected = exact_products(x[:3], w, g, index)[:3]
+    for ours, exact in zip(pulled_back(product, g, x[:3], w), expected, strict=True):
+        np.testing.assert_allclose(np.float32(ours), exact, rtol=0.07, atol=2e-3)
+
+
+@pytest.mark.parametrize("k", [256, 250])
+@pytest.mark.parametrize("call", ["scaled", "grouped", "gather"])
+def test_a_scan_keeps_no_copy_of_shared_weights_for_each_step(call, k):
+    def loss(x, w):
+        def step(x, layer):
+            if call == "scaled":
+                return mx.scaled_matmul(x, None, w, None, a_format="mxfp8")[0, :, :k], None
+            table = layer if call == "gather" else jnp.full(len(w.scale), layer)
+            return getattr(mx, f"{call}_matmul")(x, None, w, None, table)[:, :k], None
+
+        return (jax.lax.scan(step, x, jnp.arange(32))[0] ** 2).sum()
+
+    def residuals(x):
+        w = mx.freeze(mx.quantize(jnp.ones((3, 256, k)), "nvfp4"))
+        return jax.vjp(lambda x: loss(x, w), x)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(residuals, jnp.ones((2, k))))
+    assert max(x.size for x in kept) == 3 * 256 * 128

@@ -182,3 +182,10 @@ def test_moving_quantised_data_does_not_hide_a_gradient(k):
     # A released program may differentiate a tree that holds one, if it stops the gradient.
     stopped = jax.grad(lambda tree: (tree[0] @ jax.lax.stop_gradient(tree[1][1]).T).sum())
     assert (stopped((x, q))[0] == 2).all()
+
+
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_a_long_sum_of_equal_terms_in_a_gradient(format):
+    w = mx.quantize(jnp.ones((8192, 64)), format) if format else jnp.ones((8192, 64))
+    _, backward = jax.vjp(lambda a: mx.scaled_matmul(a, None, w, None), jnp.ones((1, 64)))
+    np.testing.assert_allclose(backward(jnp.full((1, 8192), 0.7))[0], 8192 * 0.7, rtol=1e-5)

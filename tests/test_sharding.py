@@ -374,3 +374,13 @@ def test_quantize_tree_reports_the_same_errors(rng, mesh, spec, monkeypatch):
     w = random_plain(rng, "float32", (12, 20, 128))
     (_, actual), (_, expected) = (mx.quantize_tree([x], "mxfp8") for x in (put(mesh, w, *spec), w))
     assert dataclasses.astuple(actual["0"]) == pytest.approx(dataclasses.astuple(expected["0"]))
+
+
+@pytest.mark.parametrize("spec", [(), ("x",)])
+def test_indices_may_be_sharded(rng, mesh, spec):
+    w, ids = random_plain(rng, "float32", (8, 4, 32)), np.int32([3, 0, 1, 3])
+    q = mx.quantize(put(mesh, w, *spec), "mxfp8")
+    rows = jax.jit(lambda q, ids: (q[ids], q[:, ids]))(q, put(mesh, ids, "x"))
+    values = np.asarray(mx.dequantize(q))
+    for actual, expected in zip(rows, (values[ids], values[:, ids]), strict=True):
+        np.testing.assert_array_equal(mx.dequantize(actual), expected)

@@ -60,7 +60,7 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
         b = xla_blocks.values(panel["b"], panel.get("b_scale"), problem.b)
-        return out + dense_matmul(panel["a"], b)
+        return out + _long_product(panel["a"], b.mT)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
     return {"out": _fold_panels(add_panel, out, (*problem.b_batch, problem.n), problem.k)}
@@ -102,15 +102,11 @@ LOWERINGS: dict[type[Problem], Lowering] = {
 }
 
 
-def dense_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
 def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b.mT`, summed as a tree. XLA may add a whole row in sequence, which drifts."""
     k, step = a.shape[-1], _CHAIN
     if k <= step or a.dtype == jnp.int32:
-        return dense_matmul(a, b.mT)
+        return jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
     while step * _FAN_IN < k:
         step *= _FAN_IN
     count, rest = divmod(k, step)

@@ -17,7 +17,7 @@ MIXERS = (0x85EBCA6B, 0xC2B2AE35)
 
 # For the lowerings that heed them.
 PEAKS_FIELDS = "input shape rows columns format rotation size sign_stream"
-QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded has_peaks is_raw"
+QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded peak has_peaks is_raw"
 
 _ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024
 
@@ -37,6 +37,7 @@ class Rounding(Settings):
     Attributes:
       stream: which of the key's independent draws decide a stochastic rounding.
       is_seeded: the draws come instead from a seed that is given for each block.
+      peak: a bound on the values that is known beforehand, from which a global scale follows.
     """
 
     format: Format
@@ -44,6 +45,7 @@ class Rounding(Settings):
     rotation: Rotation | None = None
     stream: int | None = None
     is_seeded: bool = False
+    peak: float | None = None
 
     @property
     def needs_key(self) -> bool:

@@ -1,5 +1,6 @@
 """The tables that say which rows meet which matrix, made in plain JAX operations."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -67,7 +68,7 @@ def matrix_of_results(table: Arrays, rows: int) -> jax.Array:
 
 def pick(stack: jax.Array, matrix: jax.Array, groups: int) -> jax.Array:
     """`stack[matrix]`, or zeros where that is no matrix. A stack of one serves every group."""
-    index = jnp.where(is_within(matrix, groups), matrix * (len(stack) > 1), len(stack))
+    index = jnp.where(is_within(matrix, groups), matrix if len(stack) > 1 else 0, len(stack))
     return jnp.pad(stack, [(0, 1)] + [(0, 0)] * (stack.ndim - 1))[index]
 
 
@@ -110,8 +111,10 @@ def by_sorting(
         taken = x.reshape(math.prod(problem.a_batch), *x.shape[-2:])[sources]
         return taken.reshape(entries * problem.m, x.shape[-1])
 
+    # Plain rows may be a tangent, which cannot be retyped.
+    move = functools.partial(move_bits, in_order) if problem.a.scale else in_order
     buffers = {"ends": ends, "matrices": matrices} | {
-        name: move_bits(in_order, buffers[name]) if x.operand == "a" else buffers[name]
+        name: move(buffers[name]) if x.operand == "a" else buffers[name]
         for name, x in problem.inputs.items()
         if name != "index"
     }

@@ -163,7 +163,7 @@ class MXArray:
                 "as in scaled_matmul(x, None, q, None) or x @ q.T"
             )
         data, length = self.data, self._static[1]
-        if length and isinstance(data, jax.Array):
+        if length and isinstance(data, jax.Array | np.ndarray):
             # The pair does not say where its padding starts, so that must count for nothing.
             data = packing.zero_from(data, length, SCALED_FORMATS[self.format].element)
         return iter((data, self.scale))
@@ -262,16 +262,21 @@ def _index(leaf: jax.Array, index: Any, parts: tuple[Any, ...]) -> jax.Array:
     is_whole = [isinstance(part, slice) and part == slice(None) for part in parts]
     is_whole += [True] * (leaf.ndim - len(parts))
     kept = PartitionSpec(*(x if whole else None for x, whole in zip(spec, is_whole, strict=True)))
-    if kept == spec:
-        return leaf[index]
-
-    def out_spec(_: Any) -> PartitionSpec:
-        result = jax.eval_shape(lambda: jax.sharding.reshard(leaf, kept)[index])
-        return result.sharding.spec
-
     # Arrays in the index are operands too, but slices are static.
     items = index if isinstance(index, tuple) else (index,)
     arrays = {i: x for i, x in enumerate(items) if isinstance(x, jax.Array)}
+    split = [x for x in arrays.values() if any(sharding_rules.explicit_spec(x))]
+    if kept == spec and not split:
+        return leaf[index]
+
+    def out_spec(mesh: Any) -> PartitionSpec:
+        if len(arrays) == 1 and split and split[0] is items[0]:  # Rows of an embedding.
+            own = sharding_rules.explicit_spec(split[0])
+            return PartitionSpec(*own, *[None] * (jax.eval_shape(whole).ndim - len(own)))
+        return jax.eval_shape(whole).sharding.spec
+
+    def whole() -> jax.Array:
+        return run(jax.sharding.reshard(leaf, kept), jax.sharding.reshard(arrays, PartitionSpec()))
 
     def run(leaf: jax.Array, arrays: dict[int, jax.Array]) -> jax.Array:
         return leaf[tuple(arrays.get(i, x) for i, x in enumerate(items))]

@@ -81,17 +81,23 @@ def _batch_stacked(
 ) -> Any:
     if all(dim is None for dim in dims):
         return primitive.bind(*operands, **params), [None]
+    mapped = named(params["problem"].inputs, dims)
+    # Folding would copy a shared stack for each bias.
+    if axis.size == 0 or (mapped["b"] is None and mapped.get("bias") is not None):
+        return _batch_in_turn(primitive, axis, operands, dims, **params)
     problem = params.pop("problem")
-    folded = fold_examples(named(problem.inputs, operands), named(problem.inputs, dims), axis.size)
+    folded = fold_examples(named(problem.inputs, operands), mapped, axis.size)
     out = bind(primitive, problem, folded, **params)["out"]
     return [out.reshape(axis.size, *problem.outputs["out"].shape)], [0]
 
 
-def _batch_contraction(axis: Any, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
-    if all(dim is None for dim in dims):
-        return contraction_p.bind(*operands, **params), [None]
-    examples = [leading(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True)]
-    return lax.map(lambda example: contraction_p.bind(*example, **params), examples), [0]
+def _batch_in_turn(primitive: Primitive, _: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    mapped = {i: leading(operands[i], dim, 1) for i, dim in enumerate(dims) if dim is not None}
+
+    def run(example: dict[int, jax.Array]) -> Any:
+        return primitive.bind(*(example.get(i, x) for i, x in enumerate(operands)), **params)
+
+    return (lax.map(run, mapped), [0]) if mapped else (run({}), [None])
 
 
 def _own_table(call: LocalCall, problem: Stacked, buffers: Arrays) -> Arrays:
@@ -217,7 +223,7 @@ _KINDS = {
 
 for _each in (ragged_p, indexed_p, transposed_p):
     batching.fancy_primitive_batchers[_each] = functools.partial(_batch_stacked, _each)
-batching.fancy_primitive_batchers[contraction_p] = _batch_contraction
+batching.fancy_primitive_batchers[contraction_p] = functools.partial(_batch_in_turn, contraction_p)
 for _each in (ragged_p, indexed_p, transposed_p, contraction_p):
     ad.primitive_jvps[_each] = dense.linear_jvp(_each)
 ad.primitive_transposes[indexed_p] = _indexed_transpose

@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec
 from jax_mxmma._backends import xla_rounding
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core import segments
+from jax_mxmma._core.packing import move_bits
+from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.grouped import product
@@ -73,6 +75,19 @@ class Choices:
     def table(self, a: jax.Array, b: jax.Array) -> Arrays:
         return {"index": segments.as_int32(self.index)[..., None]}
 
+    def narrowed(self, b: Operand, bias: Any) -> tuple["Choices", Operand, Any]:
+        """With just the chosen matrices if they are fewer, for a stack that will be copied."""
+        groups, index = len(b.data), segments.as_int32(self.index)
+        if index.size >= groups:
+            return self, b, bias
+        is_live = segments.is_within(index, groups)
+        chosen = jnp.where(is_live, index, 0).ravel()
+        b, bias = jax.tree.map(
+            lambda x: x if len(x) == 1 else move_bits(lambda x: x[chosen], x), (b, bias)
+        )
+        places = jnp.arange(index.size, dtype=jnp.int32).reshape(index.shape)
+        return Choices(jnp.where(is_live, places, -1)), b, bias
+
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def multiply(
@@ -91,9 +106,14 @@ def multiply(
         if rounding:
             words = key_words(key, x.data.ndim)
             return factors(x.data, rounding, None, words, options.implementation)[0]
-        return Factor((refuse_gradient(x) if x.format.scale else x).padded(k))
+        if x.format.scale:
+            # Its result would be new values, which a `scan` keeps for each step.
+            refuse_gradient(x)
+        return Factor(x.padded(k))
 
     def run(a: Operand, b: Operand, bias: jax.Array | None, key: Any, routing: Any) -> jax.Array:
+        if isinstance(routing, Choices) and (k % K_MULTIPLE or roundings[1]):
+            routing, b, bias = routing.narrowed(b, bias)
         groups = routing and routing.table(a.data, b.data)
         if isinstance(routing, Sizes):
             a = dataclasses.replace(a, data=live_rows(a.data, roundings[0], groups, len(b.data)))
@@ -105,7 +125,9 @@ def multiply(
             return sharding.product_spec(mesh, a.data, b.data, bias)
         return sharding.grouped_spec(mesh, a.data, b.data, getattr(routing, "index", None))
 
-    return sharding.follow_explicit_axes(run, (a, b, bias, key, routing), out_spec)
+    # A derivative pads stored weights again. A `scan` would keep a copy for each step.
+    function = jax.checkpoint(run) if k % K_MULTIPLE and b.format.scale else run
+    return sharding.follow_explicit_axes(function, (a, b, bias, key, routing), out_spec)
 
 
 def live_rows(x: jax.Array, treatment: Treatment, table: Arrays, groups: int) -> jax.Array:
@@ -142,10 +164,11 @@ def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
         if isinstance(tangent, SymbolicZero) or (x.source is None and x.operand.format.scale):
             continue
         plain = Factor.of(tangent, x.rotation, x.key, None).operand.padded()
-        fixed = _only_once(primals[other].operand, primals[other].source).padded()
+        fixed = primals[other].operand
+        fixed = fixed if primals[other].source is None else _only_once(fixed, primals[other].source)
         # A configuration is for one pair of formats, and a tangent is never rounded.
         kept = options if x.source is None else dataclasses.replace(options, config=None)
-        a, b = (fixed, plain) if own else (plain, fixed)
+        a, b = (fixed.padded(), plain) if own else (plain, fixed.padded())
         terms.append(product(a, b, kept, None, groups))
     if tangents[2] is not None and not isinstance(tangents[2], SymbolicZero):
         bias = bias_term(tangents[2], groups, len(primals[1].operand.data), out.shape[-2])
@@ -156,13 +179,11 @@ def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def _only_once(operand: Operand, source: jax.Array | None) -> Operand:
+def _only_once(operand: Operand, source: jax.Array) -> Operand:
     """A rounded operand in a derivative. The next derivative would take it for a constant."""
     return operand
 
 
 @_only_once.defjvp
 def _only_once_jvp(primals: Any, tangents: Any) -> Any:
-    if primals[1] is not None:
-        raise TypeError(NO_GRADIENT)
-    return primals[0], tangents[0]
+    raise TypeError(NO_GRADIENT)

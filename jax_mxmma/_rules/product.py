@@ -163,8 +163,6 @@ def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | Non
     if x.global_scale is not None:
         g, x = g * x.global_scale.mT, dataclasses.replace(x, global_scale=None)
     g, x = fold_shared_batches(shape, g, x)
-    if x.scale is None:
-        return xla.dense_matmul(g, x.data.astype(jnp.float32))
     problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
     buffers = {"a": g, **x.buffers("b")}
     return bind(transposed_matmul_p, problem, buffers, transposed_by=implementation)["out"]
@@ -179,9 +177,13 @@ def _local_transposed(
 def _transposed_transpose(
     cotangents: Any, *operands: Any, problem: TransposedMatmul, transposed_by: str | None
 ) -> list[jax.Array | None]:
-    b = Operand.among(named(problem.inputs, operands), "b", problem.b)
+    buffers = named(problem.inputs, operands)
     cotangent = Operand.plain(ad.instantiate_zeros(cotangents[0]))
-    a_bar = product(cotangent, b, Options(F32, transposed_by))
+    if ad.is_undefined_primal(buffers["b"]):
+        b = problem.inputs["b"]
+        b_bar = _pull_back(buffers["a"].mT, cotangent, b.shape, transposed_by)
+        return [None, b_bar.astype(b.dtype)]
+    a_bar = product(cotangent, Operand.among(buffers, "b", problem.b), Options(F32, transposed_by))
     shared = [i for i, size in enumerate(problem.a_batch) if size != a_bar.shape[i]]
     return [a_bar.sum(shared, keepdims=True) if name == "a" else None for name in problem.inputs]
 

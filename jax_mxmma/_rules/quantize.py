@@ -61,6 +61,10 @@ def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arra
         buffers = buffers | {"origin": buffers["origin"] + jnp.array(corner, jnp.uint32)}
     if first_pass := problem.first_pass:
         peaks = call.run(first_pass, {name: buffers[name] for name in first_pass.inputs})
+        for direction, rounding in problem.roundings.items():
+            if rounding.peak:
+                name = f"{direction}_peaks"
+                peaks[name] = jnp.full_like(peaks[name], rounding.peak)
         buffers = buffers | lax.pmax(peaks, call.axes("mk"))
         return call.run(dataclasses.replace(problem, has_peaks=True), buffers)
     if problem.batch and not problem.columns and "key" not in buffers:

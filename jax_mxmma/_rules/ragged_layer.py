@@ -5,6 +5,7 @@ As in `layer.py`, the tangent is a primitive: a plain product, whose transposes 
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -68,12 +69,21 @@ class RaggedLayer:
             if isinstance(treatment, Rounding) and treatment.format.has_global_scale:
                 values, exponent = _levelled(values, spans)
                 exponents.append(exponent)
+                treatment = _with_levelled_peak(treatment)
             pair.append(self.factor(values, treatment, key, True))
         dtype = F32.dtype if exponents else w.dtype
         gradient = self.multiply(pair[1], pair[0], {"spans": spans}, dtype)
         for exponent in exponents:
             gradient *= packing.power_of_two(exponent)[:, None, None]
         return gradient.astype(w.dtype)
+
+
+def _with_levelled_peak(rounding: Rounding) -> Rounding:
+    """A global scale that no group has a say in. Levelled values are below 2, until rotated."""
+    if not rounding.format.has_global_scale:
+        return rounding
+    growth = math.sqrt(rounding.rotation.size) if rounding.rotation else 1
+    return dataclasses.replace(rounding, peak=2 * growth)
 
 
 def _levelled(x: jax.Array, spans: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -163,6 +163,6 @@ CASES = {
     "gather": Case(1, *experts(mx.gather_matmul, one_token)),
     "gather_layer": Case(1, *experts(mx.gather_matmul, lambda t: (t.x, t.ids[0]))),
     "train_experts_mxfp8": ragged_training(9, "mxfp8"),
-    "train_experts_nvfp4": ragged_training(15, "nvfp4"),
+    "train_experts_nvfp4": ragged_training(13, "nvfp4"),
     "operator": Case(1, lambda x, q: x @ q.T, stored(None, "mxfp4")),
 }
