@@ -7,7 +7,7 @@ import jax
 
 from jax_mxmma._backends import rocm, rocm_plugin
 from jax_mxmma._backends.table import IMPLEMENTATIONS
-from jax_mxmma._commands.selftest_checks import Target, against, against_float64
+from jax_mxmma._commands.selftest_checks import Runner, against, against_float64
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, Format
 from jax_mxmma._rocm.hardware.chips import chip_name
 
@@ -27,15 +27,15 @@ def run(arguments: argparse.Namespace) -> int:
     failures, devices = 0, _devices()
     for device in devices:
         has_kernels = device.platform == "cpu" or device in rocm.devices()
-        target = Target(device, arguments.implementation or ("native" if has_kernels else "xla"))
+        runner = Runner(device, arguments.implementation or ("native" if has_kernels else "xla"))
         groups = {"worst error / sum(|a| |b|), against float64": against_float64()}
-        if other := _other(target, devices[0]):
+        if other := _other(runner, devices[0]):
             groups[f"against {other.implementation} on {other.device}"] = against(other)
         for title, checks in groups.items():
-            print(f"{device} ({device.device_kind}), {target.implementation}: {title}")
+            print(f"{device} ({device.device_kind}), {runner.implementation}: {title}")
             for check in checks:
                 bound = error_bound(device, *check.formats) if check.formats else 0
-                error = check.error(target)
+                error = check.error(runner)
                 verdict = "ok" if error <= bound else f"FAILED, above {bound}"
                 print(f"  {check.name:<36} {error:8.1e}  {verdict}")
                 failures += verdict != "ok"
@@ -64,8 +64,8 @@ def _devices() -> list[jax.Device]:
     return list(dict.fromkeys(devices + rocm.devices()))
 
 
-def _other(target: Target, first: jax.Device) -> Target | None:
+def _other(runner: Runner, first: jax.Device) -> Runner | None:
     """A second opinion, from the CPU if JAX has one."""
-    if target.implementation != "xla":
-        return Target(first, "xla")
-    return Target(first, "native") if first.platform == "cpu" else None
+    if runner.implementation != "xla":
+        return Runner(first, "xla")
+    return Runner(first, "native") if first.platform == "cpu" else None

@@ -1,4 +1,4 @@
-"""What `selftest` runs. Each check takes a `Target`, and returns its worst error."""
+"""What `selftest` runs. Each check takes a `Runner`, and returns its worst error."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ _GROUPS = np.repeat(np.arange(len(_SIZES)), _SIZES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Runner:
     device: jax.Device
     implementation: str
 
@@ -37,7 +37,7 @@ class Check:
 
     name: str
     formats: tuple[Format, Format] | None
-    error: Callable[[Target], float]
+    error: Callable[[Runner], float]
 
 
 def against_float64() -> Iterator[Check]:
@@ -54,7 +54,7 @@ def against_float64() -> Iterator[Check]:
         yield check(f"experts, {a} x {fp4}", _experts, a, fp4)
 
 
-def against(other: Target) -> Iterator[Check]:
+def against(other: Runner) -> Iterator[Check]:
     """Whatever rounds its operands is held to another implementation, which gives the same bits."""
     for name in SCALED_FORMATS:
         yield Check(f"quantize to {name}", None, functools.partial(_quantizing, name, other))
@@ -72,17 +72,17 @@ def _with_formats(call: Callable[..., Any], a: Format, b: Format) -> Callable[..
     return functools.partial(call, a_format=a.name if a.scale else None, b_format=b.name)
 
 
-def _scaled(a: Format, b: Format, target: Target) -> float:
+def _scaled(a: Format, b: Format, runner: Runner) -> float:
     rng, errors = np.random.default_rng(0), []
     for m in _ROWS:
         *left, a_values = _random_operand(rng, a, (m, _K))
         *right, b_values = _random_operand(rng, b, (_COLUMNS, _K))
-        out = target.run(_with_formats(scaled_matmul, a, b), *left, *right)
+        out = runner.run(_with_formats(scaled_matmul, a, b), *left, *right)
         errors.append(_worst(out, a_values, b_values))
     return np.max(errors)
 
 
-def _sparse(a: Format, b: Format, target: Target) -> float:
+def _sparse(a: Format, b: Format, runner: Runner) -> float:
     rng, errors = np.random.default_rng(0), []
     for m in _ROWS:
         dense, _, a_values = _random_operand(rng, a, (m, _K))
@@ -90,23 +90,23 @@ def _sparse(a: Format, b: Format, target: Target) -> float:
         positions = np.sort(rng.random((_COLUMNS, _K // 4, 4)).argsort()[..., :2])
         b_values = np.zeros((_COLUMNS, _K // 4, 4))
         np.put_along_axis(b_values, positions, kept_values.reshape(positions.shape), -1)
-        out = target.run(sparse_matmul, dense, kept, _pack(positions.reshape(_COLUMNS, -1), 2))
+        out = runner.run(sparse_matmul, dense, kept, _pack(positions.reshape(_COLUMNS, -1), 2))
         errors.append(_worst(out, a_values, b_values.reshape(_COLUMNS, _K)))
     return np.max(errors)
 
 
-def _experts(a: Format, b: Format, target: Target) -> float:
+def _experts(a: Format, b: Format, runner: Runner) -> float:
     rng = np.random.default_rng(0)
     *left, a_values = _random_operand(rng, a, (len(_GROUPS), _K))
     stack = _random_operand(rng, b, (len(_SIZES) * _COLUMNS, _K))
     *right, b_values = jax.tree.map(lambda x: x.reshape(len(_SIZES), _COLUMNS, -1), stack)
     rows = jax.tree.map(lambda x: x[:, None], left)
-    grouped = target.run(_with_formats(grouped_matmul, a, b), *left, *right, _SIZES)
-    gathered = target.run(_with_formats(gather_matmul, a, b), *rows, *right, _GROUPS)
+    grouped = runner.run(_with_formats(grouped_matmul, a, b), *left, *right, _SIZES)
+    gathered = runner.run(_with_formats(gather_matmul, a, b), *rows, *right, _GROUPS)
     return _worst(np.stack([grouped[:, None], gathered]), a_values[:, None], b_values[_GROUPS])
 
 
-def _quantizing(format: str, other: Target, target: Target) -> float:
+def _quantizing(format: str, other: Runner, runner: Runner) -> float:
     """The share of bytes that differ."""
 
     def both_ways(x: jax.Array, key: jax.Array, implementation: str) -> Any:
@@ -116,12 +116,12 @@ def _quantizing(format: str, other: Target, target: Target) -> float:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(_COLUMNS, _K)) * np.exp2(rng.integers(-9, 9, (_COLUMNS, 1)))
     x[3], x[40, 7], x[41, 300] = 0, np.nan, -np.inf
-    results = (each.run(both_ways, np.float32(x), jax.random.key(0)) for each in (target, other))
+    results = (each.run(both_ways, np.float32(x), jax.random.key(0)) for each in (runner, other))
     ours, theirs = (np.concatenate([x.view(np.uint8) for x in each], None) for each in results)
     return float(np.mean(ours != theirs))
 
 
-def _training(recipe: str, has_experts: bool, other: Target, target: Target) -> float:
+def _training(recipe: str, has_experts: bool, other: Runner, runner: Runner) -> float:
     def step(x: jax.Array, w: jax.Array, g: jax.Array, key: jax.Array, **options: Any) -> Any:
         options |= {"recipe": recipe, "key": key}
         if has_experts:
@@ -134,7 +134,7 @@ def _training(recipe: str, has_experts: bool, other: Target, target: Target) -> 
     rng, rows, stack = np.random.default_rng(0), len(_GROUPS), (len(_SIZES),) * has_experts
     shapes = (rows, _K), (*stack, _K, _COLUMNS), (rows, _COLUMNS)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    results = (each.run(step, *arrays, jax.random.key(0)) for each in (target, other))
+    results = (each.run(step, *arrays, jax.random.key(0)) for each in (runner, other))
     # Products of standard normal values are about 1 in size, so their count stands for their sum.
     pairs = zip(*results, (_K, _COLUMNS, rows), strict=True)
     return np.max([np.max(np.abs(ours - theirs)) / count for ours, theirs, count in pairs])
