@@ -35,7 +35,8 @@ def scaled_matmul(
       a_scale: `[..., M, ceil(K / block)]` scales, in their own dtype or as bytes, or None.
       b: `[..., N, K]`, like `a`.
       b_scale: `[..., N, ceil(K / block)]`, or None.
-      a_format: needed for FP6 and for FP8 given as bytes. With a plain `a`, quantises it.
+      a_format: needed for FP6, for FP8 given as bytes, and for float scales, which may then come
+        unrepeated. With a plain `a`, quantises it.
       b_format: the same for `b`.
       preferred_element_type: float32, bfloat16 or float16. The default is float32, or int32 for
         two plain integer operands.

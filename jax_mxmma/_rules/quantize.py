@@ -61,9 +61,11 @@ def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arra
         buffers = buffers | {"origin": buffers["origin"] + jnp.array(corner, jnp.uint32)}
     if first_pass := problem.first_pass:
         peaks = call.run(first_pass, {name: buffers[name] for name in first_pass.inputs})
-        for name, buffer in first_pass.outputs.items():
-            pooled = call.axes("".join({*"mk"} - {*buffer.labels}))
-            buffers = buffers | {name: lax.pmax(peaks[name], pooled)}
+        for direction in first_pass.roundings:
+            name, known = f"{direction}_peaks", problem.roundings[direction].peak
+            pooled = call.axes("".join({*"mk"} - {*first_pass.outputs[name].labels}))
+            peak = jnp.full_like(peaks[name], known) if known else lax.pmax(peaks[name], pooled)
+            buffers = buffers | {name: peak}
         return call.run(dataclasses.replace(problem, has_peaks=True), buffers)
     by_rows_alone = problem.rows and not (problem.columns or problem.rows.format.shares_scales)
     if problem.batch and by_rows_alone and "key" not in buffers:
