@@ -1,7 +1,7 @@
 """Block-scaled and 2:4-sparse matrix products for JAX."""
 
 from jax_mxmma import _old_names
-from jax_mxmma._checkpoints import load, save
+from jax_mxmma._checkpoints import export, load, save
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.dot_general import dot_general
@@ -25,6 +25,7 @@ __all__ = [
     "densify",
     "dequantize",
     "dot_general",
+    "export",
     "freeze",
     "gather_matmul",
     "grouped_matmul",

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_mxmma._ops.mxarray import MXArray
 
-__all__ = ["load", "save"]
+__all__ = ["export", "load", "save"]
 
 
 def load(
@@ -71,3 +71,36 @@ def _require(function: str, *packages: str) -> None:
             f"jax_mxmma.{function} needs {', '.join(missing)}: install jax_mxmma with its "
             "`checkpoints` extra"
         )
+
+
+def export(
+    folder: str | os.PathLike[str],
+    tensors: Mapping[str, MXArray | jax.Array | np.ndarray],
+    *,
+    config: Mapping[str, object],
+    overwrite: bool = False,
+) -> None:
+    """Writes a Hugging Face model folder in compressed-tensors' layout, for servers to load.
+
+    Stacked experts are written one by one, and embeddings and routers as plain arrays. Values are
+    kept, except that NVFP4 matrices that vLLM joins get one global scale, with a warning if that
+    rounds them. The folder has a config.json only while it is whole.
+
+    Args:
+      folder: A new or empty folder.
+      tensors: The model's tensors under their Hugging Face names. Each `MXArray` is in `mxfp4`,
+        `nvfp4`, `mxfp8_e4m3` or an `fp8_` format, and its blocked axis is the layer's input.
+      config: The model's config.json, as a dictionary. Its `quantization_config` is replaced.
+      overwrite: Whether to replace the config and weights of a folder that is not empty. Its
+        other files, such as the tokenizer's, stay.
+
+    Raises:
+      ValueError: The layout cannot hold one of `tensors`. Nothing has been written.
+      FileExistsError: `folder` is not empty, and `overwrite` is false.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder is a {type(folder).__name__}; expected a string or a Path")
+    _require("export", "safetensors")
+    from jax_mxmma._checkpoints import exporting
+
+    exporting.export(Path(folder), tensors, config, overwrite)

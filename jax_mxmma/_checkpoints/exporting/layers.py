@@ -1,0 +1,150 @@
+"""Turning a caller's tensors into the layers that a server builds, under the names it looks for."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jax_mxmma._checkpoints.exporting import layout
+from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
+from jax_mxmma._ops.mxarray import MXArray, check_leaves
+from jax_mxmma._ops.quantize import dequantize
+
+_EMBEDDING = re.compile(r"(.*\.)?(?!embed_out)(\w*emb\w*|wte|wpe|shared)\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+_ROUTER = re.compile(r"(.*\.|)(gate|router|router\.layer|shared_expert_gate)\.weight")
+_ANY_EXPERT = re.compile(r"(.*\.|)experts\..*")
+# `experts.up_proj.weight`, or transformers' `experts.down_proj`.
+_STACK = re.compile(r"((?:.*\.)?experts)\.([^\W\d]\w*)(?:\.(\w+))?")
+_STORED_PART = re.compile(r"(.*[._])?(weight_(packed|(global_)?scale\w*|zero_point)|qweight)")
+# Their layers are Conv1D, which compressed-tensors does not decompress.
+_CONV1D_MODELS = ("gpt2", "openai-gpt")
+
+
+def read(
+    tensors: Mapping[Any, Any], config: Mapping[str, Any]
+) -> tuple[dict[str, HostMatrix], dict[str, np.ndarray]]:
+    """The quantised matrices under their layers' names, and every other tensor under its own."""
+    for name, tensor in tensors.items():
+        _check_tensor(name, tensor)
+    is_tied = bool(config.get("tie_word_embeddings"))
+    routed = {match[1] for match in map(_ANY_EXPERT.fullmatch, tensors) if match}
+
+    found: dict[str, HostMatrix | np.ndarray] = {}
+    for name, tensor in tensors.items():
+        router = _ROUTER.fullmatch(name)
+        if not isinstance(tensor, MXArray):
+            tensor = np.asarray(tensor)
+        elif _EMBEDDING.fullmatch(name):
+            tensor = _expanded(tensor)
+        elif (router and router[1] in routed) or (is_tied and _HEAD.fullmatch(name)):
+            tensor = np.moveaxis(_expanded(tensor), tensor.axis, -1)
+        else:
+            _check_weight(name, tensor, config.get("model_type"))
+            tensor = HostMatrix.of(tensor)
+            layout.check_scales(name, tensor)
+        for part, value in _unstacked(name, tensor):
+            if found.setdefault(part, value) is not value:
+                raise ValueError(f"tensors holds {part!r} twice: alone, or in stacks of experts")
+
+    plain = {name: x for name, x in found.items() if isinstance(x, np.ndarray)}
+    if is_tied:
+        _check_tie(plain)
+    matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, HostMatrix)}
+    return matrices, plain
+
+
+def _check_tensor(name: object, tensor: object) -> None:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
+    if isinstance(tensor, MXArray):
+        check_leaves(f"tensors[{name!r}]", tensor)
+        return
+    if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"tensors[{name!r}] is a {type(tensor).__name__}; expected an MXArray or an array. "
+            "Flatten a nested tree first"
+        )
+    is_float = tensor.dtype.name in ("bfloat16", "float16", "float32", "float64")
+    is_code = not is_float and tensor.ndim >= 2 and name.endswith(("weight", "blocks"))
+    if is_code or _STORED_PART.fullmatch(name):
+        raise ValueError(
+            f"tensors[{name!r}] is {tensor.dtype}{list(tensor.shape)}, a stored part of a "
+            "quantised weight; expected that weight as one MXArray, which load gives with "
+            "decode=True"
+        )
+    if not is_float and not tensor.dtype.name.startswith(("bool", "complex64")):
+        if not np.issubdtype(tensor.dtype, np.integer):
+            raise TypeError(
+                f"tensors[{name!r}] has type {tensor.dtype}; expected booleans, integers of 8 "
+                "bits or more, or floats of 16 bits or more"
+            )
+
+
+def _check_weight(name: str, q: MXArray, model_type: object) -> None:
+    described, stack = f"tensors[{name!r}] is {q}", _STACK.fullmatch(name)
+    layout.check_format(described, q)
+    if model_type in _CONV1D_MODELS and not _HEAD.fullmatch(name):
+        raise ValueError(
+            f"{described}; expected a plain array, since compressed-tensors cannot hold the "
+            f"Conv1D layers of model_type {model_type!r}"
+        )
+    if stack and model_type == "gpt_oss":
+        raise ValueError(
+            f"{described}; expected a plain array, since compressed-tensors cannot hold the "
+            "interleaved experts of model_type 'gpt_oss'"
+        )
+    if not (name.endswith(".weight") or (stack and not stack[3])):
+        raise ValueError(f"{described}; expected a Hugging Face name, which ends in '.weight'")
+    if q.ndim != (3 if stack else 2) or q.axis < q.ndim - 2 or 0 in q.shape:
+        raise ValueError(
+            f"{described}; expected a matrix, or under a name like 'mlp.experts.up_proj.weight' a "
+            "stack of them along axis 0, and not an empty one"
+        )
+
+
+def _expanded(q: MXArray) -> np.ndarray:
+    """The values of a layer that servers only build plain, in the narrowest type that is exact."""
+    values = np.asarray(dequantize(q))
+    halved = values.astype(ml_dtypes.bfloat16)
+    return halved if np.array_equal(halved, values) else values
+
+
+def _unstacked(
+    name: str, tensor: HostMatrix | np.ndarray
+) -> Iterator[tuple[str, HostMatrix | np.ndarray]]:
+    stack = _STACK.fullmatch(name)
+    # A plain `experts.down_proj` is the model's own parameter, in an order that only it knows.
+    if not stack or (isinstance(tensor, np.ndarray) and not stack[3]):
+        yield name, tensor
+        return
+    parent, projection, kind = stack.groups("weight")
+    if not tensor.shape or (kind == "weight" and len(tensor.shape) == 2):
+        raise ValueError(
+            f"tensors[{name!r}] has shape {tensor.shape}; expected a first axis for the experts"
+        )
+    parts = {projection: tensor}
+    if projection == "gate_up_proj" and not stack[3]:
+        half, odd = divmod(tensor.shape[1], 2)
+        if odd:
+            raise ValueError(
+                f"tensors[{name!r}] has {tensor.shape[1]} outputs; expected two equal halves"
+            )
+        parts = {"gate_proj": tensor[:, :half], "up_proj": tensor[:, half:]}
+    for index in range(tensor.shape[0]):
+        for projection, part in parts.items():
+            yield f"{parent}.{index}.{projection}.{kind}", part[index, ...]
+
+
+def _check_tie(plain: Mapping[str, np.ndarray]) -> None:
+    """A server would take the embedding for a tied head, whatever the head holds."""
+    tables = [x for name, x in plain.items() if _EMBEDDING.fullmatch(name)]
+    for name in filter(_HEAD.fullmatch, plain):
+        if tables and not any(np.array_equal(plain[name], table) for table in tables):
+            raise ValueError(
+                f"tensors[{name!r}] differs from the embedding, but config has "
+                "tie_word_embeddings; expected that to be False, or the head to be left out"
+            )

@@ -1,0 +1,307 @@
+"""`export` writes compressed-tensors' layout. Files are decoded here by that layout alone.
+
+export_with_torch.py has compressed-tensors and transformers read the same cases.
+"""
+
+import json
+import re
+
+import checkpoint_files as files
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import reference
+
+import jax_mxmma as mx
+from jax_mxmma._core.formats import SCALED_FORMATS
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+# The format's name, the strategy, and the scales of a weight of 160 by 256.
+LAYOUTS = {
+    "mxfp4": ("mxfp4-pack-quantized", "group", "uint8", (160, 8)),
+    "nvfp4": ("nvfp4-pack-quantized", "tensor_group", "float8_e4m3fn", (160, 16)),
+    "mxfp8_e4m3": ("mxfp8-quantized", "group", "uint8", (160, 8)),
+    "fp8_1x128": ("float-quantized", "group", "float32", (160, 2)),
+    "fp8_128x128": ("float-quantized", "block", "float32", (2, 2)),
+    "fp8_row": ("float-quantized", "channel", "float32", (160, 1)),
+    "fp8_tensor": ("float-quantized", "tensor", "float32", (1,)),
+}
+ONES = np.ones((4, 32), np.float32)
+
+
+def weight(format, *shape, size=1.0, axis=-1):
+    values = np.random.default_rng(shape).normal(size=shape) * size
+    return mx.quantize(values.astype(np.float32), format, axis=axis)
+
+
+def join(*parts):
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+class Exported:
+    def __init__(self, folder, tensors, **config):
+        mx.export(folder, tensors, config=config)
+        self.config = json.loads((folder / "config.json").read_text())
+        self.quantization = self.config.get("quantization_config")
+        self.stored = files.read(folder / "model.safetensors")[0]
+
+    def group(self, layer):
+        (found,) = (
+            group
+            for group in self.quantization["config_groups"].values()
+            if any(
+                re.match(x[3:], layer) if x[:3] == "re:" else x == layer for x in group["targets"]
+            )
+        )
+        assert layer not in self.quantization["ignore"]
+        return found
+
+    def values(self, layer):
+        scheme = self.group(layer)["weights"]
+        if scheme["num_bits"] == 4:
+            codes = reference.unpack(self.stored[f"{layer}.weight_packed"], 4)
+            elements = codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn)
+        else:
+            elements = self.stored[f"{layer}.weight"]
+        scale = self.stored[f"{layer}.weight_scale"]
+        scale = 2.0 ** (scale - 127.0) if scale.dtype == np.uint8 else scale.astype(np.float64)
+        scale = np.atleast_2d(scale / self.stored.get(f"{layer}.weight_global_scale", 1))
+        n, k = elements.shape
+        rows, columns = {
+            "tensor": (n, k),
+            "channel": (1, k),
+            "block": scheme.get("block_structure"),
+        }.get(scheme["strategy"], (1, scheme.get("group_size")))
+        assert scale.shape == (-(-n // rows), -(-k // columns))
+        return elements.astype(np.float64) * scale.repeat(rows, 0).repeat(columns, 1)[:n, :k]
+
+    def assert_holds(self, layer, q):
+        expected = mx.dequantize(q) if isinstance(q, mx.MXArray) else q
+        np.testing.assert_allclose(self.values(layer), expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize("format", LAYOUTS)
+def test_each_format(format, tmp_path):
+    name, strategy, dtype, shape = LAYOUTS[format]
+    q = weight(format, 160, 256)
+    out = Exported(tmp_path, {"a.weight": q, "frozen.weight": mx.freeze(q), "flax.weight": q.T})
+    assert out.quantization["format"] == out.group("a")["format"] == name
+    assert out.group("a")["weights"]["strategy"] == strategy
+    assert out.group("a")["input_activations"] is None
+    scale = out.stored["a.weight_scale"]
+    assert (scale.dtype.name, scale.shape) == (dtype, shape)
+    for layer in ("a", "frozen", "flax"):
+        out.assert_holds(layer, q)
+
+
+def test_formats_mix_and_plain_layers_are_ignored(tmp_path):
+    weights = {format: weight(format, 160, 256) for format in LAYOUTS}
+    plain = {"o.weight": ONES.T, "norm.weight": ONES[0], "step": np.uint8(3)}
+    out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()} | plain)
+    assert out.quantization["format"] == "mixed-precision"
+    assert out.quantization["ignore"] == ["lm_head", "o"]
+    for layer, q in weights.items():
+        out.assert_holds(layer, q)
+    for name, array in plain.items():
+        np.testing.assert_array_equal(out.stored[name], array, strict=True)
+
+
+def test_a_producers_checkpoint_comes_back_as_it_wrote_it(tmp_path):
+    source = files.DATA / "compressed-tensors-mixed"
+    tensors = {n: x for n, x in mx.load(source).items() if re.search("[qk]_proj|mlp", n)}
+    # Its global scales are not shared, so keep one matrix of each joined set.
+    tensors = {n: x for n, x in tensors.items() if not re.search("k_proj|up_proj", n)}
+    out, theirs = Exported(tmp_path, tensors), files.read(source / "model.safetensors")[0]
+    assert len(out.stored) == 8
+    for name, array in out.stored.items():
+        assert (array.dtype, array.shape) == (theirs[name].dtype, theirs[name].shape)
+        np.testing.assert_allclose(array.astype(float), theirs[name].astype(float), rtol=2e-7)
+    config = json.loads((source / "config.json").read_text())["quantization_config"]
+    for group in out.quantization["config_groups"].values():
+        assert group["weights"] in [x["weights"] for x in config["config_groups"].values()]
+
+
+def test_the_old_quantization_config_goes_and_the_callers_stays(tmp_path):
+    old = {"quantization_config": {"quant_method": "fp8"}}
+    config = {"model_type": "llama", "text_config": {"hidden_size": 32, **old}, **old}
+    out = Exported(tmp_path, {"a.weight": ONES}, **config)
+    assert out.config == {"model_type": "llama", "text_config": {"hidden_size": 32}}
+    assert "quantization_config" in config["text_config"]
+
+
+def test_scales_that_rows_no_longer_share_are_all_kept(tmp_path):
+    small, large = (weight("fp8_tensor", 160, 256, size=size) for size in (1, 3))
+    tensors = {
+        "q_proj": join(small, large),
+        "k_proj": small,
+        "cut": weight("fp8_128x128", 160, 256)[32:],
+    }
+    out = Exported(tmp_path, {f"{name}.weight": q for name, q in tensors.items()})
+    assert [out.group(x)["weights"]["strategy"] for x in tensors] == ["channel", "channel", "group"]
+    for layer, q in tensors.items():
+        out.assert_holds(layer, q)
+
+
+@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_128x128"])
+def test_short_float_blocks(format, tmp_path):
+    q = weight(format, 160, 192)
+    out = Exported(tmp_path, {"a.weight": q})
+    assert out.group("a")["weights"]["strategy"] == "block"
+    out.assert_holds("a", q)
+
+
+def test_joined_nvfp4_gets_one_global_scale_and_says_what_that_cost(tmp_path):
+    sizes = {"0.q_proj": 1, "0.k_proj": 3, "0.v_proj": 0, "0.o_proj": 5, "1.q_proj": 7}
+    weights = {name: weight("nvfp4", 160, 256, size=size) for name, size in sizes.items()}
+    with pytest.warns(UserWarning, match=r"scales of 1 were .* '0.q_proj' changed") as caught:
+        out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()})
+    assert caught[0].filename == __file__
+    assert len({out.stored[f"0.{x}_proj.weight_global_scale"].item() for x in "qkv"}) == 1
+    before = np.asarray(mx.dequantize(weights.pop("0.q_proj")))
+    np.testing.assert_allclose(out.values("0.q_proj"), before, rtol=1 / 16)
+    error = np.linalg.norm(out.values("0.q_proj") - before) / np.linalg.norm(before)
+    assert f"by {error:.1%}" in str(caught[0].message)
+    for layer, q in weights.items():
+        out.assert_holds(layer, q)
+
+
+def test_nvfp4_that_needs_no_rounding_is_exact_and_quiet(tmp_path):
+    q, doubled = (weight("nvfp4", 160, 256, size=size) for size in (1, 2))
+    weights = {
+        "gate_proj": q[:32],
+        "up_proj": q[32:],
+        "qkv_proj": join(q, doubled),
+        "unscaled": mx.MXArray(q.data, q.scale, format="nvfp4", shape=q.shape),
+    }
+    out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()})
+    for layer, q in weights.items():
+        out.assert_holds(layer, q)
+
+
+@pytest.mark.parametrize(
+    "names", [("q_proj", "v_proj"), ("experts.0.up_proj", "experts.1.down_proj")]
+)
+def test_a_mixture_that_servers_cannot_join_warns(names, tmp_path):
+    q = weight("mxfp4", 160, 256)
+    with pytest.warns(UserWarning, match=rf"'{names[0]}' \(mxfp4\) with '{names[1]}' \(plain\)"):
+        out = Exported(tmp_path, {f"{names[0]}.weight": q, f"{names[1]}.weight": ONES})
+    out.assert_holds(names[0], q)
+    assert names[1] in out.quantization["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("format", "inputs"),
+    [("nvfp4", None), ("fp8_tensor", "token"), ("fp8_128x128", "group")],
+)
+def test_experts_are_unstacked(format, inputs, tmp_path):
+    q, bias = weight(format, 2, 256, 128), np.arange(512, dtype=np.float32).reshape(2, 256)
+    values = np.asarray(mx.dequantize(q))
+    tensors = {"a.experts.w2.weight": q.mT, "a.experts.w2.bias": bias, "b.experts.gate_up_proj": q}
+    out = Exported(tmp_path, tensors | {"c.experts.w2.weight": values, "d.experts.w2": values})
+    for n in range(2):
+        out.assert_holds(f"a.experts.{n}.w2", values[n])
+        out.assert_holds(f"b.experts.{n}.gate_proj", values[n, :128])
+        out.assert_holds(f"b.experts.{n}.up_proj", values[n, 128:])
+        np.testing.assert_array_equal(out.stored[f"a.experts.{n}.w2.bias"], bias[n])
+        np.testing.assert_array_equal(out.stored[f"c.experts.{n}.w2.weight"], values[n])
+    np.testing.assert_array_equal(out.stored["d.experts.w2"], values)
+    # The name by which vLLM looks up every set of experts.
+    assert (out.group("a.experts.0.down_proj")["input_activations"] or {}).get("strategy") == inputs
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("mxfp6_e3m2", "bfloat16"), ("nvfp4", "float32")])
+def test_embeddings_routers_and_tied_heads_are_expanded_exactly(format, dtype, tmp_path):
+    q, packed = weight(format, 160, 256), weight("mxfp4", 160, 256)
+    names = ["lm_head", "model.embed_tokens", "moe.gate"]
+    others = {"moe.experts.0.w1.weight": packed, "mlp.gate.weight": packed}
+    tensors = {f"{name}.weight": q for name in names} | others
+    out = Exported(tmp_path, tensors, tie_word_embeddings=True)
+    assert out.quantization["ignore"] == names
+    for name in names:
+        assert out.stored[f"{name}.weight"].dtype.name == dtype
+        np.testing.assert_array_equal(out.stored[f"{name}.weight"], mx.dequantize(q))
+    out.assert_holds("mlp.gate", packed)
+
+
+def test_an_untied_head_stays_quantised(tmp_path):
+    q = weight("mxfp4", 160, 256)
+    Exported(tmp_path, {"lm_head.weight": q}).assert_holds("lm_head", q)
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "dynamic"),
+    [("fp8_tensor", "input_scale", False), ("nvfp4", "input_global_scale", "local")],
+)
+def test_an_input_scale_is_declared(format, name, dynamic, tmp_path):
+    q, scale = weight(format, 160, 256), np.float32([0.5])
+    out = Exported(tmp_path, {"a.weight": q, f"a.{name}": scale, "b.weight": q})
+    assert out.group("a")["input_activations"]["dynamic"] == dynamic
+    assert out.group("b")["input_activations"] is None
+    assert out.stored[f"a.{name}"] == scale
+
+
+def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
+    found, rows = SCALED_FORMATS[format], list(shape)
+    k = rows.pop(axis)
+    data = np.zeros((*rows, found.row_bytes(found.stored_length(k))), np.uint8)
+    scales = np.full((*rows, found.blocks(k)), scale, np.uint8)
+    return mx.MXArray(data, scales, global_scale, format=format, shape=shape, axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "config", "message"),
+    [
+        *(
+            ("a.weight", lambda x=x: zeros(x, 4, 32), {}, f"{x}.*expected a plain array, mxfp4")
+            for x in sorted({*SCALED_FORMATS} - {*LAYOUTS})
+        ),
+        ("a.weight", lambda: zeros("mxfp4", 4, 48), {}, "multiple of 32"),
+        ("a.kernel", lambda: zeros("mxfp4", 4, 32), {}, "ends in '.weight'"),
+        ("a.weight", lambda: zeros("mxfp4", 32), {}, "expected a matrix"),
+        ("a.weight", lambda: zeros("mxfp4", 0, 32), {}, "not an empty one"),
+        ("layers.weight", lambda: zeros("mxfp4", 2, 4, 32), {}, "expected a matrix"),
+        ("experts.w1.weight", lambda: zeros("mxfp4", 32, 4, 2, axis=0), {}, "along axis 0"),
+        ("experts.w1.weight", lambda: ONES, {}, "first axis for the experts"),
+        ("experts.gate_up_proj", lambda: zeros("mxfp4", 2, 3, 32), {}, "two equal halves"),
+        ("experts.down_proj", lambda: zeros("mxfp4", 2, 4, 32), {"model_type": "gpt_oss"}, "gpt_"),
+        ("c_fc.weight", lambda: zeros("mxfp4", 4, 32), {"model_type": "gpt2"}, "Conv1D"),
+        ("a.weight", lambda: zeros("mxfp4", 4, 32, scale=255), {}, "not finite"),
+        ("a.weight", lambda: zeros("nvfp4", 4, 32, global_scale=0.0), {}, "positive inverse"),
+        ("a.weight", lambda: ONES.astype(ml_dtypes.float8_e4m3fn), {}, "stored part"),
+        ("a.weight_scale_inv", lambda: ONES, {}, "stored part"),
+        ("nv.input_scale", lambda: np.float32(1), {}, "beside a nvfp4 weight"),
+        ("nv.input_global_scale", lambda: ONES, {}, "expected one value"),
+        ("lm_head.weight", lambda: 2 * ONES, {"tie_word_embeddings": True}, "differs from"),
+    ],
+)
+def test_what_the_layout_cannot_hold_is_refused_by_name(name, make, config, message, tmp_path):
+    tensors = {name: make(), "embed.weight": ONES, "nv.weight": zeros("nvfp4", 4, 32)}
+    with pytest.raises(ValueError, match=rf"tensors\['{name}'\].*{message}"):
+        mx.export(tmp_path / "model", tensors, config=config)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"folder": None}, TypeError, "folder is a NoneType"),
+        ({"tensors": [ONES]}, TypeError, "tensors is a list"),
+        ({"tensors": {}}, ValueError, "tensors is empty"),
+        ({"tensors": {0: ONES}}, TypeError, "the key 0"),
+        ({"tensors": {"a": {"b": ONES}}}, TypeError, "Flatten"),
+        ({"tensors": {"a": np.array(["b"])}}, TypeError, r"tensors\['a'\] has type"),
+        (
+            {"tensors": {"experts.w.bias": ONES, "experts.0.w.bias": ONES}},
+            ValueError,
+            "'experts.0.w.bias' twice",
+        ),
+        ({"config": "config.json"}, TypeError, "config is a str"),
+        ({"config": {"dtype": np.float32}}, TypeError, "config holds"),
+        ({"overwrite": "no"}, TypeError, "overwrite is 'no'"),
+    ],
+)
+def test_bad_arguments(arguments, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        mx.export(**{"folder": tmp_path, "tensors": {"a": ONES}, "config": {}} | arguments)
