@@ -7,14 +7,16 @@ transformers and jax_mxmma's `checkpoints` extra are installed. It exits non-zer
 import json
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
 import jax_mxmma as mx
 from jax_mxmma._checkpoints.exporting import model_folder
@@ -22,7 +24,8 @@ from jax_mxmma._checkpoints.exporting import model_folder
 FORMATS = ("mxfp4", "nvfp4", "mxfp8", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor")
 JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # Sizes with short FP8 blocks, and without.
-TINY = {"vocab_size": 192, "hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 1}
+TINY = {"vocab_size": 192, "hidden_size": 192, "intermediate_size": 256, "head_dim": 192}
+TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 failures = []
 
 
@@ -69,7 +72,15 @@ def read_back(tensors, config):
         )
         assert not any(info.values()), info
         model.hf_quantizer.compressor.decompress_model(model)
-    return model.float().eval()
+    return torch.nn.Module.float(model)  # FP4 and MXFP8 layers were expanded to bfloat16.
+
+
+def served_logits(tensors, config, tokens):
+    """With no option at all: in the config's type, and decompressed by the first call."""
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        mx.export(folder, tensors, config=config)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        return model(torch.tensor([tokens])).logits[0].float().numpy()
 
 
 def random_model(config):
@@ -105,16 +116,27 @@ def weights():
 
 def experts():
     sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 256}
-    config = transformers.Qwen3MoeConfig(
-        num_hidden_layers=1, num_key_value_heads=1, **sizes, **TINY
-    )
-    plain, config = random_model(config)
+    plain, config = random_model(transformers.Qwen3MoeConfig(num_hidden_layers=1, **sizes, **TINY))
+    # transformers 5.27 expands experts by itself, and gets only these formats right.
+    for format in ("mxfp4", "fp8_row", "fp8_tensor"):
+        tensors = {n: mx.quantize(x, format) if "experts" in n else x for n, x in plain.items()}
+        compare_weights(f"experts, {format}", read_back(tensors, config), tensors, [format])
+
     for format in FORMATS:
-        tensors = {n: mx.quantize(x, format) if "mlp." in n else x for n, x in plain.items()}
-        try:
-            compare_weights(f"experts, {format}", read_back(tensors, config), tensors, [format])
-        except Exception as error:
-            print(format, "raised", repr(error)[:300])
+        stack = mx.quantize(plain["model.layers.0.mlp.experts.gate_up_proj"], format)
+        layers = [torch.nn.ModuleDict({"w1": torch.nn.Linear(192, 512, False)}) for _ in range(2)]
+        model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList(layers)})
+        with tempfile.TemporaryDirectory() as folder:
+            mx.export(folder, {"experts.w1.weight": stack}, config={})
+            fields = json.loads(Path(folder, "config.json").read_bytes())["quantization_config"]
+            scheme = QuantizationConfig.model_validate(fields)
+            compressor = ModelCompressor(quantization_config=scheme)
+            apply_quantization_config(model, scheme)
+            compressor.compress_model(model)
+            model.load_state_dict(safetensors.torch.load_file(Path(folder, "model.safetensors")))
+            compressor.decompress_model(model)
+        expected = {f"experts.{n}.w1.weight": x for n, x in enumerate(values(stack))}
+        compare_weights(f"experts as modules, {format}", model.float(), expected, [format])
 
 
 def smollm2():
@@ -128,21 +150,30 @@ def smollm2():
     plain = {name: np.asarray(x) for name, x in plain.items()}
     tokens = [1, 4093, 198, 4898, 314, 260, 6376, 4461]
 
-    def compare(case, tensors, limit):
+    def our_logits(tensors):
         model = llama.Model(llama.Config.read(folder), tensors)
         x = model.hidden(jnp.array(tokens), model.empty_cache(len(tokens)))
-        ours = np.asarray(llama.logits(model.config, model.gain, model.table, x))
-        with torch.no_grad():
-            theirs = read_back(tensors, config)(torch.tensor([tokens])).logits[0].numpy()
+        return np.asarray(llama.logits(model.config, model.gain, model.table, x))
+
+    def compare(case, theirs, ours, limit):
         same = np.sum(ours.argmax(-1) == theirs.argmax(-1))
-        report(f"logits, {case} ({same}/{len(tokens)} same)", relative(theirs, ours), limit)
+        report(f"logits, {case} ({same} of {len(tokens)} agree)", relative(theirs, ours), limit)
 
     exact = [format for format in FORMATS if format != "nvfp4"]
     table = {llama.EMBEDDING: mx.quantize(plain[llama.EMBEDDING], "mxfp8")}
-    compare("six formats by layer", quantize(plain, exact) | table, 1e-4)
-    compare("nvfp4, joined", quantize(plain, ["nvfp4"]), 0.03)
-    with warnings.catch_warnings(action="always"):
-        compare("nvfp4, apart", mx.quantize_tree(plain, "nvfp4", match="*_proj.*")[0], np.inf)
+    mixed = quantize(plain, exact) | table
+    for case, tensors, limit in (
+        ("six formats", mixed, 1e-4),
+        ("nvfp4 joined", quantize(plain, ["nvfp4"]), 0.03),
+        # This one warns, and is measured only.
+        ("nvfp4 apart", mx.quantize_tree(plain, "nvfp4", match="*_proj.*")[0], np.inf),
+    ):
+        ours = our_logits(tensors)
+        with torch.no_grad():
+            theirs = read_back(tensors, config)(torch.tensor([tokens])).logits[0].numpy()
+        compare(case, theirs, ours, limit)
+        if tensors is mixed:
+            compare(f"{case}, bfloat16", served_logits(tensors, config, tokens), ours, 0.1)
 
 
 if __name__ == "__main__":

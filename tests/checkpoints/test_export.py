@@ -48,13 +48,11 @@ class Exported:
         self.stored = files.read(folder / "model.safetensors")[0]
 
     def group(self, layer):
-        (found,) = (
-            group
-            for group in self.quantization["config_groups"].values()
-            if any(
-                re.match(x[3:], layer) if x[:3] == "re:" else x == layer for x in group["targets"]
-            )
-        )
+        def is_named(target):
+            return re.match(target[3:], layer) if target.startswith("re:") else target == layer
+
+        groups = self.quantization["config_groups"].values()
+        (found,) = (group for group in groups if any(map(is_named, group["targets"])))
         assert layer not in self.quantization["ignore"]
         return found
 

@@ -76,12 +76,11 @@ def _check_tensor(name: object, tensor: object) -> None:
             "quantised weight; expected that weight as one MXArray, which load gives with "
             "decode=True"
         )
-    if not is_float and not tensor.dtype.name.startswith(("bool", "complex64")):
-        if not np.issubdtype(tensor.dtype, np.integer):
-            raise TypeError(
-                f"tensors[{name!r}] has type {tensor.dtype}; expected booleans, integers of 8 "
-                "bits or more, or floats of 16 bits or more"
-            )
+    if not is_float and tensor.dtype.kind not in "biu":
+        raise TypeError(
+            f"tensors[{name!r}] has type {tensor.dtype}; expected booleans, integers of 8 bits or "
+            "more, or floats of 16 bits or more"
+        )
 
 
 def _check_weight(name: str, q: MXArray, model_type: object) -> None:
