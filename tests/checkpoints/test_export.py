@@ -197,14 +197,17 @@ def test_experts_are_unstacked(format, inputs, tmp_path):
     q, bias = weight(format, 2, 256, 128), np.arange(512, dtype=np.float32).reshape(2, 256)
     values = np.asarray(mx.dequantize(q))
     tensors = {"a.experts.w2.weight": q.mT, "a.experts.w2.bias": bias, "b.experts.gate_up_proj": q}
-    out = Exported(tmp_path, tensors | {"c.experts.w2.weight": values, "d.experts.w2": values})
+    own = {"d.experts.w2": values, "d.experts.mlp.w1": bias, "d.experts.fc1.weight": values}
+    out = Exported(tmp_path, tensors | own | {"c.experts.w2.weight": values, "e.experts.weight": q})
     for n in range(2):
         out.assert_holds(f"a.experts.{n}.w2", values[n])
         out.assert_holds(f"b.experts.{n}.gate_proj", values[n, :128])
         out.assert_holds(f"b.experts.{n}.up_proj", values[n, 128:])
         np.testing.assert_array_equal(out.stored[f"a.experts.{n}.w2.bias"], bias[n])
         np.testing.assert_array_equal(out.stored[f"c.experts.{n}.w2.weight"], values[n])
-    np.testing.assert_array_equal(out.stored["d.experts.w2"], values)
+        out.assert_holds(f"e.experts.{n}", values[n])
+    for name, array in own.items():
+        np.testing.assert_array_equal(out.stored[name], array)
     # The name by which vLLM looks up every set of experts.
     assert (out.group("a.experts.0.down_proj")["input_activations"] or {}).get("strategy") == inputs
 
@@ -233,11 +236,11 @@ def test_an_untied_head_stays_quantised(tmp_path):
     [("fp8_tensor", "input_scale", False), ("nvfp4", "input_global_scale", "local")],
 )
 def test_an_input_scale_is_declared(format, name, dynamic, tmp_path):
-    q, scale = weight(format, 160, 256), np.float32([0.5])
+    q, scale = weight(format, 160, 256), np.float32(0.5)
     out = Exported(tmp_path, {"a.weight": q, f"a.{name}": scale, "b.weight": q})
     assert out.group("a")["input_activations"]["dynamic"] == dynamic
     assert out.group("b")["input_activations"] is None
-    assert out.stored[f"a.{name}"] == scale
+    assert out.stored[f"a.{name}"].tolist() == [scale]
 
 
 def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
@@ -263,7 +266,7 @@ def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
         ("experts.w1.weight", lambda: zeros("mxfp4", 32, 4, 2, axis=0), {}, "along axis 0"),
         ("experts.w1.weight", lambda: ONES, {}, "first axis for the experts"),
         ("experts.gate_up_proj", lambda: zeros("mxfp4", 2, 3, 32), {}, "two equal halves"),
-        ("experts.down_proj", lambda: zeros("mxfp4", 2, 4, 32), {"model_type": "gpt_oss"}, "gpt_"),
+        ("experts.down_proj", lambda: zeros("mxfp4", 2, 4, 32), {"model_type": "gpt_oss"}, "gpt-"),
         ("c_fc.weight", lambda: zeros("mxfp4", 4, 32), {"model_type": "gpt2"}, "Conv1D"),
         ("a.weight", lambda: zeros("mxfp4", 4, 32, scale=255), {}, "not finite"),
         ("a.weight", lambda: zeros("nvfp4", 4, 32, global_scale=0.0), {}, "positive inverse"),
@@ -291,9 +294,9 @@ def test_what_the_layout_cannot_hold_is_refused_by_name(name, make, config, mess
         ({"tensors": {"a": {"b": ONES}}}, TypeError, "Flatten"),
         ({"tensors": {"a": np.array(["b"])}}, TypeError, r"tensors\['a'\] has type"),
         (
-            {"tensors": {"experts.w.bias": ONES, "experts.0.w.bias": ONES}},
+            {"tensors": {"experts.w1.weight": ONES[None], "experts.0.w1.weight": ONES}},
             ValueError,
-            "'experts.0.w.bias' twice",
+            "'experts.0.w1.weight' twice",
         ),
         ({"config": "config.json"}, TypeError, "config is a str"),
         ({"config": {"dtype": np.float32}}, TypeError, "config holds"),

@@ -44,7 +44,7 @@ def by_product(layers: Iterable[str]) -> list[list[str]]:
 
 def by_kernel(layers: Iterable[str]) -> list[list[str]]:
     """The same, but with all the matrices of a set of experts together."""
-    found = collections.defaultdict(list)
+    found: dict[str, list[str]] = collections.defaultdict(list)
     for names in by_product(layers):
         found[experts_of(names[0]) or names[0]] += names
     return list(found.values())

@@ -1,14 +1,14 @@
 """Turning a caller's tensors into the layers that a server builds, under the names it looks for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting import layout
+from jax_mxmma._checkpoints.exporting import layout, unstacking
 from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
 from jax_mxmma._ops.quantize import dequantize
@@ -17,10 +17,7 @@ _EMBEDDING = re.compile(r"(.*\.)?(?!embed_out)(\w*emb\w*|wte|wpe|shared)\.weight
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 _ROUTER = re.compile(r"(.*\.|)(gate|router|router\.layer|shared_expert_gate)\.weight")
 _ANY_EXPERT = re.compile(r"(.*\.|)experts\..*")
-# `experts.up_proj.weight`, or transformers' `experts.down_proj`.
-_STACK = re.compile(r"((?:.*\.)?experts)\.([^\W\d]\w*)(?:\.(\w+))?")
 _STORED_PART = re.compile(r"(.*[._])?(weight_(packed|(global_)?scale\w*|zero_point)|qweight)")
-# Their layers are Conv1D, which compressed-tensors does not decompress.
 _CONV1D_MODELS = ("gpt2", "openai-gpt")
 
 
@@ -35,7 +32,7 @@ def read(
 
     found: dict[str, HostMatrix | np.ndarray] = {}
     for name, tensor in tensors.items():
-        router = _ROUTER.fullmatch(name)
+        router, count = _ROUTER.fullmatch(name), unstacking.count_experts(name, tensors)
         if not isinstance(tensor, MXArray):
             tensor = np.asarray(tensor)
         elif _EMBEDDING.fullmatch(name):
@@ -43,14 +40,18 @@ def read(
         elif (router and router[1] in routed) or (is_tied and _HEAD.fullmatch(name)):
             tensor = np.moveaxis(_expanded(tensor), tensor.axis, -1)
         else:
-            _check_weight(name, tensor, config.get("model_type"))
+            _check_weight(name, tensor, count is not None)
+            _check_model(name, tensors, config.get("model_type"), count is not None)
             tensor = HostMatrix.of(tensor)
             layout.check_scales(name, tensor)
-        for part, value in _unstacked(name, tensor):
+        parts = [(name, tensor)] if count is None else unstacking.unstack(name, tensor, count)
+        for part, value in parts:
             if found.setdefault(part, value) is not value:
                 raise ValueError(f"tensors holds {part!r} twice: alone, or in stacks of experts")
 
     plain = {name: x for name, x in found.items() if isinstance(x, np.ndarray)}
+    for name in filter(layout.INPUT_SCALE.fullmatch, plain):
+        plain[name] = plain[name].ravel()  # A scalar is stored as `[1]`.
     if is_tied:
         _check_tie(plain)
     matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, HostMatrix)}
@@ -83,26 +84,30 @@ def _check_tensor(name: object, tensor: object) -> None:
         )
 
 
-def _check_weight(name: str, q: MXArray, model_type: object) -> None:
-    described, stack = f"tensors[{name!r}] is {q}", _STACK.fullmatch(name)
+def _check_weight(name: str, q: MXArray, is_stack: bool) -> None:
+    described = f"tensors[{name!r}] is {q}"
     layout.check_format(described, q)
-    if model_type in _CONV1D_MODELS and not _HEAD.fullmatch(name):
-        raise ValueError(
-            f"{described}; expected a plain array, since compressed-tensors cannot hold the "
-            f"Conv1D layers of model_type {model_type!r}"
-        )
-    if stack and model_type == "gpt_oss":
-        raise ValueError(
-            f"{described}; expected a plain array, since compressed-tensors cannot hold the "
-            "interleaved experts of model_type 'gpt_oss'"
-        )
-    if not (name.endswith(".weight") or (stack and not stack[3])):
+    if not is_stack and not name.endswith(".weight"):
         raise ValueError(f"{described}; expected a Hugging Face name, which ends in '.weight'")
-    if q.ndim != (3 if stack else 2) or q.axis < q.ndim - 2 or 0 in q.shape:
+    if q.ndim != 2 + is_stack or q.axis < q.ndim - 2 or 0 in q.shape:
         raise ValueError(
             f"{described}; expected a matrix, or under a name like 'mlp.experts.up_proj.weight' a "
             "stack of them along axis 0, and not an empty one"
         )
+
+
+def _check_model(name: str, tensors: Mapping[str, Any], model_type: object, is_stack: bool) -> None:
+    """Refuses layers that are no `Linear` there, and that readers would take for one."""
+    if model_type in _CONV1D_MODELS and not _HEAD.fullmatch(name):
+        kind = f"the Conv1D layers of model_type {model_type!r}"
+    elif is_stack and (model_type == "gpt_oss" or f"{name}_bias" in tensors):
+        kind = "gpt-oss's interleaved experts"
+    else:
+        return
+    raise ValueError(
+        f"tensors[{name!r}] is {tensors[name]}; expected a plain array, since compressed-tensors "
+        f"cannot hold {kind}"
+    )
 
 
 def _expanded(q: MXArray) -> np.ndarray:
@@ -110,32 +115,6 @@ def _expanded(q: MXArray) -> np.ndarray:
     values = np.asarray(dequantize(q))
     halved = values.astype(ml_dtypes.bfloat16)
     return halved if np.array_equal(halved, values) else values
-
-
-def _unstacked(
-    name: str, tensor: HostMatrix | np.ndarray
-) -> Iterator[tuple[str, HostMatrix | np.ndarray]]:
-    stack = _STACK.fullmatch(name)
-    # A plain `experts.down_proj` is the model's own parameter, in an order that only it knows.
-    if not stack or (isinstance(tensor, np.ndarray) and not stack[3]):
-        yield name, tensor
-        return
-    parent, projection, kind = stack.groups("weight")
-    if not tensor.shape or (kind == "weight" and len(tensor.shape) == 2):
-        raise ValueError(
-            f"tensors[{name!r}] has shape {tensor.shape}; expected a first axis for the experts"
-        )
-    parts = {projection: tensor}
-    if projection == "gate_up_proj" and not stack[3]:
-        half, odd = divmod(tensor.shape[1], 2)
-        if odd:
-            raise ValueError(
-                f"tensors[{name!r}] has {tensor.shape[1]} outputs; expected two equal halves"
-            )
-        parts = {"gate_proj": tensor[:, :half], "up_proj": tensor[:, half:]}
-    for index in range(tensor.shape[0]):
-        for projection, part in parts.items():
-            yield f"{parent}.{index}.{projection}.{kind}", part[index, ...]
 
 
 def _check_tie(plain: Mapping[str, np.ndarray]) -> None:

@@ -33,7 +33,7 @@ _CALIBRATED: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8_row": ("input_scale", _TENSOR),
     "fp8_tensor": ("input_scale", _TENSOR),
 }
-_INPUT_SCALE = re.compile(r"(.*)[._](input_(?:global_)?scale)")
+INPUT_SCALE = re.compile(r"(.*)[._](input_(?:global_)?scale)")
 # vLLM has no weight-only kernel for FP8 experts.
 _DYNAMIC: dict[str, dict[str, Any]] = {
     "fp8_row": {"strategy": "token", "dynamic": True},
@@ -99,12 +99,12 @@ def choose_groups(
 def _calibrated(matrices: Mapping[str, HostMatrix], plain: Mapping[str, np.ndarray]) -> set[str]:
     """The layers that have an input scale. Servers fail on one that the config does not declare."""
     layers = set()
-    for match in filter(None, map(_INPUT_SCALE.fullmatch, plain)):
+    for match in filter(None, map(INPUT_SCALE.fullmatch, plain)):
         name, (layer, kind) = match[0], match.groups()
         format = matrices[layer].format.name if layer in matrices else "plain"
         if format not in _CALIBRATED or _CALIBRATED[format][0] != kind or plain[name].size != 1:
             raise ValueError(
-                f"tensors[{name!r}] has shape {plain[name].shape}, beside a {format} weight; "
+                f"tensors[{name!r}] has {plain[name].size} values, beside a {format} weight; "
                 "expected one value, as input_scale beside fp8_tensor or fp8_row, or as "
                 "input_global_scale (a divisor) beside nvfp4. Without it, inputs stay plain"
             )
@@ -132,7 +132,7 @@ def store(layer: str, matrix: HostMatrix, group: ConfigGroup) -> dict[str, np.nd
 
 def describe(groups: Mapping[str, ConfigGroup], plain: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """The `quantization_config`."""
-    targets = collections.defaultdict(list)
+    targets: dict[ConfigGroup, list[str]] = collections.defaultdict(list)
     for layers in joined.by_kernel(groups):
         experts = joined.experts_of(layers[0])
         if experts and _is_uniform(experts, layers, groups, plain):

@@ -1,0 +1,54 @@
+"""Splitting `experts.up_proj.weight` into `experts.0.up_proj.weight` and the rest."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
+from jax_mxmma._ops.mxarray import MXArray
+
+# Also matches transformers' `experts.down_proj`, which has no second group.
+_STACK = re.compile(r"((?:.*\.)?experts)(\.[^\W\d]\w*)?\.(\w+)")
+_PROJECTIONS = (".gate_proj", ".up_proj", ".down_proj", ".w1", ".w2", ".w3")
+
+
+def count_experts(name: str, tensors: Mapping[str, Any]) -> int | None:
+    """How many experts the tensor is to be split into, if it is to be split."""
+    if not (match := _STACK.fullmatch(name)):
+        return None
+    weight = tensors[name]
+    if not isinstance(weight, MXArray):
+        weight = tensors.get(name.removesuffix(match[3]) + "weight")
+    # Other plain stacks are the model's own parameters, in an order that only it knows.
+    if not isinstance(weight, MXArray) and (weight is None or match[2] not in _PROJECTIONS):
+        return None
+    if weight.ndim != 3 or tensors[name].shape[:1] != weight.shape[:1]:
+        raise ValueError(
+            f"tensors[{name!r}] has shape {tensors[name].shape}; expected a first axis for the "
+            "experts, as in a weight of [experts, out, in]"
+        )
+    return weight.shape[0]
+
+
+def unstack(
+    name: str, tensor: HostMatrix | np.ndarray, count: int
+) -> Iterator[tuple[str, HostMatrix | np.ndarray]]:
+    match = _STACK.fullmatch(name)
+    assert match is not None
+    parent = match[1]
+    rest = name.removeprefix(parent)
+    parts = {rest: tensor}
+    if rest == ".gate_up_proj":
+        half, odd = divmod(tensor.shape[1], 2)
+        if odd:
+            raise ValueError(
+                f"tensors[{name!r}] has {tensor.shape[1]} outputs; expected two equal halves"
+            )
+        parts = {".gate_proj.weight": tensor[:, :half], ".up_proj.weight": tensor[:, half:]}
+    elif isinstance(tensor, HostMatrix):
+        parts = {rest.removesuffix(".weight") + ".weight": tensor}
+    for index in range(count):
+        for rest, part in parts.items():
+            yield f"{parent}.{index}{rest}", part[index, ...]
