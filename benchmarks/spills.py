@@ -28,7 +28,9 @@ BATCHES = {"a_batch": (3,), "b_batch": (1,)}
 
 
 def types():
-    for a, b in itertools.product(FORMATS.values(), repeat=2):
+    # The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.
+    formats = [format for format in FORMATS.values() if format.block and format.block_rows == 1]
+    for a, b in itertools.product(formats, repeat=2):
         if a.is_plain_integer == b.is_plain_integer:
             for sparse in (False,) if a.scale or b.scale else (False, True):
                 yield {"a": a, "b": b, "out": I32 if a.is_plain_integer else F32, "sparse": sparse}

@@ -4,11 +4,20 @@ import argparse
 import re
 from pathlib import Path
 
-from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WIDE_FLOATS, scaled_format
+from jax_mxmma._core.formats import (
+    ALIASES,
+    FORMATS,
+    I32,
+    PLAIN_FORMATS,
+    WHOLE,
+    WIDE_FLOATS,
+    Format,
+    scaled_format,
+)
 from jax_mxmma._core.messages import either, one_of
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
-from jax_mxmma._core.products import Matmul
-from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
+from jax_mxmma._core.products import Epilogue, Matmul
+from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding, run_of
 from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
@@ -115,7 +124,7 @@ def _rounding(option: str, text: str | None) -> Rounding | None:
     for word in words:
         one_of(f"a word of {option}", word, _WORDS)
     rule = next((word for word in reversed(words) if word in SCALE_RULES), "floor")
-    rotation = Rotation(format.block, sign_stream=1) if "rotated" in words else None
+    rotation = Rotation(run_of(format), sign_stream=1) if "rotated" in words else None
     return Rounding(format, rule, rotation, stream=0 if "stochastic" in words else None)
 
 
@@ -135,4 +144,13 @@ def _product(arguments: argparse.Namespace) -> Matmul:
     m, n, k = arguments.shape
     if arguments.sparse and k % 4:
         raise ValueError(f"--shape has K={k}; with --sparse, expected a multiple of 4")
-    return Matmul(a, b, out, m, n, round_up(k, K_MULTIPLE), sparse=arguments.sparse)
+    epilogue = Epilogue(row_scales=a.block == WHOLE, column_scales=b.block == WHOLE)
+    sizes = m, n, round_up(k, K_MULTIPLE)
+    return Matmul(_in_loop(a), _in_loop(b), out, *sizes, sparse=arguments.sparse, epilogue=epilogue)
+
+
+def _in_loop(format: Format) -> Format:
+    """What `Operand.padded` makes of it."""
+    if format.block == WHOLE:
+        return PLAIN_FORMATS[format.element.dtype.name]
+    return FORMATS["fp8_1x128"] if format.block_rows > 1 else format

@@ -10,6 +10,9 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 
+# The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.
+KERNEL_FORMATS = [format for format in FORMATS.values() if format.block and format.block_rows == 1]
+
 
 def make_problem(a, b, m, n, k, out=None, **fields):
     a, b = FORMATS[a], FORMATS[b]
@@ -19,7 +22,7 @@ def make_problem(a, b, m, n, k, out=None, **fields):
 
 def every_pair(m, n, k):
     """A problem of this shape for each pair of types that can meet, dense and sparse."""
-    for a, b in itertools.product(FORMATS.values(), repeat=2):
+    for a, b in itertools.product(KERNEL_FORMATS, repeat=2):
         if a.is_plain_integer == b.is_plain_integer:
             for sparse in (False,) if a.scale or b.scale else (False, True):
                 yield make_problem(a.name, b.name, m, n, k, sparse=sparse)

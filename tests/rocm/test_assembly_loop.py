@@ -118,7 +118,7 @@ def test_the_fullest_kernel_does_not_spill_when_its_loop_is_short_or_absent(k):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_fp8_never_reaches_the_fnuz_instructions_of_gfx942(sparse):
+def test_e5m2_never_reaches_the_fnuz_instructions_of_gfx942(sparse):
     text = compiled("gfx942", "float8_e4m3fn", "float8_e5m2", (16, 16, 64), sparse=sparse)
     mnemonics = {each.mnemonic for each in assembly.instructions(text)}
     assert any(re.match(r"v_s?mfmac?_f32_.*_bf16", mnemonic) for mnemonic in mnemonics)

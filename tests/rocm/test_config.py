@@ -6,15 +6,14 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulated import make_problem
+from simulated import KERNEL_FORMATS, make_problem
 
-from jax_mxmma._core.formats import SCALED_FORMATS
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels.choosing import choose, make_plan
 
-FLOATS = [*SCALED_FORMATS, "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+FLOATS = [format.name for format in KERNEL_FORMATS if not format.is_plain_integer]
 LARGE = make_problem("mxfp4", "mxfp4", 8192, 8192, 8192)
 
 
@@ -110,7 +109,10 @@ def test_shapes_past_the_limits_are_refused(shape, reason):
         ("gfx950", "float8_e4m3fn", "float8_e4m3fn", "v_mfma_scale_f32_16x16x128_f8f6f4"),
         ("gfx950", "nvfp4", "nvfp4", "v_mfma_f32_16x16x32_bf16"),
         ("gfx950", "float32", "float32", "v_mfma_f32_16x16x4_f32"),
-        ("gfx942", "float8_e4m3fn", "float8_e4m3fn", "v_mfma_f32_16x16x16_bf16"),
+        ("gfx950", "fp8_1x128", "mxfp4", "v_mfma_scale_f32_16x16x128_f8f6f4"),
+        ("gfx942", "float8_e4m3fn", "float8_e4m3fn", "v_mfma_f32_16x16x32_fp8_fp8"),
+        ("gfx942", "fp8_1x128", "float8_e4m3fn", "v_mfma_f32_16x16x32_fp8_fp8"),
+        ("gfx942", "float8_e4m3fn", "float8_e5m2", "v_mfma_f32_16x16x16_bf16"),
         ("gfx942", "int8", "int8", "v_mfma_i32_16x16x32_i8"),
         ("gfx1201", "float8_e4m3fn", "float8_e5m2", "v_wmma_f32_16x16x16_bf8_fp8"),
         ("gfx1201", "int4", "uint4", "v_wmma_i32_16x16x32_iu4"),
@@ -120,6 +122,22 @@ def test_shapes_past_the_limits_are_refused(shape, reason):
 )
 def test_the_fastest_exact_instruction_is_chosen(chip, a, b, mnemonic):
     assert choose(make_problem(a, b, 512, 512, 512), chip).instruction == mnemonic
+
+
+def test_fp8_on_gfx942_is_expanded_if_only_that_fits():
+    problem = make_problem("float8_e4m3fn", "float8_e4m3fn", 8192, 8192, 8192)
+    chosen = choose(problem, "gfx942", KernelConfig(tile_m=128, tile_n=256, stages=2))
+    assert (chosen.instruction, chosen.tile_k) == ("v_mfma_f32_16x16x16_bf16", 64)
+
+
+@pytest.mark.parametrize(
+    "config, reason",
+    [("tile_k=64", "needs 128 or more"), ("instruction=v_wmma_f16_16x16x64_fp8_fp8", "cannot mul")],
+)
+def test_float_scales_need_whole_blocks_and_float32_sums(config, reason):
+    problem = make_problem("fp8_1x128", "fp8_1x128", 64, 64, 256)
+    with pytest.raises(UnsupportedError, match=reason):
+        choose(problem, "gfx1250", KernelConfig.parse(config))
 
 
 def test_given_fields_are_kept():

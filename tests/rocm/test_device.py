@@ -11,6 +11,7 @@ import pytest
 import quantizing
 from reference import (
     PLAIN,
+    QUANTISED,
     SCALED,
     assert_biased,
     assert_by_rows,
@@ -27,11 +28,11 @@ from reference import (
 import jax_mxmma as mx
 from jax_mxmma._backends import rocm
 from jax_mxmma._commands.selftest import error_bound
-from jax_mxmma._core.formats import F32, FORMATS
+from jax_mxmma._core.formats import E4M3, F32, FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
+from jax_mxmma._rocm.hardware.instructions import FNUZ, INSTRUCTIONS
 from jax_mxmma._rocm.kernels.choosing import choose
 
 pytestmark = pytest.mark.device
@@ -43,7 +44,7 @@ def tolerance(a_format, b_format):
 
 def product(a_format, b_format, **options):
     names = {"a_format": a_format, "b_format": b_format}
-    formats = {argument: name for argument, name in names.items() if name in SCALED}
+    formats = {argument: name for argument, name in names.items() if name in QUANTISED}
     return functools.partial(mx.scaled_matmul, implementation="native", **formats, **options)
 
 
@@ -70,14 +71,14 @@ def large_tile(a_format, b_format, sparse=False):
 
 @pytest.mark.parametrize(
     ("a_format", "b_format"),
-    [*zip(SCALED, SCALED, strict=True), ("mxfp8_e4m3", "mxfp4"), ("mxfp6_e3m2", "mxfp8_e5m2")],
+    [*((name, name) for name in QUANTISED), ("mxfp8_e4m3", "mxfp4"), ("mxfp6_e3m2", "mxfp8_e5m2")],
 )
 def test_scaled(rng, a_format, b_format):
     check(rng, a_format, (35, 608), b_format, (70, 608))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "format"), [*(("bfloat16", name) for name in SCALED), ("float16", "mxfp4")]
+    ("dtype", "format"), [*(("bfloat16", name) for name in QUANTISED), ("float16", "mxfp4")]
 )
 def test_weight_only(rng, dtype, format):
     check(rng, dtype, (3, 608), format, (70, 608))
@@ -109,7 +110,7 @@ def test_batches_broadcast(rng):
 
 @pytest.mark.parametrize(
     ("a_format", "b_format"),
-    [("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp8_e4m3"), ("bfloat16", "mxfp4")],
+    [("mxfp4", "mxfp4"), ("mxfp8_e4m3",) * 2, ("fp8_1x128",) * 2, ("bfloat16", "mxfp4")],
 )
 def test_large_tile(rng, a_format, b_format):
     config, (m, n, k) = large_tile(a_format, b_format)
@@ -135,9 +136,9 @@ def on_cpu():
 
 
 @pytest.mark.parametrize("is_stochastic", [False, True])
-@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize("format", QUANTISED)
 def test_quantize(rng, format, is_stochastic):
-    turn = [*SCALED].index(format) + is_stochastic
+    turn = QUANTISED.index(format) + is_stochastic
     x = quantizing.hard_values(rng, (70, 200), (np.float32, jnp.bfloat16, np.float16)[turn % 3])
 
     def quantize(implementation):
@@ -166,7 +167,7 @@ def test_quantizing_in_both_directions_and_rotated(seed):
         quantizing.assert_same_bytes(actual, quantizing.on_xla(problem, inputs), problem)
 
 
-EXPERT_PAIRS = [("mxfp8_e4m3", "mxfp4"), ("bfloat16", "mxfp4"), ("nvfp4", "nvfp4")]
+EXPERT_PAIRS = [("mxfp8_e4m3", "mxfp4"), ("bfloat16", "mxfp4"), ("nvfp4",) * 2, ("fp8_1x128",) * 2]
 
 
 def experts(rng, call, formats, a_shape, b_shape):
@@ -220,7 +221,7 @@ def test_gradients_of_experts(rng):
 
 def formats_for(instruction, operand):
     """Those that the public API takes, and that reach it as they are stored."""
-    takes = {(element, instruction.scale) for element in operand.layouts}
+    takes = {(E4M3 if x == FNUZ else x, instruction.scale) for x in operand.layouts}
     names = FORMATS if instruction.is_sparse else [*SCALED, *PLAIN, "int8"]
     return [name for name in names if (FORMATS[name].element, FORMATS[name].scale) in takes]
 

@@ -40,6 +40,7 @@ CDNA = """
     mfma_i32_{16x16x32,32x32x16}_i8
     smfmac_f32_{16x16x32,32x32x16}_{f16,bf16} smfmac_i32_{16x16x64,32x32x32}_i8
 """
+CDNA3 = "mfma_f32_{16x16x32,32x32x16}_fp8_fp8 smfmac_f32_{16x16x64,32x32x32}_fp8_fp8"
 CDNA4 = f"""
     mfma_f32_{{16x16x32,32x32x16}}_{{f16,bf16}} mfma_f32_{{16x16x32,32x32x16}}_{FP8}
     mfma_i32_{{16x16x64,32x32x32}}_i8 smfmac_i32_{{16x16x128,32x32x64}}_i8
@@ -72,7 +73,7 @@ def expand(patterns):
 UNSCALED = [
     (chip, wave_size, mnemonic)
     for chip, wave_size, patterns in [
-        ("gfx942", 64, CDNA),
+        ("gfx942", 64, CDNA + CDNA3),
         ("gfx950", 64, CDNA + CDNA4),
         ("gfx1201", 32, RDNA4),
         ("gfx1201", 64, RDNA4),

@@ -8,6 +8,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
+import ml_dtypes
+import numpy as np
+
 from jax_mxmma._core.formats import (
     BF16,
     E2M1,
@@ -30,6 +33,8 @@ from jax_mxmma._rocm.hardware.layout import Layout
 MX_BLOCK = 32
 # Types that take a sum of several bfloat16 or int8 terms to stay exact.
 TERMS = {F32: 3, F16: 2, U8: 3}
+# CDNA3's E4M3. A code has half its usual value, except that 0x80 is NaN and nothing else is.
+FNUZ = Element("e4m3fnuz", 8, np.dtype(ml_dtypes.float8_e4m3fnuz))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,8 +124,8 @@ def _f8f6f4(lanes: int, turns: tuple[int, ...], k: int, scales: Layout) -> Input
 
 
 def _cdna(generation: int) -> Iterator[Instruction]:
-    # CDNA3's FP8 is the FNUZ kind, which nothing here stores, so it has no rows.
-    bytes_ = ("i8", *_FP8_PAIRS) if generation == 4 else ("i8",)
+    # CDNA3's E5M2 has no infinity, so it cannot stand for ours and has no rows.
+    bytes_ = ("i8", *_FP8_PAIRS) if generation == 4 else ("i8", "fp8_fp8")
     for edge in (16, 32):
         turns = tuple(range(64 // edge))
         result, groups = _dealt(edge, turns, edge, 4), len(turns)
@@ -142,6 +147,13 @@ def _cdna(generation: int) -> Iterator[Instruction]:
                 f"v_mfma_scale_f32_{edge}x{edge}x{k}_f8f6f4", "scaled_mfma", 64, (edge, edge, k),
                 operand, operand, F32, result, edge, slow_bits=(8,), scale=E8M0, block=32,
             )  # fmt: skip
+
+
+def _with_fnuz(row: Instruction) -> Instruction:
+    if E4M3 not in row.a.layouts:
+        return row
+    a, b = (dataclasses.replace(x, layouts={FNUZ: x.layouts[E4M3]}) for x in (row.a, row.b))
+    return dataclasses.replace(row, a=a, b=b)
 
 
 def _rdna4() -> Iterator[Instruction]:
@@ -204,7 +216,7 @@ def _cdna5() -> Iterator[Instruction]:
 
 # By `Chip.family`. Of two instructions that are equally fast, the chooser takes the earlier.
 INSTRUCTIONS = {
-    "cdna3": tuple(_cdna(3)),
+    "cdna3": tuple(map(_with_fnuz, _cdna(3))),
     "cdna4": tuple(_cdna(4)),
     "rdna4": tuple(_rdna4()),
     "cdna5": tuple(_cdna5()),

@@ -63,6 +63,15 @@ def scaled(chip: Chip, format: Format, words: Value, scales: Value, step: int, s
     return emit.from_elements([emit.select(emit.equal(scales, E8M0_NAN), _BF16_NAN, first), *rest])
 
 
+def to_fnuz(words: Value) -> Value:
+    """E4M3 as the FNUZ codes of half its values. Only -0 changes, to 0, and NaN, to 0x80."""
+    magnitudes = words & 0x7F * _EACH_BYTE
+    is_nan = magnitudes + _EACH_BYTE >> 7 & _EACH_BYTE
+    # Any magnitude but zero carries into the top bit, and so keeps its sign.
+    signs = magnitudes + 0x7F * _EACH_BYTE & words & 0x80 * _EACH_BYTE
+    return magnitudes + is_nan | signs
+
+
 def power_of_two(biased_exponent: Value) -> Value:
     return emit.bitcast(biased_exponent << F32.mantissa_bits, "f32")
 

@@ -25,7 +25,7 @@ from jax_mxmma._core.formats import (
     U8,
     Element,
 )  # fmt: skip
-from jax_mxmma._rocm.hardware.instructions import Instruction
+from jax_mxmma._rocm.hardware.instructions import FNUZ, Instruction
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Int, Value
@@ -33,7 +33,7 @@ from jax_mxmma._rocm.ir.lds import Access, SharedTile
 
 MLIR_TYPES = {
     E2M1: "f4E2M1FN", E2M3: "f6E2M3FN", E3M2: "f6E3M2FN", E4M3: "f8E4M3FN", E5M2: "f8E5M2",
-    E8M0: "f8E8M0FNU", BF16: "bf16", F16: "f16", F32: "f32",
+    FNUZ: "f8E4M3FNUZ", E8M0: "f8E8M0FNU", BF16: "bf16", F16: "f16", F32: "f32",
     I4: "i4", U4: "i4", I8: "i8", U8: "i8", I32: "i32",
 }  # fmt: skip
 MASKED = -(1 << 31)  # An offset beyond every buffer: a load gives zeros, a store does nothing.

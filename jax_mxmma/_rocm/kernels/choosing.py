@@ -26,9 +26,20 @@ def choose(problem: Matmul, chip: str, config: KernelConfig | None = None) -> Ke
 
 
 def make_plan(problem: Matmul, chip_name: str, config: KernelConfig | None = None) -> Plan:
-    """The largest tile that fits and still gives every unit work; failing that, a split of K."""
     chip, config = find_chip(chip_name), config or KernelConfig()
-    feeding = _choose_feeding(problem, chip, config)
+    best, *others = _rank_feedings(problem, chip, config)
+    try:
+        return _choose_plan(problem, chip, best, config)
+    except UnsupportedError:
+        # FP8 that is expanded instead gets half the `tile_k`, so it may still fit in LDS.
+        expanded = [feeding for feeding in others if feeding.expansions]
+        if not (best.is_halved and expanded):
+            raise
+    return _choose_plan(problem, chip, expanded[0], config)
+
+
+def _choose_plan(problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig) -> Plan:
+    """The largest tile that fits and still gives every unit work; failing that, a split of K."""
     plans = [
         _fill(problem, chip, feeding, config, *tile) for tile in _tiles(problem, chip, feeding)
     ]
@@ -65,7 +76,8 @@ def _busy(plan: Plan) -> int:
     return max(-(-problem.m // plan.tile_m), min(problem.m, problem.groups)) * plan.tiles[1]
 
 
-def _choose_feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
+def _rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Feeding]:
+    """Those that `config` allows, best first."""
     wave_size = config.wave_size or chip.wave_sizes[0]
     if wave_size not in chip.wave_sizes:
         raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
@@ -83,7 +95,7 @@ def _choose_feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feedin
         culprit = config.instruction or "the instruction table"
         raise UnsupportedError(f"{culprit} cannot multiply {product}; those that can: {known}")
     # Unscaled instructions win a tie, as they read no scales.
-    return min(
+    return sorted(
         chosen,
         key=lambda feeding: (
             feeding.expansions,
@@ -99,6 +111,8 @@ def _tiles(problem: Matmul, chip: Chip, feeding: Feeding) -> list[tuple[int, int
     if feeding.expansions:  # Expanded elements need registers too, and float32 the most.
         is_wide = F32 in (problem.a.element, problem.b.element)
         largest = min(largest // 2, 64 * 128 if is_wide else 128 * 128)
+    if feeding.float_block:  # Each sum is held twice, and not in accumulation registers.
+        largest = min(largest, 64 * 128 if feeding.expansions == 2 else 128 * 128)
     sizes = [(256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (32, 64), (32, 32)]
     (n, m, _), (rows, _) = feeding.instruction.shape, _typical(problem)
     return [

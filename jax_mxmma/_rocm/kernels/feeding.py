@@ -7,9 +7,9 @@ with consecutive elements of a result row, which makes for wide stores.
 import dataclasses
 import math
 
-from jax_mxmma._core.formats import BF16, E8M0, I8, Element, Format
+from jax_mxmma._core.formats import BF16, E4M3, E8M0, F32, I8, PLAIN_FORMATS, Element, Format
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS, Input, Instruction
+from jax_mxmma._rocm.hardware.instructions import FNUZ, MX_BLOCK, TERMS, Input, Instruction
 from jax_mxmma._rocm.hardware.layout import Layout
 
 READ_BYTES = 16
@@ -17,7 +17,10 @@ READ_BYTES = 16
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """One operand, from its stored format to the type that the instruction is given."""
+    """One operand, from its stored format to the type that the instruction is given.
+
+    Float32 scales multiply the instruction's sums instead, so `format` leaves them out.
+    """
 
     format: Format
     element: Element
@@ -49,6 +52,17 @@ class Feeding:
     instruction: Instruction
     a: Feed  # The problem's `a`.
     b: Feed
+    # How much of K is summed before float32 scales are applied. Zero if there are none.
+    float_block: int = 0
+
+    @property
+    def block_steps(self) -> int:
+        return self.float_block // self.instruction.shape[2]
+
+    @property
+    def is_halved(self) -> bool:
+        """Whether both operands become FNUZ on their way to LDS, at half their values."""
+        return self.a.element == FNUZ
 
     @property
     def expansions(self) -> int:
@@ -77,7 +91,7 @@ class Feeding:
     @property
     def smallest_tile_k(self) -> int:
         """A row of a tile is whole reads, whole 16-byte loads of data and whole words of scales."""
-        sizes = [self.instruction.shape[2] * self.merged_steps]
+        sizes = [self.instruction.shape[2] * self.merged_steps, self.float_block]
         for feed in (self.a, self.b):
             bits = feed.format.element.bits * feed.layout.columns // self.instruction.shape[2]
             sizes += [128 // math.gcd(bits, 128), 4 * feed.format.block]
@@ -87,18 +101,24 @@ class Feeding:
 def find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
     if instruction.is_sparse != problem.sparse:
         return None
+    float_block = max(x.block if x.has_float_scale else 0 for x in (problem.a, problem.b))
+    if float_block and instruction.accumulator != F32:
+        return None
     a = _feed(instruction, instruction.b, problem.a)
     b = _feed(instruction, instruction.a, problem.b)
-    return Feeding(instruction, a, b) if a and b else None
+    return Feeding(instruction, a, b, float_block) if a and b else None
 
 
 def _feed(instruction: Instruction, input: Input, format: Format) -> Feed | None:
+    if format.has_float_scale:
+        format = PLAIN_FORMATS[format.element.dtype.name]
     if instruction.scale:
         # A plain operand gets scales of one.
         same_scales = (format.scale or E8M0) == instruction.scale
     else:
         same_scales = format.scale is None
-    if same_scales and format.element in input.layouts:
-        return Feed(format, format.element, input, is_expanded=False)
+    element = FNUZ if format.element == E4M3 and FNUZ in input.layouts else format.element
+    if same_scales and element in input.layouts:
+        return Feed(format, element, input, is_expanded=False)
     target = I8 if format.element.is_integer and not format.scale else BF16
     return Feed(format, target, input, is_expanded=True) if target in input.layouts else None

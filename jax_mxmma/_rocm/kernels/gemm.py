@@ -63,6 +63,8 @@ def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
             sums = _sum_bands(wave, loaders, span, wave_index)
         else:
             sums = pipeline.accumulate(wave, loaders, span).accumulators
+        if plan.feeding.is_halved:
+            sums = {key: quarter * 4.0 for key, quarter in sums.items()}
         epilogue.store(plan, arguments, sums, corner, lane)
 
     def clear() -> None:

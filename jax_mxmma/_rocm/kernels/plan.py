@@ -19,7 +19,12 @@ SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a reg
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """One input buffer on its way through LDS, a tile at a time."""
+    """One input buffer on its way through LDS, a tile at a time.
+
+    Attributes:
+      scales_sums: it holds float32 scales. LDS has them transposed, so that one read finds those
+        of a lane's neighbouring sums.
+    """
 
     operand: str
     rows: int
@@ -29,6 +34,12 @@ class Stream:
     stage_bytes: int
     access: Access
     steps_per_read: int
+    scales_sums: bool
+
+    @property
+    def pitch(self) -> int:
+        """The bytes from one row to the next in LDS."""
+        return self.granule if self.scales_sums else self.row_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +109,8 @@ class Plan:
     @property
     def reserved_registers(self) -> int:
         """Left to itself, LLVM shuffles large accumulators between the two kinds of register."""
+        if self.feeding.float_block:  # The vector ALU has to reach every sum.
+            return 0
         is_large = self.accumulator_registers >= 128 and self.chip.has_accumulation_registers
         return self.accumulator_registers if is_large else 0
 
@@ -137,21 +150,25 @@ class Plan:
         # Any order of K will do if both operands share it. Ours merges several steps, so that a
         # lane's scales, or its short runs of elements, lie next to each other in memory.
         has_selector = self.feeding.instruction.op == "scaled_mfma"
-        merged = (
-            min(SCALE_SELECTOR, self.fragments[2]) if has_selector else self.feeding.merged_steps
-        )
+        merged, block_steps = self.feeding.merged_steps, self.feeding.block_steps
+        if has_selector:  # Steps under different float32 scales must stay apart.
+            merged = min(SCALE_SELECTOR, block_steps or self.fragments[2])
 
         def stream(tile: Buffer, granule: int, access: Access, steps: int) -> Stream:
             rows = tile.shape[-2]
             loads = -(-rows * tile.row_bytes // (granule * self.threads))
             stage_bytes = -(-loads * granule * self.threads // ALIGNMENT) * ALIGNMENT
             sizes = rows, tile.row_bytes, granule, loads, stage_bytes
-            return Stream(tile.operand, *sizes, access, steps)
+            scales_sums = tile.name.endswith("_scale") and tile.dtype == F32.dtype
+            return Stream(tile.operand, *sizes, access, steps, scales_sums)
 
         streams = {}
         for name, feed in self.feeds.items():
-            if tile := tiles.get(f"{name}_scale"):
+            if (tile := tiles.get(f"{name}_scale")) and feed.format.scale:
                 streams[tile.name] = stream(tile, 4, _scale_access(feed, merged), merged)
+            elif tile:
+                access = _float_scale_access(self.feeding.instruction.result, name)
+                streams[tile.name] = stream(tile, 4, access, block_steps)
             if tile := tiles.get(f"{name}_index"):
                 assert feed.input.index
                 streams[tile.name] = stream(
@@ -174,12 +191,21 @@ class Plan:
         """The first stage of each stream. Its other stages follow it."""
         tiles, start = {}, 0
         for name, stream in self.streams.items():
-            # On their way through registers, the halves of 16 bytes can trade places too.
-            granule = stream.granule if self.chip.loads_to_lds else min(8, stream.granule)
-            flips = choose_flips(self.chip, stream.access, stream.row_bytes, granule)
-            tiles[name] = SharedTile(start, stream.row_bytes, flips)
+            if stream.scales_sums:  # Every row of the result has the same scales of `b`.
+                tiles[name] = SharedTile(start, stream.pitch if stream.operand == "a" else 0, ())
+            else:
+                # On their way through registers, the halves of 16 bytes can trade places too.
+                granule = stream.granule if self.chip.loads_to_lds else min(8, stream.granule)
+                flips = choose_flips(self.chip, stream.access, stream.row_bytes, granule)
+                tiles[name] = SharedTile(start, stream.row_bytes, flips)
             start += self.stages * stream.stage_bytes
         return tiles
+
+
+def _float_scale_access(result: Layout, operand: str) -> Access:
+    """A lane's sums lie in one row of `a`, and in several of `b`."""
+    one_each = Layout(result.lanes, (0,) * len(result.turns), 1, 1)
+    return Access(one_each if operand == "a" else result, F32.bits)
 
 
 def _scale_access(feed: Feed, steps: int) -> Access:

@@ -4,7 +4,7 @@ import math
 
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
-from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._rocm.ir import emit, expand, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.plan import Plan
 
@@ -26,9 +26,12 @@ class Loader:
         self.stream = stream = plan.streams[name]
         self._flags = plan.chip.buffer_flags
         self._row_bytes = plan.problem.inputs[name].row_bytes
-        step_bytes = self._row_bytes * K_MULTIPLE // plan.problem.k
-        skipped, self._length = (k // K_MULTIPLE * step_bytes for k in (k_start, k_length))
-        self._length_unit = step_bytes if isinstance(k_length, Value) else self._row_bytes
+        self._is_halved = plan.feeding.is_halved and name in plan.feeds
+        step = plan.feeding.float_block if stream.scales_sums else K_MULTIPLE
+        step_bytes = stream.row_bytes * step // plan.tile_k
+        skipped, is_part = k_start // step * step_bytes, isinstance(k_length, Value)
+        self._length = k_length // step * step_bytes if is_part else self._row_bytes
+        self._length_unit = step_bytes if is_part else self._row_bytes
         self._first_row = emit.offset(first_row, emit.widen(skipped))
         self._size = rows * self._row_bytes - skipped
         self._load_bytes = plan.threads * stream.granule
@@ -39,6 +42,9 @@ class Loader:
         self._is_swapped: dict[int, Value] = {}
         for load in range(stream.loads):
             position = thread * stream.granule + load * self._load_bytes
+            if stream.scales_sums:
+                blocks = stream.row_bytes // stream.pitch
+                position = interleave(position, stream.rows * stream.pitch, stream.pitch, blocks)
             row = position // stream.row_bytes
             byte = position % stream.row_bytes ^ shared.swizzle(row) & -stream.granule
             if any(flip % stream.granule for flip in shared.flips):
@@ -77,6 +83,8 @@ class Loader:
 
     def store(self, parts: list[Value], stage: int) -> None:
         for load, part in enumerate(parts):
+            if self._is_halved:
+                part = expand.to_fnuz(part)
             if load in self._is_swapped:
                 swapped = emit.shuffle(part, part, (2, 3, 0, 1))
                 part = emit.select(self._is_swapped[load], swapped, part)

@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+import operator
 from typing import NamedTuple
 
 from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, emit, expand, tile
+from jax_mxmma._rocm.ir import bands, emit, expand, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.feeding import Feed
 from jax_mxmma._rocm.kernels.plan import Plan
+
+# A block's sums are scaled this many products after their last, so that nothing waits for them.
+_SCALING_LAG = 2
 
 
 class Read(NamedTuple):
@@ -32,6 +36,8 @@ class Registers:
     fragments: dict[Read, Value]
     # Not zero once the lane has left out a block for being in another band of scales.
     dropped: Value
+    # Sums that still lack their float32 scales, by block, m and n. None outlives its tile.
+    unscaled: dict[tuple[int, ...], Value] = dataclasses.field(default_factory=dict)
 
     def flatten(self) -> list[Value]:
         return [self.dropped, *self.accumulators.values(), *self.fragments.values()]
@@ -60,9 +66,7 @@ class Wave:
             for m in range(rows)
         ]
         self._addresses = {
-            (buffer, index): tile.addresses(
-                plan.shared_tiles[buffer], stream.access, lane, first_rows[stream.operand], index
-            )
+            (buffer, index): self._locate(buffer, lane, first_rows[stream.operand], index)
             for buffer, stream in plan.streams.items()
             for index in range(steps // stream.steps_per_read)
         }
@@ -76,22 +80,36 @@ class Wave:
         """Every read, in the order of the first product that needs it."""
         uses: dict[Read, int] = {}
         for position, product in enumerate(self.products):
-            for buffer in self.plan.streams:
-                uses.setdefault(self._source(buffer, product), position)
+            for buffer, stream in self.plan.streams.items():
+                if not stream.scales_sums or self._ends_block(product):
+                    uses.setdefault(self._source(buffer, product), position)
         return uses
 
     def read(self, read: Read, stage: int) -> Value:
         stream = self.plan.streams[read.buffer]
         row = read.fragment * stream.access.layout.rows
-        offset = stage * stream.stage_bytes + row * stream.row_bytes
+        offset = stage * stream.stage_bytes + row * stream.pitch
         pointers = self._addresses[read.buffer, read.slice]
         return tile.read(self.plan.shared_tiles[read.buffer], stream.access, pointers, offset)
 
     def multiply(self, position: int, registers: Registers) -> None:
+        product = self.products[position]
+        if not self.plan.feeding.float_block:
+            sums, key = registers.accumulators, (product.m, product.n)
+            sums[key] = self._add_product(sums[key], position, registers)
+            return
+        block, zeros = self._block(product), tile.zeros(self.plan.feeding.instruction).value
+        so_far = registers.unscaled.get(block, zeros)
+        registers.unscaled[block] = self._add_product(so_far, position, registers)
+        first = position - _SCALING_LAG
+        end = None if product == self.products[-1] else max(0, first + 1)
+        for earlier in filter(self._ends_block, self.products[max(0, first) : end]):
+            self._add_block(earlier, registers)
+
+    def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
         plan, product = self.plan, self.products[position]
         feeding, instruction = plan.feeding, plan.feeding.instruction
-        key = product.m, product.n
-        c = Fragment(registers.accumulators[key], instruction.accumulator, instruction.result)
+        c = Fragment(sums, instruction.accumulator, instruction.result)
         for b in self._terms("b", feeding.b, product, registers):
             for a in self._terms("a", feeding.a, product, registers):
                 if instruction.scale:
@@ -104,7 +122,32 @@ class Wave:
                     c = tile.sparse_mma(instruction, b, index, a, c, clamp=plan.clamp, reuse=reuse)
                 else:
                     c = tile.mma(instruction, b, a, c, clamp=plan.clamp)
-        registers.accumulators[key] = c.value
+        return c.value
+
+    def _add_block(self, product: Multiplication, registers: Registers) -> None:
+        """The scales meet each other first, so that opposite extremes cancel."""
+        sums, key = registers.unscaled.pop(self._block(product)), (product.m, product.n)
+        scales = [
+            floats.like(sums, floats.from_bits(registers.fragments[self._source(buffer, product)]))
+            for buffer, stream in self.plan.streams.items()
+            if stream.scales_sums
+        ]
+        scale = functools.reduce(operator.mul, scales)
+        registers.accumulators[key] = floats.fma(sums, scale, registers.accumulators[key])
+
+    def _block(self, product: Multiplication) -> tuple[int, ...]:
+        return product.step // self.plan.feeding.block_steps, product.m, product.n
+
+    def _ends_block(self, product: Multiplication) -> bool:
+        return (product.step + 1) % self.plan.feeding.block_steps == 0
+
+    def _locate(self, buffer: str, lane: Value, first_row: Int, index: int) -> list[Value]:
+        """Where the lane finds its part of slice `index` of the wave's first fragment."""
+        stream, shared = self.plan.streams[buffer], self.plan.shared_tiles[buffer]
+        if not stream.scales_sums:
+            return tile.addresses(shared, stream.access, lane, first_row, index)
+        offset = (first_row + index * stream.rows) * stream.pitch
+        return [emit.offset(at, offset) for at in tile.addresses(shared, stream.access, lane, 0, 0)]
 
     def _source(self, buffer: str, product: Multiplication) -> Read:
         stream = self.plan.streams[buffer]
