@@ -58,9 +58,13 @@ def lowerings(
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
         from jax_mxmma._rocm.kernels import quantize
 
-        if problem.has_float_scales:
-            return xla_rounding.lower(problem, buffers)
-        return launch(quantize.generate(problem, chip()), buffers)
+        try:
+            kernel = quantize.generate(problem, chip())
+        except UnsupportedError:
+            if not problem.has_float_scales:
+                raise
+            return xla_rounding.lower(problem, buffers)  # Only some of these have a kernel.
+        return launch(kernel, buffers)
 
     product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
     return {

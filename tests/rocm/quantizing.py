@@ -18,11 +18,13 @@ SHAPES = [
     (1, 1), (1, 300), (3, 31), (300, 2), (33, 65), (64, 32), (37, 100), (128, 128), (64, 256),
     (130, 264), (161, 96), (2, 35, 70), (3, 1, 32, 64), (5, 2, 7),
 ]  # fmt: skip
+BYTE_SCALED = [format for format in SCALED_FORMATS.values() if not format.has_float_scale]
+FLOAT_BLOCKS = [SCALED_FORMATS["fp8_1x128"], SCALED_FORMATS["fp8_128x128"]]
 
 
-def random_problem(seed):
+def random_problem(seed, formats=BYTE_SCALED, shapes=SHAPES):
     """Formats, kinds of rounding and input types take turns, and the rest is drawn."""
-    rng, formats = np.random.default_rng(seed), [*SCALED_FORMATS.values()]
+    rng = np.random.default_rng(seed)
 
     def pick(*options):
         return options[rng.integers(len(options))]
@@ -35,8 +37,14 @@ def random_problem(seed):
     first = rounding(formats[seed % len(formats)], seed)
     second = pick(None, rounding(pick(*formats), rng.integers(4)))
     directions = pick((first, second), (second, first))
-    problem = Quantize(WIDE_FLOATS[seed % 3], pick(*SHAPES), *directions)
+    problem = Quantize(WIDE_FLOATS[seed % 3], pick(*shapes), *directions)
     return dataclasses.replace(problem, has_peaks=problem.first_pass is not None)
+
+
+def random_float_problem(seed):
+    """With float32 scales. Most shapes have several blocks in one direction or in both."""
+    shapes = [(3, 31), (2, 35, 70), (1, 300), (300, 2), (161, 96), (130, 264), (257, 140)]
+    return random_problem(seed, FLOAT_BLOCKS, shapes)
 
 
 def hard_values(rng, shape, dtype, *, has_subnormals=True):

@@ -17,6 +17,7 @@ from quantizing import (
     hard_values,
     on_chip,
     on_xla,
+    random_float_problem,
     random_inputs,
     random_problem,
 )
@@ -50,6 +51,16 @@ def test_a_random_problem_has_the_bits_of_the_xla_path(seed):
     inputs = random_inputs(np.random.default_rng(seed), problem)
     expected = on_xla(problem, inputs)
     for chip in CHIPS if SWEEP else (CHIPS[0], CHIPS[1 + seed % 3]):
+        assert_same_bytes(on_chip(problem, inputs, chip), expected, f"{problem} on {chip}")
+
+
+@pytest.mark.parametrize("seed", range(SWEEP or 6))
+def test_float_scales_have_the_bits_of_the_xla_path(seed):
+    problem = random_float_problem(seed)
+    inputs = random_inputs(np.random.default_rng(seed), problem)
+    expected = on_xla(problem, inputs)
+    chips = CHIPS[:2] if problem.input == F32 else CHIPS  # The others may lack the LDS.
+    for chip in chips if SWEEP else [chips[seed % len(chips)]]:
         assert_same_bytes(on_chip(problem, inputs, chip), expected, f"{problem} on {chip}")
 
 

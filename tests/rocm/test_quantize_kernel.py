@@ -153,6 +153,7 @@ def test_a_problem_is_one_launch_and_nothing_else(problem, monkeypatch):
         ("--rows mxfp4 --columns mxfp8,rceil,rotated", "v_cvt_scalef32_pk_fp4_f32"),
         ("--chip gfx1201 --columns mxfp8 --input float32", "v_cvt_pk_fp8_f32"),
         ("--rows nvfp4,stochastic --peaks", "peaks_bf16_rows_nvfp4"),
+        ("--chip gfx942 --rows fp8_128x128 --columns fp8_1x128,rotated", "ds_swizzle_b32"),
     ],
 )
 def test_the_kernel_command_prints_it(tmp_path, capsys, options, expected):
@@ -171,6 +172,8 @@ def test_the_kernel_command_prints_it(tmp_path, capsys, options, expected):
         ("--shape 8,32 --rows int8", "the format of --rows is 'int8'"),
         ("--shape 8,32 --columns mxfp4,up", "a word of --columns is 'up'; expected 'floor'"),
         ("--shape 8,32 --rows mxfp4 --peaks", "a format with a global scale"),
+        ("--shape 8,32 --rows fp8_row", "no quantising kernel for scales that span whole rows"),
+        ("--shape 99,99 --rows fp8_128x128 --input float32 --chip gfx942", "does not fit"),
     ],
 )
 def test_the_kernel_command_explains_bad_options(capsys, options, message):

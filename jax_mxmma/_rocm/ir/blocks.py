@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
+from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
@@ -37,9 +37,15 @@ def global_scale(format: Format, peak: Value) -> Value:
     return floats.from_bits(emit.select(emit.less(0, peak), bits, floats.bits_of(1)))
 
 
+def _split(bits: Value) -> tuple[Value, Value]:
+    """A divisor's exponent as a factor, to go first lest a remainder underflow; and the rest."""
+    power = power_of_two(2 * floats.BIAS - (bits >> F32.mantissa_bits))
+    return power, floats.from_bits(bits & _MANTISSA_MASK | floats.bits_of(1))
+
+
 @dataclasses.dataclass(frozen=True)
 class LaneBlock:
-    """The float32 values of one block, all in one lane, so that lanes exchange nothing."""
+    """The float32 values of one block, all in one lane; or a lane's part of a longer block."""
 
     chip: Chip
     rounding: Rounding
@@ -49,41 +55,47 @@ class LaneBlock:
     def peak(self) -> Value:
         """The bits of its largest magnitude, or 0 if that is not finite."""
         least = floats.SMALLEST_NORMAL if self.rounding.format.has_global_scale else 0
-        counts = emit.less(self._largest - least, floats.INFINITY - least)
-        return emit.select(counts, self._largest, 0)
+        counts = emit.less(self.largest - least, floats.INFINITY - least)
+        return emit.select(counts, self.largest, 0)
 
     def quantize(self, global_scale: Value | None, seed: Value | None) -> tuple[Value, Value]:
         """Its words, and the byte of its scale. A seed makes the rounding stochastic."""
         format = self.rounding.format
         assert format.scale
-        boosts = seed and draws.boosts(seed, format.block, is_mixed=self.rounding.is_seeded)
         if global_scale is None:
             scale, nan = self._power_scale(), E8M0_NAN
-            words = self._round(self.values, scale, boosts)
+            words = self._round(self.values, scale, seed)
         else:
             values, scale = self._scale_twice(global_scale, format.scale)
             nan = int(np.array(np.nan, format.scale.dtype).view(np.uint8))
-            words = self._round(values, None, boosts)
-        is_finite = emit.less(self._largest, floats.INFINITY)
+            words = self._round(values, None, seed)
+        is_finite = emit.less(self.largest, floats.INFINITY)
+        return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
+
+    def quantize_under(self, largest: Value, seed: Value | None) -> tuple[Value, Value]:
+        """Its words, and the bits of a float32 scale, from those of the whole block's `largest`."""
+        top = emit.constant(self.rounding.format.element.largest, "f32")
+        ratio = emit.pure("arith.divf", "f32", floats.from_bits(largest), top)
+        scale = floats.larger(floats.to_bits(ratio), floats.SMALLEST_NORMAL)
+        words = self._round(self._over(scale), None, seed)
+        scale = emit.select(emit.less(largest, floats.SMALLEST_NORMAL), 0, scale)
+        is_finite, nan = emit.less(largest, floats.INFINITY), floats.bits_of(math.nan)
         return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
 
     @functools.cached_property
-    def _largest(self) -> Value:
+    def largest(self) -> Value:
         return floats.largest_magnitude(self.chip, self.values)
 
     def _power_scale(self) -> Value:
         format = self.rounding.format
         top = format.element.max_exponent + format.shift
-        exponent = self._largest + self.rounding.scale_carry >> F32.mantissa_bits
+        exponent = self.largest + self.rounding.scale_carry >> F32.mantissa_bits
         return emit.constant(emit.minimum(floats.larger(exponent, top) - top, E8M0_NAN - 1))
 
     def _scale_twice(self, global_scale: Value, element: Element) -> tuple[Value, Value]:
         """The values over the global scale and then the block's own, and the byte of that."""
-        # The global scale's exponent goes first, exactly, so that no remainder underflows.
         bits = floats.to_bits(global_scale)
-        power = power_of_two(2 * floats.BIAS - (bits >> F32.mantissa_bits))
-        mantissa = floats.from_bits(bits & _MANTISSA_MASK | floats.bits_of(1))
-
+        power, mantissa = _split(bits)
         largest = floats.divide(emit.from_elements([floats.from_bits(self.peak) * power]), mantissa)
         wanted = largest * float(np.float32(1 / self.rounding.format.element.largest))
         boost = (1 << narrow.FRACTION_BITS) - 1 if self.rounding.rounds_scales_up else None
@@ -92,17 +104,22 @@ class LaneBlock:
         # Its bits are those of a float32 with another bias, subnormals included.
         divisor = floats.from_bits(scale << F32.mantissa_bits - element.mantissa_bits)
         divisor *= 2.0 ** (element.min_exponent - F32.min_exponent)
+        values = floats.divide(self._over(bits), divisor)
+        return values, emit.select(emit.less(0, self.peak), scale, 0)
 
-        # As on a CPU, a value counts as zero if it is subnormal, or is so over the global scale.
+    def _over(self, bits: Value) -> Value:
+        """The values over the normal float32 that has these bits."""
+        power, mantissa = _split(bits)
+        # As on a CPU, a value counts as zero if it is subnormal, or if its quotient is.
         least = floats.from_bits(floats.larger(bits, floats.bits_of(1))) * 2.0**F32.min_exponent
         is_subnormal = floats.is_below(floats.absolute(self.values), least)
         values = self.values * emit.select(is_subnormal, 0, floats.like(self.values, power))
-        values = floats.divide(floats.divide(values, mantissa), divisor)
-        return values, emit.select(emit.less(0, self.peak), scale, 0)
+        return floats.divide(values, mantissa)
 
-    def _round(self, values: Value, scale: Value | None, boosts: Value | None) -> Value:
+    def _round(self, values: Value, scale: Value | None, seed: Value | None) -> Value:
         """The words of `values`, over an E8M0 `scale` if they have one."""
         element = self.rounding.format.element
+        boosts = seed and draws.boosts(seed, values.length, is_mixed=self.rounding.is_seeded)
         conversion = find_conversion(self.chip, element) if boosts is None else None
         if scale is not None and not (conversion and conversion.is_scaled):
             values, scale = self._divide_by_power(values, scale), None
@@ -124,4 +141,4 @@ class LaneBlock:
         """Unless each mantissa above that of the largest element carries into the scale."""
         format = self.rounding.format
         mantissa = floats.bits_of(format.element.largest) & _MANTISSA_MASK
-        return format.has_global_scale or mantissa + self.rounding.scale_carry < _MANTISSA_MASK
+        return format.scale != E8M0 or mantissa + self.rounding.scale_carry < _MANTISSA_MASK

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
@@ -10,7 +11,7 @@ from jax_mxmma._rocm.ir.blocks import LaneBlock
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, make_tiling, oriented
-from jax_mxmma._rocm.kernels.workgroup import Workgroup, lds_bytes
+from jax_mxmma._rocm.kernels.workgroup import Workgroup, largest_of_lanes, lds_bytes
 
 # The words of `key` and `origin`, where the problem has them.
 _Randomness = dict[str, list[Value]]
@@ -58,14 +59,34 @@ def _quantize(group: Workgroup) -> None:
         global_scale = _global_scale(group, direction) if direction in peaks else None
         if rounding.stream is not None:
             seeds[direction] = _hash_seeds(group, direction, rounding.stream, randomness)
-        rounded = [
-            block.quantize(global_scale, seeds[direction][index] if direction in seeds else None)
-            for index, block in enumerate(_blocks(group, direction, randomness))
-        ]
+        own = _blocks(group, direction, randomness)
+        own_seeds: Sequence[Value | None] = seeds.get(direction) or [None] * len(own)
+        if rounding.format.has_float_scale:
+            results[direction] = _quantize_run(group, direction, own[0], own_seeds[0])
+            continue
+        rounded = [x.quantize(global_scale, seed) for x, seed in zip(own, own_seeds, strict=True)]
         words, scales = zip(*rounded, strict=True)
         results[direction] = emit.concatenate(words)
         _store_scales(group, direction, scales)
     group.store_runs(results)
+
+
+def _quantize_run(group: Workgroup, direction: str, run: LaneBlock, seed: Value | None) -> Value:
+    """The words of a run that shares a float32 scale with its neighbours, or the whole tile."""
+    format, (lines, runs) = run.rounding.format, group.tiling.extents(direction)
+    sharing = min(runs, format.block // RUN)
+    if format.block_rows > 1:
+        group.offer(direction, run.largest)
+        tile.barrier()
+        largest = group.largest(direction)
+    else:
+        largest = largest_of_lanes(run.largest, sharing)
+    words, scale = run.quantize_under(largest, seed)
+    line, at = group.place(direction)
+    extents = lines, runs // sharing * 4
+    window = group.window(f"{direction}_scale", group.index(direction), extents)
+    window.store(scale, line, at // sharing * 4, only=emit.equal(at % sharing, 0))
+    return words
 
 
 def _find_peaks(group: Workgroup) -> None:

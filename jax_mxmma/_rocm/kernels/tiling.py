@@ -4,11 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
+from jax_mxmma._core.formats import WHOLE
 from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.hardware.chips import KIB, Chip, find_chip
 
-RUN = K_MULTIPLE  # The elements that a thread has in each direction: whole blocks and rotations.
+RUN = K_MULTIPLE  # The elements that a thread has in each direction: whole rotations and seeds.
 VECTOR_BYTES = 16
 _LEAST_THREADS = 64
 _NARROW_BANK_BYTES = 128  # What reads of one element have, on the chips with fewest banks.
@@ -81,11 +82,18 @@ def oriented(direction: str, down: Any, across: Any) -> tuple[Any, Any]:
 
 
 def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
-    """Raises `UnsupportedError`, with the reason, if the problem is too large."""
+    """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
     chip, (rows, columns) = find_chip(chip_name), problem.shape[-2:]
     # Several workgroups share a unit, so that some load while others round.
     elements = min(32 * KIB, chip.unit_lds_bytes // 4) * 8 // problem.input.bits
-    if problem.columns:  # Near a square, so that both results have long lines.
+    formats = [each.format for each in problem.roundings.values()]
+    if any(format.block == WHOLE for format in formats):
+        raise UnsupportedError("there is no quantising kernel for scales that span whole rows")
+    block = max(format.block for format in formats)
+    if block > RUN and (problem.columns or formats[0].block_rows > 1):
+        # Threads that share a scale have to be in one workgroup.
+        height, width = (min(block, _power_above(size)) for size in (rows, columns))
+    elif problem.columns:  # Near a square, so that both results have long lines.
         width = 128 if elements >= 128 * 128 else 64
         height = min(elements // width, _power_above(rows))
         width = min(width, _power_above(columns))
@@ -93,6 +101,10 @@ def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
         width = min(256, _power_above(columns))
         height = min(min(elements, 256 * RUN) // width, _power_above(rows, 1))
     tiling = Tiling(problem, chip, max(height, _LEAST_THREADS * RUN // width), width)
+    if tiling.tile_bytes >= chip.lds_bytes:
+        raise UnsupportedError(
+            f"a tile of {height}x{width} {problem.input.dtype} does not fit in {chip.name}'s LDS"
+        )
     if max(rows, columns) >= 2**31 or tiling.workgroups * tiling.threads >= 2**32:
         raise UnsupportedError(
             f"x has shape {problem.shape}; a quantising kernel takes fewer than 2^31 rows and "

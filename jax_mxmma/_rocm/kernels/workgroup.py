@@ -14,6 +14,14 @@ def lds_bytes(tiling: Tiling) -> int:
     return _votes_start(tiling, len(tiling.problem.roundings))
 
 
+def largest_of_lanes(word: Value, lanes: int) -> Value:
+    """The maximum over each group of so many neighbours."""
+    for bit in range(lanes.bit_length() - 1):
+        pattern = emit.constant(1 << bit << 10 | _SWIZZLE_LANES - 1)
+        word = floats.larger(word, emit.op("rocdl.ds_swizzle", "i32", word, pattern))
+    return word
+
+
 def _votes_start(tiling: Tiling, slot: int) -> int:
     return tiling.tile_bytes + slot * max(VECTOR_BYTES, 4 * tiling.threads // _SWIZZLE_LANES)
 
@@ -100,9 +108,7 @@ class Workgroup:
 
     def offer(self, direction: str, word: Value) -> None:
         """The first half of a maximum over the workgroup. A barrier comes before `largest`."""
-        for bit in range(_SWIZZLE_LANES.bit_length() - 1):
-            pattern = emit.constant(1 << bit << 10 | _SWIZZLE_LANES - 1)
-            word = floats.larger(word, emit.op("rocdl.ds_swizzle", "i32", word, pattern))
+        word = largest_of_lanes(word, _SWIZZLE_LANES)
         address = self.thread // _SWIZZLE_LANES * 4 + self._votes(direction)
         tile.store_shared(word, emit.shared(address))
 
