@@ -119,7 +119,7 @@ PRESETS = {
     "mxfp4": 6,
     "mxfp4_deterministic": 6,
     "nvfp4": 9,
-    "fp8_blockwise": 3,
+    "fp8_blockwise": 6,
 }
 CASES = {
     **{f"train_{name}": training(count, recipe=name) for name, count in PRESETS.items()},
