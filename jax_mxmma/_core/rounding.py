@@ -210,7 +210,7 @@ class Quantize(_Pass):
     def pieces(self) -> dict[str, int]:
         units = {"m": 1, "k": 1}
         for direction, rounding in self.roundings.items():
-            across, along = _LABELS[direction]
+            across, along = tuple(_LABELS[direction])
             units[across] = max(units[across], rounding.format.block_rows)
             units[along] = max(units[along], rounding.format.block, K_MULTIPLE)
         sizes = zip(units.items(), self.shape[-2:], strict=True)
