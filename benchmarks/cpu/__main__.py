@@ -20,6 +20,7 @@ from jax_mxmma._backends import cpu
 
 SECTIONS = {
     "products": sections.products,
+    "fp8": sections.fp8,
     "quantize": sections.quantize,
     "experts": sections.experts,
     "threads": sections.threads,

@@ -28,6 +28,7 @@ PRODUCTS = [
     *(Work("float32>mxint8", "mxfp4", *shape) for shape in (DECODE, SMALL_BATCH, CUBE)),
     *(Work("bfloat16", "mxfp4", *shape) for shape in (DECODE, SMALL_BATCH, CUBE)),
     *(Work("mxfp8", "mxfp8", *shape) for shape in (DECODE, CUBE)),
+    *(Work("fp8_1x128", "fp8_128x128", *shape) for shape in (DECODE, CUBE)),
     Work("mxfp8", "mxfp4", *CUBE),
     Work("mxfp6_e2m3", "mxfp6_e2m3", *CUBE),
     Work("nvfp4", "nvfp4", *CUBE),
@@ -43,6 +44,7 @@ LAYERS = {
     "gpt-oss down": (2880, 2880),
 }
 FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8", "mxint8", "nvfp4")
+FLOAT_SCALED = ("fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor")
 PAIRS = (("mxfp4", "mxfp4"), ("bfloat16", "mxfp4"), ("mxfp8", "mxfp8"))
 
 
@@ -63,6 +65,21 @@ def products(_: Path | None) -> Iterator[str]:
         ratios = (f"{times[name] / ours:.2f}" if name in times else "" for name in peers)
         share = _share(size_of(race.b) / ours, times["memory"]) if work.m == 1 else ""
         yield _row(work, _ms(ours), *ratios, share, f"{work.operations / ours / 1e9:.0f}")
+
+
+def fp8(_: Path | None) -> Iterator[str]:
+    yield from _head(
+        "FP8 with float32 scales",
+        "The format of the weights heads each column. Times are multiples of MXFP8's.",
+        ["activations, M x N x K", "mxfp8, ms", *FLOAT_SCALED],
+    )
+    for shape in (DECODE, CUBE):
+        for a in ("bfloat16", None):
+            works = (Work(a or b, b, *shape) for b in ("mxfp8", *FLOAT_SCALED))
+            times = best_seconds({x.b: dict(Race(x).ours())["ours"] for x in works}, rounds=20)
+            ratios = (f"{times[name] / times['mxfp8']:.2f}" for name in FLOAT_SCALED)
+            label = f"{a or 'the same format'}, {' x '.join(map(str, shape))}"
+            yield _row(label, _ms(times["mxfp8"]), *ratios)
 
 
 def quantize(_: Path | None) -> Iterator[str]:

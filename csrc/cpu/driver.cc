@@ -29,7 +29,7 @@ Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers
   const uint8_t* scales = format.block ? buffers.scales : buffers.data;
   Matrix view = {&format, buffers.data, scales, buffers.index, 0, 0, sparse ? k / 8 : 0};
   view.row_bytes = view.DataBytes(k);
-  view.scale_row_bytes = view.ScaleBytes(k);
+  view.scale_row_bytes = view.ScaleBytes(RoundUp(k, std::max(format.block, kStep)));
   return view;
 }
 

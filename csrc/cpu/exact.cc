@@ -11,7 +11,7 @@ namespace mxmma::cpu {
 namespace {
 
 constexpr int kRows = 16;
-constexpr int kChunk = 128;
+constexpr int kChunk = kLongBlock;
 
 double HalfValue(uint16_t bits) {
   int exponent = bits >> 10 & 31, mantissa = bits & 1023;
@@ -94,8 +94,9 @@ struct Infinities {
   static constexpr int kListed = 16;
 
   Infinities(const Matrix& row, int64_t k) {
-    for (int64_t i = 0; i < row.ScaleBytes(k); ++i) {
-      has_nan |= std::isnan(row.format->scales[row.scales[i]]);
+    for (int64_t i = 0; row.format->block && i < k; i += row.format->block) {
+      has_nan |= std::isnan(row.Scale(i));
+      has_infinite_scale |= std::isinf(row.Scale(i));
     }
     if (has_nan || !HasNonFiniteElement(row, k)) return;
     for (int64_t k0 = 0; k0 < k && !has_nan && count < kListed; k0 += kStep) {
@@ -122,6 +123,7 @@ struct Infinities {
   } listed[kListed];
   int count = 0;
   bool has_nan = false;
+  bool has_infinite_scale = false;
 };
 
 // The rows of an operand, each searched once, when it is first needed.
@@ -148,6 +150,8 @@ bool Settle(Rows& a, int i, Rows& b, int j, float& sum) {
     return true;
   }
   const Infinities &left = a.InfinitiesOf(i), &right = b.InfinitiesOf(j);
+  // A route may apply a scale to the sum of a block, where the signs of its terms are lost.
+  if (left.has_infinite_scale || right.has_infinite_scale) return false;
   if (left.count + right.count == 0) return false;
   // A route keeps the sign of each infinite term, or else makes it NaN.
   if (std::isinf(sum)) return true;

@@ -60,10 +60,10 @@ Grouping RaggedRows(const int32_t* ends, const int32_t* matrices, int64_t segmen
   return Listed(std::move(parts));
 }
 
-Grouping RaggedContraction(const int32_t* spans, int64_t groups, int64_t m, int64_t k) {
+Grouping RaggedContraction(const int32_t* spans, int64_t groups, int64_t m, int64_t k, int unit) {
   std::vector<Part> parts;
   for (int64_t group = 0; group < groups; ++group) {
-    const int64_t start = std::clamp<int64_t>(spans[2 * group], 0, k) & -kStep;
+    const int64_t start = std::clamp<int64_t>(spans[2 * group], 0, k) & -unit;
     const int64_t end = std::clamp<int64_t>(spans[2 * group + 1], start, k) & -kStep;
     parts.push_back({0, group * m, m, 0, 0, start, end - start});
   }

@@ -47,6 +47,7 @@ Grouping Batched(std::vector<BatchAxis> batch, int64_t m, int64_t k);
 Grouping Indexed(Grouping batched, const int32_t* index, Stack stack);
 Grouping RaggedRows(const int32_t* ends, const int32_t* matrices, int64_t segments, Stack stack,
                     int64_t m, int64_t k);
-Grouping RaggedContraction(const int32_t* spans, int64_t groups, int64_t m, int64_t k);
+// A span starts at a multiple of `unit`, which is a power of two and at least kStep.
+Grouping RaggedContraction(const int32_t* spans, int64_t groups, int64_t m, int64_t k, int unit);
 
 }  // namespace mxmma::cpu

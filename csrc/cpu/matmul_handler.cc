@@ -11,10 +11,12 @@ namespace {
 void ReadFormat(const Call& call, const std::string& operand, Format& format) {
   const auto element = call.Attribute<Element>(operand + "_element");
   const auto block = call.Attribute<int32_t>(operand + "_block");
-  // The value of each code, if elements are narrow, and then that of each scale byte.
+  // The value of each code, if elements are narrow, and then that of each scale byte, if any.
   const auto table = call.Attribute<Table>(operand + "_table");
   Require(IsWideFloat(element) || IsNarrow(element), "no kernel reads this element type");
-  Require(block == 0 || (IsNarrow(element) && (block == kStep || block == kStep / 2)),
+  const bool has_scale_bytes = IsNarrow(element) && (block == kStep || block == kStep / 2);
+  const bool is_fp8 = element.bits == 8 && !element.is_integer();
+  Require(block == 0 || has_scale_bytes || (is_fp8 && block == kLongBlock),
           "no kernel reads this block size");
   Require(-128 <= element.min_count && element.min_count <= 0 && element.max_count >= 0 &&
               element.max_count <= 255 + element.min_count &&
@@ -22,14 +24,15 @@ void ReadFormat(const Call& call, const std::string& operand, Format& format) {
                (element.bits == 8 && element.is_integer())),
           "an element's counts do not fit a byte");
   const size_t codes = IsNarrow(element) ? 1 << element.bits : 0;
-  Require(table.size() == codes + (block ? 256 : 0), "a format's table has the wrong length");
+  Require(table.size() == codes + (has_scale_bytes ? 256 : 0),
+          "a format's table has the wrong length");
 
   static_cast<Element&>(format) = element;
   format.block = block;
   format.scales[0] = 1;
   std::copy(table.begin(), table.begin() + codes, format.values);
   std::copy(table.begin() + codes, table.end(), format.scales);
-  format.has_exponent_scale = block && format.scales[1] == 0x1p-126f;
+  format.has_exponent_scale = has_scale_bytes && format.scales[1] == 0x1p-126f;
   if (element.has_counts() && element.bits < 8) {
     for (size_t code = 0; code < codes; ++code) {
       format.counts[code] = std::lrint(format.values[code] / format.unit());
@@ -115,7 +118,8 @@ ffi::Future Matmul(ffi::ThreadPool& pool, Call& call) {
     grouping = RaggedRows(table("ends", segments), table("matrices", segments), segments, stack,
                           product.m, product.k);
   } else if (call.Has("spans")) {
-    grouping = RaggedContraction(table("spans", groups, 2), groups, product.m, product.k);
+    grouping = RaggedContraction(table("spans", groups, 2), groups, product.m, product.k,
+                                 std::max({kStep, a.block, b.block}));
   }
   Require(!integers || !(buffers.a.global_scales || buffers.b.global_scales),
           "integers have no scales");

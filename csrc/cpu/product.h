@@ -7,8 +7,31 @@
 
 namespace mxmma::cpu {
 
-// K is a multiple of this, and no block is longer.
+// K is a multiple of this, and no block with a scale byte is longer.
 constexpr int kStep = 32;
+// So many FP8 elements share a float32 scale, or fewer at the end of a row.
+constexpr int kLongBlock = 128;
+
+// Static, since each instruction set passes vectors in its own way.
+template <typename T>
+static T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
+static void Store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+template <typename T>
+constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 // One scalar type. Those of at most eight bits are packed as a little-endian string of bits.
 struct Element {
@@ -33,9 +56,12 @@ struct Format : Element {
 
   float unit() const { return values[1]; }
   bool has_power_scales() const { return has_exponent_scale || !block; }
+  bool has_float_scales() const { return block == kLongBlock; }
+  int scale_bytes() const { return has_float_scales() ? sizeof(float) : 1; }
 };
 
-// A view of an operand from some row and some multiple of kStep along K.
+// A view of an operand from some row and some multiple of kStep along K. One that starts within a
+// block reaches only to the end of that.
 struct Matrix {
   const Format* format;
   const uint8_t* data;
@@ -49,7 +75,7 @@ struct Matrix {
   bool is_sparse() const { return index_row_bytes != 0; }
   int64_t DataBytes(int64_t k) const { return k * format->bits >> (is_sparse() ? 4 : 3); }
   int64_t ScaleBytes(int64_t k) const {
-    return format->block ? k >> __builtin_ctz(format->block) : 0;
+    return format->block ? (k >> __builtin_ctz(format->block)) * format->scale_bytes() : 0;
   }
   int64_t IndexBytes(int64_t k) const { return is_sparse() ? k >> 3 : 0; }
 
@@ -68,7 +94,10 @@ struct Matrix {
   }
 
   // The scale of element k of the first row.
-  float Scale(int k) const { return format->block ? format->scales[scales[ScaleBytes(k)]] : 1.0f; }
+  float Scale(int64_t k) const {
+    if (format->has_float_scales()) return Load<float>(scales + ScaleBytes(k));
+    return format->block ? format->scales[scales[ScaleBytes(k)]] : 1.0f;
+  }
 };
 
 struct Product {
@@ -107,26 +136,5 @@ static auto IsSuspect(Bits bits) {
   Bits magnitude = bits & 0x7fffffff;
   return (magnitude >= kInfinity) | ((magnitude < kTiny) & (magnitude != 0));
 }
-
-// Static, since each instruction set passes vectors in its own way.
-template <typename T>
-static T Load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof(T));
-  return value;
-}
-
-template <typename T>
-static void Store(void* to, T value) {
-  std::memcpy(to, &value, sizeof(T));
-}
-
-template <typename T>
-constexpr T Min(T a, T b) {
-  return a < b ? a : b;
-}
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 }  // namespace mxmma::cpu

@@ -13,7 +13,7 @@ from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import segments
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
-from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
@@ -35,8 +35,6 @@ def instruction_set() -> str:
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
-    if problem.a.has_float_scale or problem.b.has_float_scale:
-        raise UnsupportedError("the CPU kernels take no float32 block scales")
     return _call(extension.MATMUL_TARGET, problem, buffers, matmul_attributes(problem))
 
 
@@ -110,5 +108,5 @@ def _table(format: Format) -> np.ndarray:
     """The value of each code, if elements are that narrow, and then of each scale byte."""
     none = np.zeros(0)
     values = format.element.values() * 2.0**format.shift if format.element.bits <= 8 else none
-    scales = format.scale.values() if format.scale else none
+    scales = format.scale.values() if format.scale and format.scale.bits == 8 else none
     return np.concatenate([values, scales]).astype(np.float32)

@@ -46,6 +46,7 @@ def test_short_buffer(rng, name):
         ({"a_shape": np.array([1, 3, 64])}, "ranks differ"),
         ({"a_shape": np.array([2**55, 2**55]), "b_shape": np.array([5, 2**55])}, "overflow"),
         ({"a_block": np.int32(8)}, "block size"),
+        ({"a_block": np.int32(128)}, "block size"),
         ({"b_table": np.zeros(3, np.float32)}, "table has the wrong length"),
         ({"inputs": "a a_scale b scale"}, "b_scale is missing"),
         ({"buffer_bytes": np.array([96])}, "buffer_bytes is too short"),

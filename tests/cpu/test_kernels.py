@@ -132,18 +132,54 @@ def test_elements_under_every_scale(rng, name, picker, swap):
     check(drawn, named(*left, *right), decode(a, *left), decode(b, *right))
 
 
+@pytest.mark.parametrize(("m", "k"), [(1, 2208), (7, 96), (35, 672)])
+@pytest.mark.parametrize("other", ["fp8_1x128", "float32", "bfloat16", "mxfp4", "nvfp4"])
+def test_float_scales_on_either_side(rng, other, m, k):
+    for a, b in {("fp8_1x128", other): 0, (other, "fp8_1x128"): 0}:
+        check_random(rng, a, b, m, 13, k)
+
+
+@pytest.mark.parametrize("m", [1, 18])
+@pytest.mark.parametrize("other", ["fp8_1x128", "mxfp8_e5m2", "bfloat16"])
+def test_float_scales_of_any_value(rng, other, m):
+    """Every size of scale meets every size of the other side, and infinity there."""
+    sizes = [0, 2.0**-149, 2.0**-130, 2.0**-120, 2.0**-70, -1, 2.0**70, -(2.0**127), np.inf, np.nan]
+    count, k = len(sizes), 160
+    data, scale = random_operand(rng, "fp8_1x128", (count, 1, m, k))
+    data.view(np.uint8)[..., ::2, :] = rng.integers(1, 8, k)  # Small, and all of one sign.
+    scale[:] = rng.uniform(1, 1.9, scale.shape) * np.reshape(sizes, (-1, 1, 1, 1))
+    scale[-2:, ..., 0] = 1
+
+    far = np.reshape([-126, -60, 0, 0, 60, 100], (1, -1, 1, 1))
+    others, other_scale = random_operand(rng, other, (1, far.size, m, k))
+    if other == "bfloat16":
+        others = (others * np.exp2(far)).astype(others.dtype)
+    else:
+        other_scale[:] = np.exp2(far)
+    others[0, 3, :, 130] = np.inf  # NaN in E4M3.
+
+    sides = [
+        ("fp8_1x128", (data, scale), (count, 1)),
+        (other, (others, other_scale), (1, far.size)),
+    ]
+    for (a, left, a_batch), (b, right, b_batch) in (sides, sides[::-1]):
+        drawn = problem(a, b, m, m, k, a_batch=a_batch, b_batch=b_batch)
+        with np.errstate(invalid="ignore"):
+            check(drawn, named(*left, *right), decode(a, *left), decode(b, *right))
+
+
 def test_batches(rng):
     check_random(rng, "mxfp4", "mxfp8_e5m2", 3, 5, 64, a_batch=(2, 1, 2), b_batch=(1, 3, 2))
 
 
-WILD = np.int32([-(2**31), -1, 0, 1, 2, 3, 17, 32, 40, 64, 95, 96, 97, 2**31 - 1])
+WILD = np.int32([-(2**31), -1, 0, 1, 2, 3, 17, 32, 40, 64, 95, 96, 97, 128, 200, 2**31 - 1])
 
 
 @pytest.mark.parametrize("kind", ["ragged", "indexed", "contraction"])
-@pytest.mark.parametrize("a", ["float32", "mxfp4"])
-def test_tables_of_any_values_stay_inside_the_buffers(rng, a, kind):
+@pytest.mark.parametrize(("a", "k"), [("float32", 96), ("mxfp4", 96), ("fp8_1x128", 256)])
+def test_tables_of_any_values_stay_inside_the_buffers(rng, a, k, kind):
     """Python never makes such tables. Each row of the result is zeros or one matrix's product."""
-    sizes = FORMATS[a], FORMATS["mxfp4"], F32, 40, 7, 96
+    sizes = FORMATS[a], FORMATS["mxfp4"], F32, 40, 7, k
     stack = {"b_batch": (3,), "epilogue": Epilogue(bias=F32, bias_batch=(3,))}
     drawn = {
         "ragged": RaggedMatmul(*sizes, **stack, segments=6),
@@ -151,8 +187,8 @@ def test_tables_of_any_values_stay_inside_the_buffers(rng, a, kind):
         "contraction": RaggedContraction(*sizes, groups=6),
     }[kind]
     operands, left, right = random_buffers(rng, Matmul(*sizes, (1,), (3,)))
-    spans = itertools.combinations_with_replacement(range(0, 97, 32), 2)
-    spans = spans if kind == "contraction" else [(0, 0), (0, 96)]
+    spans = itertools.combinations_with_replacement(range(0, k + 1, 32), 2)
+    spans = spans if kind == "contraction" else [(0, 0), (0, k)]
     allowed = np.concatenate([left[..., i:j] @ right[..., i:j].mT for i, j in spans])
 
     def draw(buffer):

@@ -160,8 +160,10 @@ Route ChooseWithBfloat16(const Product& product) {
   if (!Arithmetic::Holds(product.a) || !Arithmetic::Holds(product.b) || product.out.is_integer())
     return AmdRoutes::WithFloat32(product);
   const bool decodes_quickly = Arithmetic::HasTable(product.b) && !product.sparse;
-  return AmdRoutes::Choose(product, FloatRoute<Arithmetic>::kRoute,
-                           decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
+  const Route& route = product.a.has_float_scales() || product.b.has_float_scales()
+                           ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
+                           : FloatRoute<Arithmetic>::kRoute;
+  return AmdRoutes::Choose(product, route, decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
 }
 
 }  // namespace

@@ -63,10 +63,11 @@ struct Bfloat16Arithmetic {
   }
 
   static bool HasTable(const Format& x) {
-    return (x.bits < 8 || (x.bits == 8 && !x.is_integer())) && x.has_power_scales() &&
-           x.block != kRun;
+    return (x.bits < 8 || (x.bits == 8 && !x.is_integer())) && x.block != kRun &&
+           (x.has_power_scales() || x.has_float_scales());
   }
 
+  // Float32 scales are left out.
   static void Decode(const Matrix& x, int rows, int k, int raise, float* out, int stride) {
     const int bits = x.format->bits;
     (x.is_sparse() || !HasTable(*x.format) ? DecodeThroughFloats
@@ -83,7 +84,7 @@ struct Bfloat16Arithmetic {
     // The widest format, E5M2, reaches 16 binades either side of 1.
     constexpr int kSafeExponent = 126 - 16;
     const BfloatTable<kBits> look_up(*x.format);
-    const __mmask16 used = x.format->block ? (1 << (k / kStep)) - 1 : 0;
+    const __mmask16 used = x.format->has_exponent_scale ? (1 << (k / kStep)) - 1 : 0;
     const int64_t ahead = rows * x.row_bytes;
     for (int row = 0; row < rows; ++row, out += stride) {
       const uint8_t *data = x.data + row * x.row_bytes,

@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/isa/vector.h"
 
 namespace mxmma::cpu {
@@ -102,6 +104,13 @@ MXMMA_INLINE void Densify(Run kept, uint32_t index, Run (&dense)[2]) {
   }
 }
 
+// A scale that could take elements below the normal range, where they would lose bits, becomes NaN
+// and so suspect.
+MXMMA_INLINE float CheckedScale(const Format& format, const uint8_t* bytes) {
+  const float scale = Load<float>(bytes);
+  return __builtin_fabsf(scale) * format.unit() >= 0x1p-126f || scale == 0 ? scale : kNan;
+}
+
 template <int kBlock, typename Decoder, typename Sink>
 void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
   const int64_t ahead = rows * x.row_bytes;
@@ -124,15 +133,22 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
       }
       continue;
     }
+    Floats scale = {};
     for (int64_t step = 0; step < k / kStep; ++step, data += kStep * Decoder::kBits / 8) {
       Prefetch(data, ahead);
       if (Decoder::kBits == 32) Prefetch(data, ahead + 64);
+      if (kBlock == kLongBlock && step % (kLongBlock / kStep) == 0) {
+        scale = Splat<Floats>(CheckedScale(*x.format, scale_bytes) * decode.factor);
+        scale_bytes += sizeof(float);
+      }
       MXMMA_UNROLL
       for (int run = 0; run < 2; ++run) {
         values[run] = decode(data, run);
         if constexpr (Decoder::kBits <= 8) {
-          const int byte = kBlock ? scale_bytes[kBlock == kRun ? 2 * step + run : step] : 0;
-          const Floats scale = Splat<Floats>(scales[byte]) * decode.factor;
+          if constexpr (kBlock != kLongBlock) {
+            const int byte = kBlock ? scale_bytes[kBlock == kRun ? 2 * step + run : step] : 0;
+            scale = Splat<Floats>(scales[byte]) * decode.factor;
+          }
           for (Floats& value : values[run].v) value *= scale;
         }
       }
@@ -141,11 +157,15 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
   }
 }
 
-// The scaled values of `rows` x `k` elements: exact, or not finite if they overflow. They go to
-// `sink(row, column, runs)`, kStep at a time. The rows that follow are prefetched.
+// The scaled values of `rows` x `k` elements: exact, or under a float32 scale rounded once, or else
+// not finite. They go to `sink(row, column, runs)`, kStep at a time. The rows that follow are
+// prefetched.
 template <typename Sink>
 void DecodeRows(const Matrix& x, int rows, int k, Sink sink) {
   WithDecoder(*x.format, [&](auto decode) {
+    if constexpr (std::is_same_v<decltype(decode), MinifloatDecoder<8>>) {
+      if (x.format->has_float_scales()) return DecodeRowsWith<kLongBlock>(decode, x, rows, k, sink);
+    }
     if constexpr (decltype(decode)::kBits <= 8) {
       if (x.format->block == kStep) return DecodeRowsWith<kStep>(decode, x, rows, k, sink);
       if (x.format->block == kRun) return DecodeRowsWith<kRun>(decode, x, rows, k, sink);

@@ -21,32 +21,47 @@ struct Float32Arithmetic {
   }
 };
 
-template <typename Arithmetic>
+// An arithmetic whose elements are too short to take float32 scales leaves those out. Its route
+// then needs kScalesChains, which applies them to the sum of each block.
+template <typename Arithmetic, bool kScalesChains = false>
 struct FloatRoute {
   // 256 products of bytes sum exactly in a float.
   static constexpr int kTileWords = 256;
   static constexpr int kChunk = kTileWords * Arithmetic::kPerWord;
   // No sum takes more terms than this before it is set aside. That keeps the worst case for
   // K = 8192 to 161 roundings, which is under 1e-5.
-  static constexpr int kChainWords = 128 / Arithmetic::kPerWord;
-  using Tile = Floats[kTileWords];
+  static constexpr int kChainWords = kLongBlock / Arithmetic::kPerWord;
+  // The scales of a row's chains follow its words, padded to a vector.
+  static constexpr int kRowWords = kTileWords + (kScalesChains ? kLanes : 0);
+  using Tile = Floats[kRowWords];
 
   template <int kRows>
-  static void Decode(const Matrix& x, int rows, int k, int raise, float (&out)[kRows][kTileWords]) {
-    Arithmetic::Decode(x, rows, k, raise, out[0], kTileWords);
+  static void Decode(const Matrix& x, int rows, int k, int raise, float (&out)[kRows][kRowWords]) {
+    Arithmetic::Decode(x, rows, k, raise, out[0], kRowWords);
     for (int row = rows; row < kRows; ++row)
       std::memset(out[row], 0, k / Arithmetic::kPerWord * sizeof(float));
-  }
-
-  static void Pack(const Product&, const Matrix& a, int m, int k, void* tile) {
-    alignas(64) float rows[kLanes][kTileWords];
-    Decode(a, m, k, Arithmetic::kHeadroom, rows);
-    for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) {
-      Transpose(&rows[0][i], kTileWords, static_cast<Floats*>(tile) + i);
+    if constexpr (kScalesChains) {
+      for (int row = 0; row < kRows; ++row) {
+        Store(out[row] + kTileWords, Splat<Floats>(1.0f));
+        if (row >= rows || !x.format->has_float_scales()) continue;
+        for (int i = 0; i < k; i += kLongBlock) {
+          out[row][kTileWords + i / kLongBlock] = x.At(row).Scale(i);
+        }
+      }
     }
   }
 
-  using Strip = float[kFloatStrip][kTileWords];
+  static void Pack(const Product&, const Matrix& a, int m, int k, void* tile) {
+    alignas(64) float rows[kLanes][kRowWords];
+    Decode(a, m, k, Arithmetic::kHeadroom, rows);
+    auto transpose = [&](int i) {
+      Transpose(&rows[0][i], kRowWords, static_cast<Floats*>(tile) + i);
+    };
+    for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) transpose(i);
+    if constexpr (kScalesChains) transpose(kTileWords);
+  }
+
+  using Strip = float[kFloatStrip][kRowWords];
 
   template <int kTiles>
   static void MultiplyTiles(const Tile* tiles, const Strip& strip, int words, Sums sums,
@@ -63,7 +78,16 @@ struct FloatRoute {
               Arithmetic::MultiplyAdd(tiles[t][i], Splat<Floats>(strip[n][i]), chain[n][t]);
         });
       } while (++i < end);
-      if (start) ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
+      if constexpr (kScalesChains) {
+        // The product of the two scales alone could underflow. With the headroom, this one cannot.
+        const int64_t scale = kTileWords + start / kChainWords;
+        ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+          chain[n][t] =
+              Fma(chain[n][t] * strip[n][scale], tiles[t][scale], start ? total[n][t] : Floats{});
+        });
+      } else if (start) {
+        ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
+      }
       if (end == words) break;
       ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { total[n][t] = chain[n][t]; });
       // The chains need every register, so the totals must stay in memory.

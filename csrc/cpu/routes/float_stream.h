@@ -77,6 +77,7 @@ struct FloatStream {
     }
   }
 
+  // Blocks of one step or less start their sums here.
   template <int kRows>
   static MXMMA_INLINE void AddRuns(const Decoder& decode, const Tile* a, int64_t step,
                                    const uint8_t* data, int first, int count,
@@ -89,7 +90,8 @@ struct FloatStream {
         MXMMA_UNROLL
         for (int m = 0; m < kRows; ++m) {
           const Floats x = a[m][2 * step + run].v[v];
-          sum[m] = run == first && v == 0 ? x * weights.v[v] : Fma(x, weights.v[v], sum[m]);
+          const bool starts = kGroup <= kStep && run == first && v == 0;
+          sum[m] = starts ? x * weights.v[v] : Fma(x, weights.v[v], sum[m]);
         }
       }
     }
@@ -127,6 +129,7 @@ struct FloatStream {
     }
     Floats total[kColumns][kRows] = {};
     Bytes doubled = {};
+    Floats block[kColumns][kRows] = {};
     for (int64_t step = 0; step < k / kStep; ++step) {
       MXMMA_UNROLL
       for (int c = 0; c < kColumns; ++c) {
@@ -135,6 +138,8 @@ struct FloatStream {
         if constexpr (kInterleaved) doubled = Decoder::Watch(doubled, weights);
         if constexpr (kSparse) {
           AddKept(decode, a, step, weights, Load<uint32_t>(index[c] + 4 * step), total[c]);
+        } else if constexpr (kGroup == kLongBlock) {
+          AddRuns(decode, a, step, weights, 0, kStep / kRun, block[c]);
         } else {
           MXMMA_UNROLL
           for (int g = 0; g < kStep / kGroup; ++g) {
@@ -147,6 +152,14 @@ struct FloatStream {
               total[c][m] = Fma(group[m], Splat<Floats>(scale), total[c][m]);
           }
         }
+      }
+      constexpr int kSteps = kLongBlock / kStep;
+      if (kGroup == kLongBlock && ((step + 1) % kSteps == 0 || step + 1 == k / kStep)) {
+        ForEachSum<kColumns, kRows>([&](int c, int m) {
+          const float scale = Load<float>(scale_bytes[c] + step / kSteps * sizeof(float));
+          total[c][m] = Fma(block[c][m], Splat<Floats>(scale), total[c][m]);
+          block[c][m] = Floats{};
+        });
       }
     }
     MXMMA_UNROLL
@@ -198,6 +211,8 @@ bool CanStreamFloats(const Product& product) {
 }
 
 Route ChooseFloatStream(const Product& product) {
+  if (product.b.has_float_scales())
+    return FloatStream<InterleavedDecoder, kLongBlock>::For(product);
   return WithDecoder(product.b, [&](auto decode) {
     using Decoder = decltype(decode);
     if constexpr (std::is_same_v<Decoder, MinifloatDecoder<4>>) {
