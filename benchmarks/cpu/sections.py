@@ -91,10 +91,14 @@ def quantize(_: Path | None) -> Iterator[str]:
     )
     x = normal(0, 4096, 4096)
     copies = [jnp.copy(x) for _ in range(MEMORY_BYTES // x.nbytes)]
-    runs = {(name, "rows"): functools.partial(mx.quantize, format=name) for name in FORMATS}
-    for name in ("mxfp4", "mxfp8", "nvfp4"):
+    formats = (*FORMATS, *FLOAT_SCALED)
+    runs = {(name, "rows"): functools.partial(mx.quantize, format=name) for name in formats}
+    recipes = {name: name for name in ("mxfp4", "mxfp8", "nvfp4")} | {
+        "fp8_128x128": "fp8_blockwise"
+    }
+    for name, preset in recipes.items():
         runs[name, "columns"] = functools.partial(mx.quantize, format=name, axis=0)
-        runs[name, "both"] = jax.jit(functools.partial(_both_ways, recipe=mx.Recipe.preset(name)))
+        runs[name, "both"] = jax.jit(functools.partial(_both_ways, recipe=mx.Recipe.preset(preset)))
     contenders = {
         str(case): [lambda x=x, run=run: jax.block_until_ready(run(x)) for x in copies]
         for case, run in runs.items()

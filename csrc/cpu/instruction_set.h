@@ -37,8 +37,11 @@ struct InstructionSet {
   Route (*choose_route)(const Product& product);
   // Transposes sums, padded both ways to whole vectors, into the result. False if any is suspect.
   bool (*store)(Sums sums, int m, int n, Epilogue epilogue, uint8_t* out, int64_t out_row_bytes);
-  // The bits of the largest magnitude in the patch's finite blocks.
+  // The bits of the largest magnitude in the patch's finite blocks. Under float32 scales the other
+  // blocks count too, as infinity.
   int32_t (*find_peak)(const Lines& lines, const Patch& patch, Lookahead& ahead);
+  // The same for each line, up to the patch's end. Its earlier patches must come first.
+  void (*find_line_peaks)(const Lines& lines, const Patch& patch, Lookahead& ahead, uint8_t* peaks);
   void (*quantize)(const Lines& lines, const Patch& patch, Lookahead& ahead);
 };
 

@@ -22,10 +22,13 @@ struct Grid {
 };
 
 constexpr int32_t kNoStream = -1;
+// As an extent of a block: all that there is.
+constexpr int32_t kWhole = 0;
 
 // The part of a rounding that is one attribute of a call, since attributes cannot nest.
 struct Method {
   int32_t block;
+  int32_t block_lines;  // How many lines share a float32 scale: one, or as many as `block`.
   int32_t shift;
   // Added to the bits of a block's largest magnitude, this carries into the exponent exactly when
   // the scale rule rounds up.
@@ -38,9 +41,20 @@ struct Method {
 
 struct Rounding : Method {
   Grid element;
-  Grid scale;  // Of no bits for powers of two, which have no global scale.
+  Grid scale;  // Of no bits for powers of two and for float32, which have no global scale.
 
   bool has_global_scale() const { return scale.bits != 0; }
+  bool has_float_scales() const { return block == kLongBlock || block == kWhole; }
+  bool has_squares() const { return block_lines == kLongBlock; }
+  bool has_line_peaks() const { return block == kWhole && block_lines == 1; }
+  bool needs_peaks() const { return has_global_scale() || block == kWhole; }
+  // How many elements share a seed.
+  int run() const { return has_float_scales() ? kStep : block; }
+  // The bytes of a line's scales.
+  int64_t ScaleBytes(int64_t length) const {
+    if (!has_float_scales()) return RoundUp(length, kStep) / block;
+    return sizeof(float) * (block == kWhole ? 1 : CeilDiv(length, kLongBlock));
+  }
 };
 
 // The rows or the columns of one matrix, and where their results go.
@@ -58,12 +72,16 @@ struct Lines {
   uint32_t left;
   const uint8_t* seeds;
   float global_scale;
+  // Where a float32 scale reaches beyond a patch, the bits of the largest magnitude under it.
+  const uint8_t* line_peaks;
+  int32_t shared_peak;
 
   uint8_t* data;
   uint8_t* scale;
 };
 
-// What a kernel takes at once: the same whole steps of neighbouring lines.
+// What a kernel takes at once: the same whole steps of neighbouring lines. It cuts no block of
+// kLongBlock.
 struct Patch {
   int64_t line;
   int64_t start;

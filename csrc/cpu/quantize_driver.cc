@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kTileElements = 1 << 15;
 // So many 4-bit elements fill a cache line of a transposed result.
 constexpr int64_t kColumnLength = kPatchElements / kPatchColumns;
+static_assert(kColumnLength == kLongBlock, "no tile or patch may cut a block");
 // A smaller share does not repay waking a thread.
 constexpr int64_t kElementsPerThread = 1 << 16;
 
@@ -19,10 +20,14 @@ uint32_t StreamState(const uint8_t* keys, int64_t matrix, uint32_t stream) {
   return Hash(Hash(Word(keys, 2 * matrix) + (stream + 1) * kGolden) ^ Word(keys, 2 * matrix + 1));
 }
 
-// With it, a matrix's largest value takes the largest block scale.
-float GlobalScale(const Rounding& rounding, const uint8_t* peaks, int64_t count) {
+float Largest(const uint8_t* peaks, int64_t count) {
   float peak = 0;
   for (int64_t i = 0; i < count; ++i) peak = std::max(peak, Load<float>(peaks + 4 * i));
+  return peak;
+}
+
+// With it, a matrix's largest value takes the largest block scale.
+float GlobalScale(const Rounding& rounding, float peak) {
   const float ratio = peak * (1 / (rounding.element.largest * rounding.scale.largest));
   return peak > 0 ? std::max(ratio, 0x1p-126f) : 1;
 }
@@ -33,7 +38,8 @@ TiledJob::TiledJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
     : set_(set), sweep_(std::move(sweep)) {
   const int64_t m = sweep_.m, k = sweep_.k;
   // Rows alone are read in the order in which they lie.
-  const int64_t least_height = sweep_.directions.back().is_columns ? kColumnLength : 1;
+  const Direction& last = sweep_.directions.back();
+  const int64_t least_height = last.is_columns || last.rounding.has_squares() ? kColumnLength : 1;
   const int64_t widest = kTileElements / Min(least_height, RoundUp(m, kStep));
   width_ = RoundUp(CeilDiv(k, CeilDiv(k, widest)), kColumnLength);
   height_ = RoundUp(kTileElements / Min(width_, RoundUp(k, kStep)), least_height);
@@ -102,46 +108,103 @@ void TiledJob::ForEachPatch(const Direction& direction, Region region, Visitor v
   }
 }
 
+int32_t TiledJob::FindPeak(Direction direction, int64_t matrix, Region region,
+                           Lookahead& ahead) const {
+  // If every value counts as it is, the columns have the rows' peak, and need no transposing.
+  if (direction.rounding.has_float_scales() && !direction.rounding.rotation) {
+    direction.is_columns = false;
+  }
+  const Lines lines = Describe(direction, matrix);
+  int32_t peak = 0;
+  ForEachPatch(direction, region, [&](const Patch& patch) {
+    peak = std::max(peak, set_.find_peak(lines, patch, ahead));
+  });
+  return peak;
+}
+
+PeaksJob::PeaksJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
+    : TiledJob(set, std::move(sweep), max_threads) {
+  for (const Direction& direction : sweep_.directions) {
+    (direction.rounding.has_line_peaks() ? by_line_ : shared_).push_back(direction);
+  }
+  slots_ = shared_.empty() ? tiles_per_matrix_ : sweep_.peaks;
+}
+
+void PeaksJob::FindSharedPeaks(int64_t matrix, int64_t slot) const {
+  // Where peaks outnumber tiles, the tiles are spread among them.
+  auto tile_at = [&](int64_t slot) { return slot * tiles_per_matrix_ / slots_; };
+  int32_t peaks[2] = {};
+  for (int64_t tile = tile_at(slot); tile < tile_at(slot + 1); ++tile) {
+    Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile + 1);
+    for (const Direction& direction : shared_) {
+      int32_t& peak = peaks[direction.is_columns];
+      peak = std::max(peak, FindPeak(direction, matrix, Locate(tile), ahead));
+    }
+  }
+  for (const Direction& direction : shared_) {
+    Store(direction.new_peaks + 4 * (matrix * slots_ + slot), peaks[direction.is_columns]);
+  }
+}
+
+void PeaksJob::FindLinePeaks(const Direction& direction, int64_t matrix, int64_t slot) const {
+  // A band is the tiles that hold the same lines.
+  const bool is_columns = direction.is_columns;
+  const int64_t bands = is_columns ? tiles_across_ : tiles_per_matrix_ / tiles_across_;
+  const int64_t stride = is_columns ? tiles_across_ : 1;
+  const Lines lines = Describe(direction, matrix);
+  uint8_t* peaks = direction.new_peaks + 4 * matrix * sweep_.LineCount(is_columns);
+  for (int64_t band = slot * bands / slots_; band < (slot + 1) * bands / slots_; ++band) {
+    int64_t tile = is_columns ? band : band * tiles_across_;
+    for (int64_t i = 0; i < tiles_per_matrix_ / bands; ++i, tile += stride) {
+      Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile + stride);
+      ForEachPatch(direction, Locate(tile),
+                   [&](const Patch& patch) { set_.find_line_peaks(lines, patch, ahead, peaks); });
+    }
+  }
+}
+
 void PeaksJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
   std::fesetenv(&environment_);
   for (int64_t unit = first; unit < end; ++unit) {
-    // Where peaks outnumber tiles, the tiles are spread among them.
-    const int64_t matrix = unit / sweep_.peaks, slot = unit % sweep_.peaks;
-    auto tile_at = [&](int64_t slot) { return slot * tiles_per_matrix_ / sweep_.peaks; };
-    int32_t peaks[2] = {};
-    for (int64_t tile = tile_at(slot); tile < tile_at(slot + 1); ++tile) {
-      Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile + 1);
-      for (const Direction& direction : sweep_.directions) {
-        const Lines lines = Describe(direction, matrix);
-        int32_t& peak = peaks[direction.is_columns];
-        ForEachPatch(direction, Locate(tile), [&](const Patch& patch) {
-          peak = std::max(peak, set_.find_peak(lines, patch, ahead));
-        });
-      }
-    }
-    for (const Direction& direction : sweep_.directions) {
-      Store(direction.new_peaks + 4 * unit, peaks[direction.is_columns]);
-    }
+    const int64_t matrix = unit / slots_, slot = unit % slots_;
+    if (!shared_.empty()) FindSharedPeaks(matrix, slot);
+    for (const Direction& direction : by_line_) FindLinePeaks(direction, matrix, slot);
   }
 }
 
 Lines QuantizeJob::DescribeWithResults(const Direction& direction, int64_t matrix) const {
   const Rounding& rounding = direction.rounding;
   Lines lines = Describe(direction, matrix);
-  const int64_t before =
-      matrix * sweep_.LineCount(direction.is_columns) * RoundUp(lines.length, kStep);
+  const int64_t lines_before = matrix * sweep_.LineCount(direction.is_columns);
+  const int64_t before = lines_before * RoundUp(lines.length, kStep);
   lines.data = direction.data + before / 8 * rounding.element.bits;
-  lines.scale = direction.scale + before / rounding.block;
-  if (direction.seeds) lines.seeds = direction.seeds + before / rounding.block * 4;
+  lines.scale = direction.scale + lines_before * rounding.ScaleBytes(lines.length);
+  if (direction.seeds) lines.seeds = direction.seeds + before / rounding.run() * 4;
   if (rounding.stream != kNoStream) {
     lines.top = StreamState(sweep_.key, matrix, rounding.stream) + Word(sweep_.origin, 2 * matrix);
     lines.left = Word(sweep_.origin, 2 * matrix + 1);
   }
-  if (rounding.has_global_scale()) {
-    const uint8_t* peaks = direction.peaks + 4 * matrix * sweep_.peaks;
-    lines.global_scale = GlobalScale(rounding, peaks, sweep_.peaks);
+  if (rounding.has_line_peaks()) {
+    lines.line_peaks = direction.peaks + 4 * lines_before;
+  } else if (rounding.needs_peaks()) {
+    const float peak = Largest(direction.peaks + 4 * matrix * sweep_.peaks, sweep_.peaks);
+    lines.shared_peak = Load<int32_t>(&peak);
+    if (rounding.has_global_scale()) lines.global_scale = GlobalScale(rounding, peak);
   }
   return lines;
+}
+
+void QuantizeJob::QuantizeSquares(const Direction& direction, int64_t matrix, Region region,
+                                  Lines& lines, Lookahead& ahead) const {
+  for (int64_t top = region.top; top < region.bottom; top += kLongBlock) {
+    for (int64_t left = region.left; left < region.right; left += kLongBlock) {
+      const Region square = {top, Min(top + kLongBlock, region.bottom), left,
+                             Min(left + kLongBlock, region.right)};
+      lines.shared_peak = FindPeak(direction, matrix, square, ahead);
+      ForEachPatch(direction, square,
+                   [&](const Patch& patch) { set_.quantize(lines, patch, ahead); });
+    }
+  }
 }
 
 void QuantizeJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
@@ -155,6 +218,10 @@ void QuantizeJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
       Lines& lines = described[direction.is_columns];
       if (tile == first || tile % tiles_per_matrix_ == 0) {
         lines = DescribeWithResults(direction, matrix);
+      }
+      if (direction.rounding.has_squares()) {
+        QuantizeSquares(direction, matrix, region, lines, ahead);
+        continue;
       }
       ForEachPatch(direction, region, [&](const Patch& patch) {
         set_.quantize(lines, patch, ahead);

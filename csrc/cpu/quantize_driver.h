@@ -29,7 +29,7 @@ struct Sweep {
   int64_t matrices;
   int64_t m;
   int64_t k;
-  int64_t peaks;  // For each matrix.
+  int64_t peaks;  // For each matrix, unless each line has its own.
   const uint8_t* x;
   const uint8_t* key;
   const uint8_t* origin;
@@ -59,6 +59,7 @@ class TiledJob {
   Lines Describe(const Direction& direction, int64_t matrix) const;
   template <typename Visitor>
   void ForEachPatch(const Direction& direction, Region region, Visitor visit) const;
+  int32_t FindPeak(Direction direction, int64_t matrix, Region region, Lookahead& ahead) const;
 
   const InstructionSet& set_;
   const Sweep sweep_;
@@ -67,13 +68,21 @@ class TiledJob {
   std::fenv_t environment_;
 };
 
-// A unit is one of a matrix's peaks, which covers a share of its tiles.
+// A unit is one of a matrix's peaks, which covers a share of its tiles. Where each line has a peak,
+// it covers a share of the lines instead, so that no two threads meet.
 class PeaksJob : public TiledJob {
  public:
-  using TiledJob::TiledJob;
+  PeaksJob(const InstructionSet& set, Sweep sweep, int64_t max_threads);
 
-  int64_t units() const { return sweep_.matrices * sweep_.peaks; }
+  int64_t units() const { return sweep_.matrices * slots_; }
   void Run(int64_t first, int64_t end, std::nullptr_t) const;
+
+ private:
+  void FindSharedPeaks(int64_t matrix, int64_t slot) const;
+  void FindLinePeaks(const Direction& direction, int64_t matrix, int64_t slot) const;
+
+  std::vector<Direction> shared_, by_line_;
+  int64_t slots_;
 };
 
 // A unit is a tile.
@@ -86,6 +95,8 @@ class QuantizeJob : public TiledJob {
 
  private:
   Lines DescribeWithResults(const Direction& direction, int64_t matrix) const;
+  void QuantizeSquares(const Direction& direction, int64_t matrix, Region region, Lines& lines,
+                       Lookahead& ahead) const;
 };
 
 }  // namespace mxmma::cpu

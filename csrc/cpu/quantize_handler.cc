@@ -10,6 +10,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(mxmma::cpu::Grid, ffi::StructMember<int32_
                                       ffi::StructMember<float>("largest"),
                                       ffi::StructMember<bool>("is_integer"));
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(mxmma::cpu::Method, ffi::StructMember<int32_t>("block"),
+                                      ffi::StructMember<int32_t>("block_lines"),
                                       ffi::StructMember<int32_t>("shift"),
                                       ffi::StructMember<int32_t>("scale_carry"),
                                       ffi::StructMember<bool>("rounds_scales_up"),
@@ -40,8 +41,16 @@ Rounding ReadRounding(const Call& call, const std::string& name) {
     Require(rounding.scale.bits == 8 && !rounding.scale.is_integer, "a scale must be a float8");
     Require(rounding.element.bits == 4, "a global scale needs 4-bit elements");
   }
-  Require(rounding.block == (rounding.has_global_scale() ? kStep / 2 : kStep),
-          "no kernel has this block size");
+  if (rounding.has_float_scales()) {
+    Require(rounding.element.bits == 8 && !rounding.element.is_integer,
+            "a float32 scale needs float8 elements");
+    Require(rounding.block_lines == 1 || rounding.block_lines == rounding.block,
+            "no kernel has this block size");
+  } else {
+    Require(rounding.block == (rounding.has_global_scale() ? kStep / 2 : kStep) &&
+                rounding.block_lines == 1,
+            "no kernel has this block size");
+  }
   Require(rounding.rotation == 0 || rounding.rotation == kStep || rounding.rotation == kStep / 2,
           "no kernel has this rotation");
   Require(-32 < rounding.shift && rounding.shift <= 0 && 0 <= rounding.scale_carry &&
@@ -73,12 +82,17 @@ Sweep ReadSweep(Call& call, const char* suffix) {
   return sweep;
 }
 
+int64_t PeakCount(const Sweep& sweep, const Direction& direction) {
+  return direction.rounding.has_line_peaks() ? sweep.LineCount(direction.is_columns) : sweep.peaks;
+}
+
 ffi::Future Peaks(ffi::ThreadPool& pool, Call& call) {
   Sweep sweep = ReadSweep(call, "_peaks");
   for (Direction& direction : sweep.directions) {
     const std::string name = Name(direction.is_columns);
-    direction.new_peaks = call.Output(name + "_peaks", {sweep.matrices, sweep.peaks, 4});
-    Require(direction.rounding.has_global_scale(), "only a global scale has peaks");
+    Require(direction.rounding.needs_peaks(), "this format has no peaks");
+    direction.new_peaks =
+        call.Output(name + "_peaks", {sweep.matrices, PeakCount(sweep, direction), 4});
   }
   call.RequireAllTaken();
   return RunInParallel<PeaksJob>(pool, FindInstructionSet(call), std::move(sweep),
@@ -93,16 +107,17 @@ ffi::Future Quantize(ffi::ThreadPool& pool, Call& call) {
     const Rounding& rounding = direction.rounding;
     const int64_t lines = sweep.LineCount(direction.is_columns);
     const int64_t length = RoundUp(sweep.LineLength(direction.is_columns), kStep);
-    const int64_t blocks = length / rounding.block;
     direction.data = call.Output(name, {matrices, lines, length / 8, rounding.element.bits});
-    direction.scale = call.Output(name + "_scale", {matrices, lines, blocks});
+    direction.scale = call.Output(name + "_scale", {matrices, lines, rounding.ScaleBytes(length)});
     if (rounding.stream != kNoStream) {
       if (!sweep.origin) sweep.origin = call.Input("origin", {matrices, 8});
     } else if (call.Has(name + "_seeds")) {
-      direction.seeds = call.Input(name + "_seeds", {matrices, lines, blocks, 4});
+      direction.seeds = call.Input(name + "_seeds", {matrices, lines, length / rounding.run(), 4});
+    }
+    if (rounding.needs_peaks()) {
+      direction.peaks = call.Input(name + "_peaks", {matrices, PeakCount(sweep, direction), 4});
     }
     if (rounding.has_global_scale()) {
-      direction.peaks = call.Input(name + "_peaks", {matrices, sweep.peaks, 4});
       direction.global_scale = call.Output(name + "_global_scale", {matrices, lines, 4});
     }
   }

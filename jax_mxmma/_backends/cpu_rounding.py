@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._backends import cpu, extension, xla_rounding
+from jax_mxmma._backends import cpu, extension
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core.formats import Element
 from jax_mxmma._core.problem import Problem
@@ -21,8 +21,6 @@ from jax_mxmma._core.rounding import (
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
-    if problem.has_float_scales:
-        return xla_rounding.lower(problem, buffers)
     target = extension.PEAKS_TARGET if isinstance(problem, Peaks) else extension.QUANTIZE_TARGET
     inputs, outputs = problem.inputs.values(), problem.outputs.values()
     return extension.call(target, inputs, outputs, buffers, attributes(problem))
@@ -30,7 +28,8 @@ def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Ar
 
 def attributes(problem: Peaks | Quantize) -> dict[str, Any]:
     peaks = (x.shape[-1] for name, x in problem.buffers.items() if name.endswith("_peaks"))
-    sizes = math.prod(problem.batch), *problem.shape[-2:], next(peaks, 1)
+    # A peak for each line has an extent of 1 here.
+    sizes = math.prod(problem.batch), *problem.shape[-2:], max(peaks, default=1)
     found = {
         "input": _int32(
             bits=problem.input.bits,
@@ -58,6 +57,7 @@ def _rounding(direction: str, rounding: Rounding) -> dict[str, Any]:
     assert format.scale is not None
     method = _int32(
         block=format.block,
+        block_lines=format.block_rows,
         shift=format.shift,
         scale_carry=rounding.scale_carry,
         rotation=rotation.size,

@@ -15,6 +15,7 @@ from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 
 MXFP4, NVFP4 = SCALED_FORMATS["mxfp4"], SCALED_FORMATS["nvfp4"]
+FLOAT_SCALED = [format for format in SCALED_FORMATS.values() if format.has_float_scale]
 SHAPES = [(1, 1), (3, 700), (2, 3, 37, 50), (290, 33), (160, 256), (131, 389), (2, 64, 96)]
 ROTATIONS = [None, Rotation(32, 2), None, Rotation(16, 5), None, Rotation(32), None, Rotation(16)]
 DRAWS = [{}, {"stream": 0}, {"is_seeded": True}]
@@ -141,7 +142,36 @@ def test_lines_that_cross_tiles_and_threads(rng, shape, columns):
     check(problem, random_inputs(rng, problem) | {"x": x})
 
 
-@pytest.mark.parametrize(("format", "axis", "calls"), [("mxfp4", 0, 1), ("nvfp4", 1, 2)])
+@pytest.mark.parametrize("format", FLOAT_SCALED, ids=str)
+@pytest.mark.parametrize(
+    ("input", "shape", "rows", "columns"),
+    [
+        (F32, (2, 150, 300), {}, {"stream": 1}),
+        (BF16, (290, 70), {"is_seeded": True}, {"rotation": Rotation(32, 2)}),
+        (F32, (2, 33001), {}, None),
+    ],
+)
+def test_float_scales(rng, format, input, shape, rows, columns):
+    roundings = Rounding(format, **rows), columns and Rounding(format, **columns)
+    problem = Quantize(input, shape, *roundings)
+    awkward = random_inputs(rng, problem)
+    finite = np.where(np.isfinite(awkward["x"]), awkward["x"], input.dtype.type(0))
+    # Values within a few ulps of a tie show whether the division is a true one.
+    ties = rng.integers(-28, 29, shape) * rng.uniform(1, 2)
+    sizes = (1, 2.0**-124, 2.0**-133)
+    others = [finite, *((ties * size).astype(input.dtype) for size in sizes)]
+    check(problem, awkward, *(awkward | {"x": x} for x in others))
+
+
+def test_peaks_of_lines_beside_those_of_a_matrix(rng):
+    problem = Quantize(F16, (2, 300, 270), Rounding(NVFP4), Rounding(SCALED_FORMATS["fp8_row"]))
+    check(problem, random_inputs(rng, problem))
+
+
+@pytest.mark.parametrize(
+    ("format", "axis", "calls"),
+    [("mxfp4", 0, 1), ("nvfp4", 1, 2), ("fp8_128x128", 0, 1), ("fp8_row", 1, 2)],
+)
 def test_nothing_but_custom_calls_touches_the_values(format, axis, calls):
     quantize = jax.jit(functools.partial(mx.quantize, format=format, axis=axis))
     text = quantize.lower(np.ones((50, 61), BF16.dtype)).as_text()
@@ -193,7 +223,7 @@ def test_a_missing_buffer(names, message):
 
 def test_peaks_for_a_format_that_has_no_global_scale():
     problem = Peaks(F32, (3, 40), Rounding(MXFP4))
-    refuses("only a global scale has peaks", problem.buffers, problem)
+    refuses("this format has no peaks", problem.buffers, problem)
 
 
 def changed(attribute, **fields):
@@ -210,6 +240,8 @@ def changed(attribute, **fields):
         (changed("input", bits=8), "input type"),
         ({"instruction_set": "sve"}, "cannot run the sve kernels"),
         (changed("rows", block=8), "block size"),
+        (changed("rows", block_lines=128), "block size"),
+        (changed("rows", block=128), "needs float8 elements"),
         (changed("rows", rotation=64), "rotation"),
         (changed("rows", shift=1), "scale rule"),
         (changed("rows", scale_carry=-1), "scale rule"),

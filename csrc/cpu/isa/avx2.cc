@@ -175,7 +175,7 @@ namespace mxmma::cpu {
 
 using Avx2Routes = Routes</*kStreams=*/4, AnyScales>;
 
-const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10, Avx2Routes::WithFloat32,
-                              StoreResult, FindPeak, Quantize};
+const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     Avx2Routes::WithFloat32,
+                              StoreResult, FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

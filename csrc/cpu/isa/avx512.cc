@@ -168,9 +168,9 @@ Route ChooseWithBfloat16(const Product& product) {
 
 }  // namespace
 
-const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10, IntelRoutes::WithFloat32,
-                                StoreResult, FindPeak, Quantize};
-const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10, ChooseWithBfloat16,
-                                    StoreResult,   FindPeak, Quantize};
+const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     IntelRoutes::WithFloat32,
+                                StoreResult, FindPeak, FindLinePeaks, Quantize};
+const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10,     ChooseWithBfloat16,
+                                    StoreResult,   FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

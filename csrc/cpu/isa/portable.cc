@@ -150,7 +150,7 @@ Route ChooseRoute(const Product& product) {
 
 }  // namespace
 
-const InstructionSet kPortable = {"portable",  kLanes,   256 << 10, ChooseRoute,
-                                  StoreResult, FindPeak, Quantize};
+const InstructionSet kPortable = {"portable",  kLanes,   256 << 10,     ChooseRoute,
+                                  StoreResult, FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

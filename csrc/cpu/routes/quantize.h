@@ -8,12 +8,21 @@
 namespace mxmma::cpu {
 namespace {
 
-constexpr int kPatchSteps = kPatchElements / kStep;
+// Calls `visit(step, largest)` with the bits of the largest magnitude in each lane.
+template <typename Visitor>
+MXMMA_INLINE void ForEachStep(const float* x, int steps, Lookahead& ahead, Visitor visit) {
+  for (int first = 0; first < steps; first += kGroupSteps) {
+    const Fetcher fetch(ahead);
+    for (int step = 0; step < Min(kGroupSteps, steps - first); ++step) {
+      fetch(step);
+      visit(first + step, LargestInLanes<kStep>(x + (first + step) * kStep));
+    }
+  }
+}
 
-MXMMA_INLINE int32_t LargestLane(Ints x) {
-  int32_t largest = 0;
-  for (int lane = 0; lane < kLanes; ++lane) largest = Larger(largest, x[lane]);
-  return largest;
+// Subnormals count as zero, and NaN as infinity.
+MXMMA_INLINE int32_t Peak(Ints largest) {
+  return Min(LargestLane(largest & (largest >= kNormalBits)), kInfinityBits);
 }
 
 int32_t FindPeak(const Lines& lines, const Patch& patch, Lookahead& ahead) {
@@ -21,22 +30,30 @@ int32_t FindPeak(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   const float* x = LoadPatch(lines, patch, scratch);
   const int steps = patch.lines * patch.length / kStep;
   Ints peaks = {};
-  for (int first = 0; first < steps; first += kGroupSteps) {
-    const Fetcher fetch(ahead);
-    for (int step = 0; step < Min(kGroupSteps, steps - first); ++step) {
-      fetch(step);
-      peaks = Larger(peaks, LargestInLanes<kStep>(x + (first + step) * kStep));
-    }
-  }
+  ForEachStep(x, steps, ahead, [&](int, Ints largest) { peaks = Larger(peaks, largest); });
   // Only now do the blocks matter.
-  if (Any(peaks >= kInfinityBits)) {
+  if (lines.rounding.has_global_scale() && Any(peaks >= kInfinityBits)) {
     peaks = Ints{};
     for (int first = 0; first < 2 * steps; first += kLanes) {
       const Ints largest = LargestInBlocks<kRun>(x + first * kRun, 2 * steps - first);
       peaks = Larger(peaks, largest & (largest < kInfinityBits));
     }
   }
-  return LargestLane(peaks & (peaks >= kNormalBits));
+  return Peak(peaks);
+}
+
+void FindLinePeaks(const Lines& lines, const Patch& patch, Lookahead& ahead, uint8_t* peaks) {
+  alignas(64) float scratch[kPatchElements];
+  const int steps = patch.length / kStep;
+  Ints by_step[kPatchSteps];
+  ForEachStep(LoadPatch(lines, patch, scratch), patch.lines * steps, ahead,
+              [&](int step, Ints largest) { by_step[step] = largest; });
+  for (int line = 0; line < patch.lines; ++line) {
+    uint8_t* peak = peaks + 4 * (patch.line + line);
+    Ints largest = Splat<Ints>(patch.start ? Load<int32_t>(peak) : 0);
+    for (int i = 0; i < steps; ++i) largest = Larger(largest, by_step[line * steps + i]);
+    Store(peak, Peak(largest));
+  }
 }
 
 // Where one of a patch's lines starts in the result, in elements.
@@ -44,22 +61,21 @@ MXMMA_INLINE uint64_t Position(const Lines& lines, const Patch& patch, int line)
   return (patch.line + line) * ((lines.length + kStep - 1) & -kStep) + patch.start;
 }
 
-// A seed for each block of a patch: as given, or a hash of where the block starts in the matrix.
+// A seed for each run of a patch: as given, or a hash of where the run starts in the matrix.
 MXMMA_INLINE void FindSeeds(const Lines& lines, const Patch& patch, uint32_t* seeds) {
-  const int block = lines.rounding.block, blocks = patch.length / block;
+  const int run = lines.rounding.run(), runs = patch.length / run;
   if (lines.seeds) {
     for (int i = 0; i < patch.lines; ++i) {
-      std::memcpy(seeds + i * blocks, lines.seeds + Position(lines, patch, i) / block * 4,
-                  4 * blocks);
+      std::memcpy(seeds + i * runs, lines.seeds + Position(lines, patch, i) / run * 4, 4 * runs);
     }
     return;
   }
-  for (int first = 0; first < patch.lines * blocks; first += kLanes) {
+  for (int first = 0; first < patch.lines * runs; first += kLanes) {
     const Ints index = LaneIndex() + first;
     // Vectors divide only as floats.
-    const Ints i = __builtin_convertvector((ToFloats(index) + 0.5f) / float(blocks), Ints);
+    const Ints i = __builtin_convertvector((ToFloats(index) + 0.5f) / float(runs), Ints);
     const Words line = (Words)i + uint32_t(patch.line);
-    const Words start = (Words)((index - i * blocks) * block) + uint32_t(patch.start);
+    const Words start = (Words)((index - i * runs) * run) + uint32_t(patch.start);
     const Words row = lines.is_columns ? start : line, column = lines.is_columns ? line : start;
     Store(seeds + first, Hash(Hash(lines.top + row) + lines.left + column));
   }
@@ -67,7 +83,8 @@ MXMMA_INLINE void FindSeeds(const Lines& lines, const Patch& patch, uint32_t* se
 
 void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   const Rounding& rounding = lines.rounding;
-  const int bits = rounding.element.bits, block_shift = __builtin_ctz(rounding.block);
+  const int bits = rounding.element.bits, block_shift = __builtin_ctz(rounding.run());
+  const bool has_scale_bytes = !rounding.has_float_scales();
   const bool is_stochastic = lines.seeds || rounding.stream != kNoStream;
   const auto encode = (lines.seeds     ? ChooseEncoder<Draws::kSeeded>
                        : is_stochastic ? ChooseEncoder<Draws::kStream>
@@ -85,19 +102,24 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   const int data_bytes = patch.length / 8 * bits, blocks = patch.length >> block_shift;
   for (int line = 0; !is_gapless && line < patch.lines; ++line) {
     for (int i = 0; i < data_bytes; i += 64) Prefetch(data_at(line), i);
-    Prefetch(scale_at(line), 0);
+    if (has_scale_bytes) Prefetch(scale_at(line), 0);
   }
 
   const float* x = LoadPatch(lines, patch, scratch);
   if (is_stochastic) FindSeeds(lines, patch, seeds);
-  uint8_t *data = is_gapless ? data_at(0) : own_data, *scale = is_gapless ? scale_at(0) : own_scale;
+  float divisors[kPatchSteps];
+  if (!has_scale_bytes) x = ScaleByFloats(lines, patch, x, scratch, divisors);
+  uint8_t* data = is_gapless ? data_at(0) : own_data;
+  uint8_t* scale = is_gapless && has_scale_bytes ? scale_at(0) : own_scale;
   for (int i = 0, count = patch.lines * patch.length; i < count; i += kGroupSteps * kStep) {
     Group group;
     group.x = x + i;
     group.steps = Min(kGroupSteps, (count - i) / kStep);
     group.seeds = is_stochastic ? reinterpret_cast<uint8_t*>(seeds + (i >> block_shift)) : nullptr;
     group.data = data + i / 8 * bits;
-    if (rounding.has_global_scale()) {
+    if (!has_scale_bytes) {
+      std::memcpy(group.scales, divisors + i / kStep, kGroupSteps * sizeof(float));
+    } else if (rounding.has_global_scale()) {
       ScaleTwice(rounding, lines.global_scale, group, scratch + i, scale + (i >> block_shift));
     } else {
       ScaleByPowers(rounding, group, scratch + i, scale + (i >> block_shift));
@@ -107,7 +129,7 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   if (is_gapless) return;
   for (int line = 0; line < patch.lines; ++line) {
     CopyShort(data_at(line), data + line * data_bytes, data_bytes);
-    CopyShort(scale_at(line), scale + line * blocks, blocks);
+    if (has_scale_bytes) CopyShort(scale_at(line), scale + line * blocks, blocks);
   }
 }
 

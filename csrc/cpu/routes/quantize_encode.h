@@ -65,7 +65,7 @@ class Encoder {
 struct Group {
   const float* x;
   int steps;
-  // For each block: its scale if there is a global one, and otherwise the reciprocal.
+  // For each run that shares a seed: its scale, or the reciprocal of a power of two.
   float scales[2 * kGroupSteps];
   const uint8_t* seeds;
   uint8_t* data;
@@ -74,6 +74,8 @@ struct Group {
 // The draws of `quantize(key=...)` are mixed again, and those of a stream are not.
 enum class Draws { kNone, kStream, kSeeded };
 
+enum class Scaling { kPowers, kTwice, kFloats };
+
 template <Draws kDraws>
 MXMMA_INLINE Floats Thresholds(uint32_t seed, Ints positions) {
   Words bits = seed + (Words)positions * kGolden;
@@ -81,9 +83,9 @@ MXMMA_INLINE Floats Thresholds(uint32_t seed, Ints positions) {
   return ToFloats((Ints)(bits >> 8)) * 0x1p-24f;
 }
 
-template <int kBits, bool kIntegers, bool kGlobalScale, Draws kDraws>
+template <int kBits, bool kIntegers, Scaling kScaling, Draws kDraws>
 void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
-  constexpr int kBlock = kGlobalScale ? kRun : kStep;
+  constexpr int kBlock = kScaling == Scaling::kTwice ? kRun : kStep;
   const Encoder<kIntegers> encoder(lines.rounding.element);
   const Bytes largest = Splat<Bytes>(static_cast<uint8_t>(lines.rounding.element.largest_code));
   const float global_scale = lines.global_scale, *x = group.x;
@@ -98,8 +100,9 @@ void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
       const int64_t block = step * (kStep / kBlock) + v * kLanes / kBlock;
       signs[v] = Load<Ints>(x + v * kLanes);
       Floats magnitude = (Floats)MagnitudeBits((Floats)signs[v]);
-      magnitude = kGlobalScale ? magnitude / global_scale / group.scales[block]
-                               : magnitude * group.scales[block];
+      if (kScaling == Scaling::kTwice) magnitude /= global_scale;
+      magnitude = kScaling == Scaling::kPowers ? magnitude * group.scales[block]
+                                               : magnitude / group.scales[block];
       if constexpr (kDraws == Draws::kNone) {
         codes[v] = encoder.Nearest(magnitude);
       } else {
@@ -121,11 +124,12 @@ void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
 template <Draws kDraws>
 auto ChooseEncoder(const Rounding& rounding) {
   const Grid& grid = rounding.element;
-  if (rounding.has_global_scale()) return EncodeGroup<4, false, true, kDraws>;
-  if (grid.is_integer) return EncodeGroup<8, true, false, kDraws>;
-  return grid.bits == 8   ? EncodeGroup<8, false, false, kDraws>
-         : grid.bits == 6 ? EncodeGroup<6, false, false, kDraws>
-                          : EncodeGroup<4, false, false, kDraws>;
+  if (rounding.has_global_scale()) return EncodeGroup<4, false, Scaling::kTwice, kDraws>;
+  if (rounding.has_float_scales()) return EncodeGroup<8, false, Scaling::kFloats, kDraws>;
+  if (grid.is_integer) return EncodeGroup<8, true, Scaling::kPowers, kDraws>;
+  return grid.bits == 8   ? EncodeGroup<8, false, Scaling::kPowers, kDraws>
+         : grid.bits == 6 ? EncodeGroup<6, false, Scaling::kPowers, kDraws>
+                          : EncodeGroup<4, false, Scaling::kPowers, kDraws>;
 }
 
 }  // namespace

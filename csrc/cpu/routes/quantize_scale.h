@@ -7,6 +7,8 @@
 namespace mxmma::cpu {
 namespace {
 
+constexpr int kPatchSteps = kPatchElements / kStep;
+
 // The bits of the largest magnitude in each lane. NaN lies above infinity.
 template <int kCount>
 MXMMA_INLINE Ints LargestInLanes(const float* x) {
@@ -31,6 +33,19 @@ MXMMA_INLINE Ints LargestInBlocks(const float* x, int blocks) {
     }
   }
   return LargestOfEach(lanes);
+}
+
+MXMMA_INLINE int32_t LargestLane(Ints x) {
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = Larger(largest, x[lane]);
+  return largest;
+}
+
+// The bits of the largest magnitude in each step, and in more up to a whole vector.
+MXMMA_INLINE void FindStepPeaks(const float* x, int steps, int32_t* peaks) {
+  for (int first = 0; first < steps; first += kLanes) {
+    Store(peaks + first, LargestInBlocks<kStep>(x + first * kStep, steps - first));
+  }
 }
 
 // Says for each lane whether it meets one.
@@ -139,6 +154,43 @@ MXMMA_INLINE void ScaleTwice(const Rounding& rounding, float global_scale, Group
     Store(scratch + b * kRun, scale[b] == kNanByte ? Run{} : Load<Run>(group.x + b * kRun));
   }
   group.x = scratch;
+}
+
+// Writes the float32 scales of a whole patch, since their blocks may straddle groups, and gives a
+// divisor for each step. Returns the values to encode, as the two above leave them.
+MXMMA_INLINE const float* ScaleByFloats(const Lines& lines, const Patch& patch, const float* x,
+                                        float* scratch, float* divisors) {
+  const Rounding& rounding = lines.rounding;
+  const int steps = patch.length / kStep;
+  const int block_steps = rounding.block == kWhole ? steps : kLongBlock / kStep;
+  const bool finds_peaks = rounding.block != kWhole && !rounding.has_squares();
+  int32_t step_peaks[kPatchSteps];
+  if (finds_peaks) FindStepPeaks(x, patch.lines * steps, step_peaks);
+
+  const int64_t line_bytes = rounding.ScaleBytes(lines.length);
+  for (int i = 0; i < patch.lines; ++i) {
+    const int64_t line = patch.line + i;
+    int64_t place = line * line_bytes + patch.start / kLongBlock * sizeof(float);
+    for (int first = i * steps; first < (i + 1) * steps; first += block_steps) {
+      const int end = Min(first + block_steps, (i + 1) * steps);
+      int32_t peak =
+          lines.line_peaks ? Load<int32_t>(lines.line_peaks + 4 * line) : lines.shared_peak;
+      for (int step = first; finds_peaks && step < end; ++step)
+        peak = Larger(peak, step_peaks[step]);
+
+      float divisor = Larger(Load<float>(&peak) / rounding.element.largest, 0x1p-126f);
+      float scale = peak < kNormalBits ? 0 : divisor;
+      if (peak >= kInfinityBits) {
+        if (x != scratch) std::memcpy(scratch, x, patch.lines * patch.length * sizeof(float));
+        std::memset(scratch + first * kStep, 0, (end - first) * kStep * sizeof(float));
+        x = scratch, divisor = 1, scale = kNan;
+      }
+      for (int step = first; step < end; ++step) divisors[step] = divisor;
+      if (rounding.block != kWhole || patch.start == 0) Store(lines.scale + place, scale);
+      place += sizeof(float);
+    }
+  }
+  return x;
 }
 
 }  // namespace
