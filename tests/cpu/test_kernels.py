@@ -135,11 +135,12 @@ def test_elements_under_every_scale(rng, name, picker, swap):
 @pytest.mark.parametrize(("m", "k"), [(1, 2208), (7, 96), (35, 672)])
 @pytest.mark.parametrize("other", ["fp8_1x128", "float32", "bfloat16", "mxfp4", "nvfp4"])
 def test_float_scales_on_either_side(rng, other, m, k):
-    for a, b in {("fp8_1x128", other): 0, (other, "fp8_1x128"): 0}:
-        check_random(rng, a, b, m, 13, k)
+    check_random(rng, "fp8_1x128", other, m, 13, k)
+    if other != "fp8_1x128":
+        check_random(rng, other, "fp8_1x128", m, 13, k)
 
 
-@pytest.mark.parametrize("m", [1, 18])
+@pytest.mark.parametrize("m", [1, 11])
 @pytest.mark.parametrize("other", ["fp8_1x128", "mxfp8_e5m2", "bfloat16"])
 def test_float_scales_of_any_value(rng, other, m):
     """Every size of scale meets every size of the other side, and infinity there."""
