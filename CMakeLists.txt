@@ -20,6 +20,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   list(APPEND sources csrc/cpu/isa/avx2.cc csrc/cpu/isa/avx512.cc)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16)
+  # Otherwise the float route's speed on Zen 3 depends on where the linker puts its loop.
+  list(APPEND avx2 -falign-loops=64)
   set_source_files_properties(csrc/cpu/isa/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2}")
   set_source_files_properties(csrc/cpu/isa/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512}")
 endif()
