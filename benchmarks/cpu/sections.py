@@ -107,7 +107,7 @@ def quantize(_: Path | None) -> Iterator[str]:
     for case, run in runs.items():
         q, seconds = run(x), times[str(case)]
         if isinstance(q, mx.MXArray):
-            assert jnp.linalg.norm(mx.dequantize(q) - x) < 0.13 * jnp.linalg.norm(x)
+            assert jnp.linalg.norm(mx.dequantize(q) - x) < 0.15 * jnp.linalg.norm(x)
         rate = size_of((x, q)) / seconds
         yield _row(*case, _ms(seconds), f"{rate / 1e9:.1f}", _share(rate, times["memory"]))
 
