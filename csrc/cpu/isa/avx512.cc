@@ -160,15 +160,17 @@ Route ChooseWithBfloat16(const Product& product) {
   if (!Arithmetic::Holds(product.a) || !Arithmetic::Holds(product.b) || product.out.is_integer())
     return AmdRoutes::WithFloat32(product);
   const bool decodes_quickly = Arithmetic::HasTable(product.b) && !product.sparse;
-  return AmdRoutes::Choose(product, FloatRoute<Arithmetic>::kRoute,
-                           decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
+  const Route& route = product.a.has_float_scales() || product.b.has_float_scales()
+                           ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
+                           : FloatRoute<Arithmetic>::kRoute;
+  return AmdRoutes::Choose(product, route, decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
 }
 
 }  // namespace
 
-const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10, IntelRoutes::WithFloat32,
-                                StoreResult, FindPeak, Quantize};
-const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10, ChooseWithBfloat16,
-                                    StoreResult,   FindPeak, Quantize};
+const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     IntelRoutes::WithFloat32,
+                                StoreResult, FindPeak, FindLinePeaks, Quantize};
+const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10,     ChooseWithBfloat16,
+                                    StoreResult,   FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu
