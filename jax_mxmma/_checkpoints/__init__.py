@@ -5,7 +5,7 @@ The modules here need the `checkpoints` extra, so they are imported on first use
 
 import importlib.util
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -21,19 +21,30 @@ def load(
     names: str | Iterable[str] | None = None,
     *,
     progress: bool = True,
+    decode: bool = False,
+    swizzled: bool | None = None,
+    stack_experts: bool = False,
+    sharding: Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] | None = None,
 ) -> dict[str, MXArray | jax.Array]:
     """Reads a safetensors file, a Hugging Face model folder or a GGUF file.
 
     Args:
       path: The file or folder, written by `save`, gpt-oss, AMD Quark, compressed-tensors,
-        ModelOpt, torchao or llama.cpp.
+        ModelOpt, torchao, MLX or llama.cpp, or in the FP8 layouts of DeepSeek and Mistral.
       names: The tensors to read, as names in the result or as patterns such as
         `"model.layers.0.*"`. Each must match something. By default, all of them.
       progress: Whether a load that takes more than two seconds shows a bar on standard error.
+      decode: Whether to make weights of the quantised tensors that otherwise come back as stored,
+        with a warning: MLX's, and those that no Hugging Face config describes.
+      swizzled: Whether ModelOpt's NVFP4 scales are in cuBLAS's tile order, which its files do not
+        record. By default, row order is assumed, with a warning where either is possible.
+      stack_experts: Whether to join `experts.0.x`, `experts.1.x`, ... into one `experts.x`.
+      sharding: A function from a name and shape in the result to its sharding, or to None for the
+        default device. Each tensor is placed before the next is read.
 
     Returns:
       Each quantised weight as an `MXArray` under its logical name (`gate.weight`), still packed,
-      and every other tensor as an array of its stored type, all on JAX's default device.
+      and every other tensor as an array of its stored type.
 
     Raises:
       ValueError: The checkpoint is damaged, or a chosen tensor is in an unsupported scheme.
@@ -42,7 +53,7 @@ def load(
     _require("load", "safetensors", "gguf", "tqdm")
     from jax_mxmma._checkpoints import loading
 
-    return loading.load(_path(path), names, progress)
+    return loading.load(_path(path), names, progress, decode, swizzled, stack_experts, sharding)
 
 
 def save(

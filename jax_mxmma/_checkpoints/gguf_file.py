@@ -1,7 +1,8 @@
-"""GGUF, llama.cpp's container. An MXFP4 block is its scale byte and then 16 bytes of elements."""
+"""GGUF, llama.cpp's container. An FP4 block is its scale bytes and then its elements."""
 
 import functools
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,23 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from jax_mxmma._checkpoints.folder import numbered_set
+from jax_mxmma._checkpoints.layouts import for_each_row, quantized
 from jax_mxmma._checkpoints.tensors import (
     CheckpointError,
     Entry,
+    Pending,
     Tensor,
+    as_array,
     plain,
-    quantized,
-    refused,
 )
-from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS, U8
+from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS, U8, Format
 
 MAGIC = b"GGUF"
 
-# The types that llama.cpp gives to the other tensors of an MXFP4 model.
-_EXPANDED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+_FORMATS = {Type.MXFP4: SCALED_FORMATS["mxfp4"], Type.NVFP4: SCALED_FORMATS["nvfp4"]}
+_UNSCALED = (
+    "is returned without the multiplier that its `.scale` tensor holds; decode=True applies it"
+)
 
 
 class _Reader(gguf.GGUFReader):
@@ -55,7 +59,7 @@ class _Reader(gguf.GGUFReader):
         self.tensors = tensors
 
 
-def entries(file: Path) -> list[Entry]:
+def entries(file: Path, decode: bool) -> Iterator[Entry]:
     count, stored = _open(file)
     if count > 1:
         files = numbered_set(file)
@@ -65,8 +69,19 @@ def entries(file: Path) -> list[Entry]:
                 f"others; expected one that ends like -00001-of-{count:05}.gguf"
             )
         stored = [tensor for shard in files for tensor in _open(shard)[1]]
-    has_mxfp4 = any(kind == Type.MXFP4 for kind, _ in stored)
-    return [_entry(kind, tensor, has_mxfp4) for kind, tensor in stored]
+    tensors = {tensor.name: tensor for _, tensor in stored}
+    multipliers = {n: x for n in tensors if (x := _multiplier(tensors[n], tensors))}
+    owners = {
+        multipliers[tensor.name].name: tensor.name
+        for kind, tensor in stored
+        if tensor.name in multipliers and (decode or kind == Type.NVFP4)
+    }
+    for kind, tensor in stored:
+        if tensor.name in owners:
+            yield plain(tensor, owners[tensor.name])
+        else:
+            check = functools.partial(_check, kind, tensor, multipliers.get(tensor.name), decode)
+            yield Entry(tensor.name, {tensor.name: tensor}, check)
 
 
 def _open(file: Path) -> tuple[int, list[tuple[Type, Tensor]]]:
@@ -86,25 +101,68 @@ def _open(file: Path) -> tuple[int, list[tuple[Type, Tensor]]]:
     ]
 
 
-def _entry(kind: Type, tensor: Tensor, has_mxfp4: bool) -> Entry:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+def _multiplier(weight: Tensor, tensors: dict[str, Tensor]) -> Tensor | None:
+    """llama.cpp multiplies a product with `x.weight` by `x.scale`: one value, or one an expert."""
+    layer, _, leaf = weight.name.rpartition(".")
+    scale = tensors.get(f"{layer}.scale") if leaf == "weight" and len(weight.shape) > 1 else None
+    # A router's `scale` has a value for each input, and is a parameter of the model.
+    return None if layer.endswith("ffn_gate_inp") else scale
+
+
+def _check(kind: Type, tensor: Tensor, multiplier: Tensor | None, decode: bool) -> Pending:
+    if kind == Type.NVFP4:
+        return _fp4(kind, tensor, multiplier)
+    item = _fp4(kind, tensor) if kind in _FORMATS else as_array(_expanded(kind, tensor))
+    if multiplier is None:
+        return item
+    if not decode:
+        return item._replace(warning=_UNSCALED)
+    if item.format:
+        raise multiplier.error(f"belongs to an unsupported scheme: {kind.name} with a multiplier")
+    (values,) = item.leaves
+    factors = for_each_row(multiplier, values)
+
+    def multiply(array: np.ndarray) -> np.ndarray:
+        return np.multiply(array, factors.read(), dtype=np.float32)
+
+    return as_array(values.converted(values.shape, multiply, F32.dtype))
+
+
+def _expanded(kind: Type, tensor: Tensor) -> Tensor:
     if tensor.dtype != U8.dtype:
-        return plain(tensor)
+        return tensor
     if kind == Type.BF16:
-        return plain(tensor.regrouped(2, 1, lambda pairs: pairs.view(BF16.dtype), BF16.dtype))
-    if kind == Type.MXFP4:
-        data = tensor.regrouped(block_bytes, block_bytes - 1, _pair_neighbours)
-        scale = tensor.regrouped(block_bytes, 1, lambda blocks: blocks[:, :1])
-        check = functools.partial(quantized, SCALED_FORMATS["mxfp4"], data, scale)
-        return Entry(tensor.name, {tensor.name: tensor}, check)
-    # Expanding a model that has no MXFP4 in it would only multiply its size.
-    if kind.name in _EXPANDED and has_mxfp4:
-        expand = functools.partial(gguf.dequantize, qtype=kind)
-        return plain(tensor.regrouped(block_bytes, block, expand, F32.dtype))
-    return refused(tensor, f"is in the unsupported scheme {kind.name}; expected MXFP4")
+        return tensor.viewed(BF16.dtype, (*tensor.shape[:-1], tensor.shape[-1] // 2))
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    expand = functools.partial(gguf.dequantize, qtype=kind)
+    try:
+        expand(np.zeros((1, block_bytes), np.uint8))
+    except NotImplementedError:
+        raise tensor.error(
+            f"is in the unsupported scheme {kind.name}; expected MXFP4, NVFP4 or a type that the "
+            "gguf library expands"
+        ) from None
+    return tensor.regrouped(block_bytes, block, expand, F32.dtype)
 
 
-def _pair_neighbours(blocks: np.ndarray) -> np.ndarray:
-    """ggml's byte j holds elements j and j + 16; ours holds 2j and 2j + 1."""
-    even, odd = blocks[:, 1::2], blocks[:, 2::2]
-    return np.hstack([(even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0)])
+def _fp4(kind: Type, tensor: Tensor, multiplier: Tensor | None = None) -> Pending:
+    format, (block, block_bytes) = _FORMATS[kind], gguf.GGML_QUANT_SIZES[kind]
+    count = format.blocks(block)
+
+    def elements(blocks: np.ndarray) -> np.ndarray:
+        return _pair_neighbours(blocks[:, count:], format)
+
+    def scales(blocks: np.ndarray) -> np.ndarray:
+        codes = blocks[:, :count]
+        # ggml's E4M3 scales have no sign, and the code for NaN means zero.
+        return np.where(codes == 0x7F, 0, codes & 0x7F) if kind == Type.NVFP4 else codes
+
+    data = tensor.regrouped(block_bytes, block_bytes - count, elements)
+    return quantized(format, data, tensor.regrouped(block_bytes, count, scales), multiplier)
+
+
+def _pair_neighbours(rows: np.ndarray, format: Format) -> np.ndarray:
+    """Byte j of a ggml block holds element j of each half; ours holds elements 2j and 2j + 1."""
+    blocks = rows.reshape(-1, format.row_bytes(format.block))
+    even, odd = blocks[:, ::2], blocks[:, 1::2]
+    return np.hstack([(even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0)]).reshape(rows.shape)

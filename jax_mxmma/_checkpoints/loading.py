@@ -1,15 +1,25 @@
 """The steps of `load`: read the headers, pick the entries, check them all, then read them."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 import tqdm
 
-from jax_mxmma._checkpoints import configured, gguf_file, gpt_oss, native, torchao
+from jax_mxmma._checkpoints import (
+    configured,
+    gguf_file,
+    gpt_oss,
+    mlx,
+    native,
+    placing,
+    stacking,
+    torchao,
+)
 from jax_mxmma._checkpoints.folder import open_folder
 from jax_mxmma._checkpoints.safetensors_file import Shard, open_shard
-from jax_mxmma._checkpoints.tensors import Entry, Tensor, plain
+from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, plain
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.tree import select
 
@@ -17,14 +27,29 @@ QUIET_SECONDS = 2.0
 
 
 def load(
-    path: Path, names: str | Iterable[str] | None, progress: bool
+    path: Path,
+    names: str | Iterable[str] | None,
+    progress: bool,
+    decode: bool,
+    swizzled: bool | None,
+    stack_experts: bool,
+    sharding: placing.Choose | None,
 ) -> dict[str, MXArray | jax.Array]:
-    entries: dict[str, Entry] = {}
-    for entry in _entries(path):
-        if (other := entries.setdefault(entry.name, entry)) is not entry:
-            raise _clash(entry.name, *(next(iter(e.parts.values())) for e in (other, entry)))
+    for name, flag in (("decode", decode), ("stack_experts", stack_experts)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} is {flag!r}; expected True or False")
+    if swizzled not in (True, False, None):
+        raise TypeError(f"swizzled is {swizzled!r}; expected True, False or None")
+    if sharding is not None and not callable(sharding):
+        raise TypeError(f"sharding is {sharding!r}; expected a function of a name and a shape")
+
+    entries = _by_name(_entries(path, decode, swizzled))
+    if stack_experts:
+        entries = _by_name(stacking.stacked(entries.values()))
     chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
-    reads = {name: entries[name].check() for name in sorted(chosen)}
+    items = {n: entries[n].check() for n in sorted(chosen) if entries[n].owner not in chosen}
+    reads = {name: placing.reader(name, item, sharding) for name, item in items.items()}
+    _warn(items)
 
     sizes = {name: sum(part.nbytes for part in entries[name].parts.values()) for name in reads}
     result = {}
@@ -43,22 +68,44 @@ def load(
     return result
 
 
-def _entries(path: Path) -> Iterable[Entry]:
+def _by_name(found: Iterable[Entry]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for entry in found:
+        if (other := entries.setdefault(entry.name, entry)) is not entry:
+            raise _clash(entry.name, *(next(iter(e.parts.values())) for e in (other, entry)))
+    return entries
+
+
+def _warn(items: Mapping[str, Pending]) -> None:
+    """Once for each cause, since a model has thousands of weights."""
+    causes: dict[str, list[str]] = {}
+    for name, item in items.items():
+        if item.warning:
+            causes.setdefault(item.warning, []).append(name)
+    for warning, (name, *others) in causes.items():
+        more = f", like {len(others)} more," if others else ""
+        file = items[name].leaves[0].file
+        warnings.warn(f"{file}: tensor {name!r}{more} {warning}", stacklevel=4)
+
+
+def _entries(path: Path, decode: bool, swizzled: bool | None) -> Iterable[Entry]:
     if not path.exists():
         raise FileNotFoundError(
             f"path is {path}, which does not exist; expected a local file or folder. Download a "
             "model of the Hugging Face Hub first, with huggingface_hub.snapshot_download"
         )
     if path.is_dir():
-        return _safetensors_entries(path, open_folder(path))
+        return _safetensors_entries(path, open_folder(path), decode, swizzled)
     with path.open("rb") as stream:
         is_gguf = stream.read(len(gguf_file.MAGIC)) == gguf_file.MAGIC
     if is_gguf:
-        return gguf_file.entries(path)
-    return _safetensors_entries(path.parent, [open_shard(path)])
+        return gguf_file.entries(path, decode)
+    return _safetensors_entries(path.parent, [open_shard(path)], decode, swizzled)
 
 
-def _safetensors_entries(folder: Path, shards: list[Shard]) -> Iterator[Entry]:
+def _safetensors_entries(
+    folder: Path, shards: list[Shard], decode: bool, swizzled: bool | None
+) -> Iterator[Entry]:
     rest: dict[str, Tensor] = {}
     for shard in shards:
         if native.KEY in shard.metadata:
@@ -70,9 +117,10 @@ def _safetensors_entries(folder: Path, shards: list[Shard]) -> Iterator[Entry]:
 
     # Each reader sees what those before it left, the most explicit evidence first.
     yield from _take(rest, torchao.entries(shards, rest))
+    yield from _take(rest, mlx.entries(folder, rest, decode))
     yield from _take(rest, gpt_oss.entries(rest))
     if rest:
-        yield from _take(rest, configured.entries(folder, rest))
+        yield from _take(rest, configured.entries(folder, shards, rest, decode, swizzled))
     yield from map(plain, rest.values())
 
 

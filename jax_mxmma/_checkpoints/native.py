@@ -14,21 +14,23 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
+from jax_mxmma._checkpoints.layouts import quantized
 from jax_mxmma._checkpoints.safetensors_file import DTYPES, Shard
 from jax_mxmma._checkpoints.tensors import (
     CheckpointError,
     Entry,
-    Read,
+    Pending,
     Tensor,
+    as_array,
     interpreting,
     plain,
-    quantized,
 )
 from jax_mxmma._core.formats import U8, scaled_format
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
 
 KEY = "jax_mxmma"
-VERSION = 1
+# Version 2 adds the formats with float32 scales, and is written only for those.
+VERSIONS = (1, 2)
 
 # Types that safetensors lacks or packs. They are stored as NumPy holds them, a byte an element.
 _NARROW_DTYPES = {
@@ -54,7 +56,9 @@ def save(path: Path, tensors: Mapping[str, MXArray | jax.Array | np.ndarray]) ->
         arrays.update(parts)
         if description:
             descriptions[name] = description
-    layout = json.dumps({"version": VERSION, "tensors": descriptions}, sort_keys=True)
+    formats = [scaled_format(x.format) for x in tensors.values() if isinstance(x, MXArray)]
+    version = 2 if any(format.has_float_scale for format in formats) else 1
+    layout = json.dumps({"version": version, "tensors": descriptions}, sort_keys=True)
 
     path = path.resolve()  # Write through a link, as `open` would.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as scratch:
@@ -77,9 +81,10 @@ def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[
         raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
     if isinstance(tensor, MXArray):
         check_leaves(f"tensors[{name!r}]", tensor)
+        scale_dtype = np.float32 if scaled_format(tensor.format).has_float_scale else np.uint8
         parts = {
             f"{name}.data": _host(tensor.data).view(np.uint8),
-            f"{name}.scale": _host(tensor.scale).view(np.uint8),
+            f"{name}.scale": _host(tensor.scale).view(scale_dtype),
         }
         if tensor.global_scale is not None:
             parts[f"{name}.global_scale"] = _host(tensor.global_scale)
@@ -110,10 +115,10 @@ def entries(shard: Shard) -> Iterator[Entry]:
     rest = dict(shard.tensors)
     with interpreting(shard.file, f"the {KEY} metadata"):
         layout = json.loads(shard.metadata[KEY])
-        if layout["version"] != VERSION:
+        if layout["version"] not in VERSIONS:
             raise CheckpointError(
                 f"{shard.file}: the format version is {layout['version']!r}, and this release of "
-                f"jax_mxmma reads version {VERSION}; upgrade it"
+                f"jax_mxmma reads up to version {VERSIONS[-1]}; upgrade it"
             )
         for name, description in layout["tensors"].items():
             if "dtype" in description:
@@ -128,7 +133,7 @@ def entries(shard: Shard) -> Iterator[Entry]:
     yield from map(plain, rest.values())
 
 
-def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Read:
+def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Pending:
     with interpreting(first.file, f"the metadata of tensor {first}"):
         if scales:
             format, shape = scaled_format(description["format"]), tuple(description["shape"])
@@ -136,4 +141,4 @@ def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Read:
         dtype = _NARROW_DTYPES[description["dtype"]]
     if first.dtype != U8.dtype:
         raise first.error(f"has the wrong type for {dtype.name}; expected uint8")
-    return first.converted(first.shape, lambda array: array.view(dtype), dtype).to_device
+    return as_array(first.viewed(dtype))

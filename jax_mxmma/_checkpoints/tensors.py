@@ -4,20 +4,16 @@ import contextlib
 import dataclasses
 import io
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jax_mxmma._core.formats import U8, Format
-from jax_mxmma._ops.mxarray import MXArray
-
-Read = Callable[[], MXArray | jax.Array]
 
 # Conversions work on this many bytes at a time, so that their temporaries stay small.
-_PIECE_BYTES = 1 << 18
+PIECE_BYTES = 1 << 18
 # XLA's CPU client takes over memory that is aligned like this, and copies any other.
 _ALIGNMENT = 64
 
@@ -72,6 +68,27 @@ class Tensor:
             conversion=lambda: convert(self.read()),
         )
 
+    def viewed(self, dtype: np.dtype[Any], shape: Sequence[int] | None = None) -> "Tensor":
+        """The same bytes under another type or shape."""
+        shape = self.shape if shape is None else shape
+        if self.conversion:
+            return self.converted(shape, lambda array: array.view(dtype), dtype)
+        return dataclasses.replace(self, dtype=dtype, shape=tuple(shape))
+
+    def transposed(self) -> "Tensor":
+        *stack, rows, columns = self.shape
+        return self.converted((*stack, columns, rows), lambda array: array.mT.copy())
+
+    def sliced(self, start: int, stop: int) -> "Tensor":
+        """Part of the first axis. Unless it needs converting, the rest is never read."""
+        if (start, stop) == (0, self.shape[0]):
+            return self
+        shape = (stop - start, *self.shape[1:])
+        if self.conversion:
+            return self.converted(shape, lambda array: array[start:stop].copy())
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return dataclasses.replace(self, offset=offset, shape=shape)
+
     def regrouped(
         self,
         before: int,
@@ -83,8 +100,8 @@ class Tensor:
         assert self.conversion is None and self.dtype == U8.dtype
 
         def in_pieces() -> np.ndarray:
-            result = _empty((self.nbytes // before, after), dtype)
-            groups = np.empty((_PIECE_BYTES // before, before), np.uint8)
+            result = aligned((self.nbytes // before, after), dtype)
+            groups = np.empty((PIECE_BYTES // before, before), np.uint8)
             with self.file.open("rb") as stream:
                 for start in range(0, len(result), len(groups)):
                     piece = groups[: len(result) - start]
@@ -99,16 +116,10 @@ class Tensor:
         if self.conversion:
             return self.conversion().reshape(self.shape)
         # A memory map would keep every page that was read resident, doubling the peak.
-        raw = _empty((self.nbytes,), U8.dtype)
+        raw = aligned((self.nbytes,), U8.dtype)
         with self.file.open("rb") as stream:
             self._fill(raw, stream, 0)
         return raw.view(self.dtype).reshape(self.shape)
-
-    def to_device(self) -> jax.Array:
-        # JAX would otherwise cut 64-bit values down to 32 bits without a word. Waiting lets go of
-        # the host's copy before the next tensor is read.
-        with jax.enable_x64(True):
-            return jax.device_put(self.read(), may_alias=True).block_until_ready()
 
     def _fill(self, array: np.ndarray, stream: io.BufferedReader, start: int) -> None:
         stream.seek(self.offset + start)
@@ -116,31 +127,66 @@ class Tensor:
             raise self.error("is truncated: the file shrank while it was being read")
 
 
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + _ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+class Pending(NamedTuple):
+    """One item of `load`'s result, checked but not yet read."""
+
+    leaves: tuple[Tensor, ...]
+    """An array, or the leaves of an `MXArray`."""
+    shape: tuple[int, ...]
+    format: Format | None = None
+    axis: int = -1
+    warning: str | None = None
+    """Why these may not be the weight's values, and which argument settles that."""
+
+
 class Entry(NamedTuple):
-    """One item of `load`'s result."""
+    """One item that `load` can be asked for."""
 
     name: str
     parts: Mapping[str, Tensor]
     """The stored tensors that it is made of, under their stored names."""
-    check: Callable[[], Read]
+    check: Callable[[], Pending]
     """Checks the headers. Only chosen entries are checked, so a caller can leave out bad ones."""
+    owner: str | None = None
+    """The weight whose scale this is. It is returned only when chosen without that weight."""
 
 
-def plain(tensor: Tensor) -> Entry:
-    return Entry(tensor.name, {tensor.name: tensor}, lambda: tensor.to_device)
+def as_array(tensor: Tensor, warning: str | None = None) -> Pending:
+    return Pending((tensor,), tensor.shape, warning=warning)
+
+
+def plain(tensor: Tensor, owner: str | None = None) -> Entry:
+    return Entry(tensor.name, {tensor.name: tensor}, lambda: as_array(tensor), owner)
+
+
+def undecoded(tensor: Tensor, scheme: str, remedy: str = "gives the weight") -> Entry:
+    """Codes that come back as stored, because callers may be decoding them themselves."""
+    warning = f"is returned as stored, but is a weight in {scheme}; decode=True {remedy}"
+    return Entry(tensor.name, {tensor.name: tensor}, lambda: as_array(tensor, warning))
 
 
 def refused(tensor: Tensor, complaint: str) -> Entry:
-    def check() -> Read:
+    def check() -> Pending:
         raise tensor.error(complaint)
 
     return Entry(tensor.name, {tensor.name: tensor}, check)
+
+
+def first_fit(checks: Iterable[Callable[[], Pending]]) -> Pending:
+    """For layouts that the types and shapes of a weight tell apart."""
+    complaints = []
+    for check in checks:
+        try:
+            return check()
+        except CheckpointError as error:
+            complaints.append(str(error))
+    raise CheckpointError("\n".join(dict.fromkeys(complaints)))
 
 
 def among(tensors: Mapping[str, Tensor], *names: str) -> dict[str, Tensor]:
@@ -153,73 +199,3 @@ def needed(parts: Mapping[str, Tensor], *names: str) -> list[Tensor]:
         if name not in parts:
             raise next(iter(parts.values())).error(f"needs {name!r}, which is missing")
     return [parts[name] for name in names]
-
-
-def quantized(
-    format: Format,
-    data: Tensor,
-    scale: Tensor,
-    global_scale: Tensor | None = None,
-    *,
-    shape: tuple[int, ...] | None = None,
-    axis: int = -1,
-) -> Read:
-    """Checks the parts of a weight that is in `MXArray`'s layout; returns the function to read it.
-
-    By default the weight has the shape that `data` holds.
-    """
-    assert format.scale is not None
-    data, scale = (
-        _typed(data, format.storage_dtype, format),
-        _typed(scale, format.scale.dtype, format),
-    )
-    if not data.shape:
-        raise data.error(f"is a scalar; expected rows of {format.name}")
-    *rows, row_bytes = data.shape
-    k, spare_bits = divmod(row_bytes * 8, format.element.bits)
-    if spare_bits or scale.shape != (*rows, format.blocks(k)):
-        raise data.error(
-            f"disagrees with the shape of {scale}: {format.name} has one scale for every "
-            f"{format.row_bytes(format.block)} bytes of a row"
-        )
-    if padding := format.row_bytes(format.blocks(k) * format.block) - row_bytes:
-        widths = [(0, 0)] * len(rows) + [(0, padding)]
-        data = data.converted((*rows, row_bytes + padding), lambda array: np.pad(array, widths))
-    multiplier = None if global_scale is None else _multiplier(global_scale, data)
-
-    def read() -> MXArray:
-        scales, elements = scale.to_device(), data.to_device()
-        try:
-            return MXArray(
-                elements,
-                scales,
-                None if multiplier is None else multiplier.to_device(),
-                format=format.name,
-                shape=(*rows, k) if shape is None else shape,
-                axis=axis,
-            )
-        except (TypeError, ValueError) as error:
-            raise data.error(f"is no valid {format.name} weight: {error}") from error
-
-    return read
-
-
-def _typed(tensor: Tensor, dtype: np.dtype[Any], format: Format) -> Tensor:
-    """`tensor` as `dtype`, which it has already or holds the bytes of."""
-    if tensor.dtype not in (dtype, U8.dtype):
-        expected = " or ".join(dict.fromkeys([dtype.name, "uint8"]))
-        raise tensor.error(f"has the wrong type for {format.name}; expected {expected}")
-    return tensor.converted(tensor.shape, lambda array: array.view(dtype), dtype)
-
-
-def _multiplier(tensor: Tensor, data: Tensor) -> Tensor:
-    """A global scale for the whole weight, each expert or each row, with the rank of `data`."""
-    shape = tensor.shape + (1,) * (len(data.shape) - len(tensor.shape))
-    allowed = (*data.shape[:-1], 1)
-    if len(shape) != len(allowed) or any(
-        n not in (1, m) for n, m in zip(shape, allowed, strict=True)
-    ):
-        raise tensor.error(f"is not one global scale for each tensor, expert or row of {data}")
-    if tensor.dtype.name not in ("float32", "bfloat16", "float16"):
-        raise tensor.error("has the wrong type for a global scale; expected float32")
-    return tensor.converted(shape, lambda array: array.astype(np.float32), np.dtype(np.float32))

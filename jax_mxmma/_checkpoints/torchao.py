@@ -2,24 +2,21 @@
 
 import functools
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
+from jax_mxmma._checkpoints.layouts import fp8, pack_six_bits, quantized, unswizzled
 from jax_mxmma._checkpoints.safetensors_file import Shard
 from jax_mxmma._checkpoints.tensors import (
     Entry,
-    Read,
+    Pending,
     Tensor,
     among,
     interpreting,
     needed,
-    quantized,
     refused,
 )
-from jax_mxmma._core.formats import SCALED_FORMATS, U8, Format
+from jax_mxmma._core.formats import SCALED_FORMATS, U8, WHOLE, Format
 
 KEY = "tensor_names"
 
@@ -30,9 +27,6 @@ _ELEMENTS = {
     "float8_e4m3fn": "mxfp8_e4m3",
     "float8_e5m2": "mxfp8_e5m2",
 }
-# cuBLAS's swizzle: scales are padded to tiles of 128 rows by 4, and in a tile row 32i + j is
-# stored as row 4j + i.
-_TILE_ROWS, _TILE_COLUMNS, _INTERLEAVE = 128, 4, 4
 
 
 def entries(shards: list[Shard], tensors: Mapping[str, Tensor]) -> Iterator[Entry]:
@@ -60,19 +54,26 @@ def entries(shards: list[Shard], tensors: Mapping[str, Tensor]) -> Iterator[Entr
 
 def _check(
     prefix: str, names: list[str], parts: Mapping[str, Tensor], description: dict[str, Any]
-) -> Read:
+) -> Pending:
     first, *_ = needed(parts, *names)
     with interpreting(first.file, f"the metadata of tensor {first}"):
+        if "act_pre_scale" in description.get("_tensor_data_names", []):
+            raise first.error("is in an unsupported scheme: act_pre_scale scales its input first")
+        if description["_type"] == "Float8Tensor":
+            data, scale = needed(parts, f"{prefix}qdata", f"{prefix}scale")
+            rows, columns = description["_data"]["block_size"][-2:]
+            is_whole = columns == data.shape[-1] and rows in (1, data.shape[-2])
+            return fp8(data, scale, (WHOLE, WHOLE) if is_whole else (rows, columns))
         format = _format(first, description)
         is_swizzled = description["_data"].get("is_swizzled_scales", False)
     data, scale = needed(parts, f"{prefix}qdata", f"{prefix}scale")
     if format.element.bits == 6:
         if data.dtype != U8.dtype or not data.shape or data.shape[-1] % format.block:
             raise data.error(f"is not whole blocks of {format.name}, one uint8 for each element")
-        data = data.regrouped(4, 3, _pack_six_bits)
+        data = data.regrouped(4, 3, pack_six_bits)
     if is_swizzled and data.shape:
         columns = format.blocks(data.shape[-1] * 8 // format.element.bits)
-        scale = _unswizzled(scale, data, columns)
+        scale = unswizzled(scale, data, columns)
     return quantized(format, data, scale, parts.get(f"{prefix}per_tensor_scale"))
 
 
@@ -85,7 +86,8 @@ def _format(tensor: Tensor, description: dict[str, Any]) -> Format:
         scheme, name = f"{scheme} of {element}", _ELEMENTS.get(element)
     if name is None:
         raise tensor.error(
-            f"is in the unsupported torchao scheme {scheme}; expected MXTensor or NVFP4Tensor"
+            f"is in the unsupported torchao scheme {scheme}; expected MXTensor, NVFP4Tensor or "
+            "Float8Tensor"
         )
     format = SCALED_FORMATS[name]
     if fields["block_size"] != format.block:
@@ -93,24 +95,3 @@ def _format(tensor: Tensor, description: dict[str, Any]) -> Format:
             f"has the unsupported block size {fields['block_size']}; {name} has {format.block}"
         )
     return format
-
-
-def _pack_six_bits(codes: np.ndarray) -> np.ndarray:
-    a, b, c, d = (codes & 0x3F).T
-    return np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=1)
-
-
-def _unswizzled(scale: Tensor, data: Tensor, columns: int) -> Tensor:
-    rows = math.prod(data.shape[:-1])  # torchao swizzles stacked experts as one tall matrix.
-    down, across = -(-rows // _TILE_ROWS), -(-columns // _TILE_COLUMNS)
-    padded = (down * _TILE_ROWS, across * _TILE_COLUMNS)
-    if math.prod(scale.shape) != math.prod(padded):
-        raise data.error(
-            f"disagrees with the shape of {scale}: expected {math.prod(padded)} swizzled scales"
-        )
-
-    def unswizzle(array: np.ndarray) -> np.ndarray:
-        tiles = array.reshape(down, across, _TILE_ROWS // _INTERLEAVE, _INTERLEAVE, _TILE_COLUMNS)
-        return tiles.transpose(0, 3, 2, 1, 4).reshape(padded)[:rows, :columns]
-
-    return scale.converted((*data.shape[:-1], columns), unswizzle)

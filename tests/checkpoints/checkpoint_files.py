@@ -1,5 +1,6 @@
 """The kept checkpoints, and ways to rewrite a copy of one. No code of jax_mxmma takes part."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 import gguf
 import ml_dtypes
 import numpy as np
+import pytest
 import safetensors
 import safetensors.numpy
 
 DATA = Path(__file__).parents[1] / "data" / "checkpoints"
+E4M3, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 DTYPES = {
+    "U32": np.uint32,
+    "I64": np.int64,
     "U8": np.uint8,
     "F32": np.float32,
     "BF16": ml_dtypes.bfloat16,
@@ -19,6 +24,14 @@ DTYPES = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
+
+
+@contextlib.contextmanager
+def refusal(*phrases, kind=ValueError):
+    with pytest.raises(kind) as caught:
+        yield
+    for phrase in phrases:
+        assert str(phrase) in str(caught.value)
 
 
 def expected(source):
@@ -46,6 +59,14 @@ def read(path):
         for name, t in safetensors.deserialize(file.read_bytes())
     }
     return tensors, metadata
+
+
+def write_folder(folder, tensors, documents, metadata=None):
+    arrays = {name: np.array(array, order="C") for name, array in tensors.items()}
+    safetensors.numpy.save_file(arrays, folder / "model.safetensors", metadata)
+    for name, document in documents.items():
+        (folder / name).write_text(json.dumps(document))
+    return folder
 
 
 def edit_tensors(path, changes):

@@ -1,6 +1,5 @@
 """A checkpoint that is damaged or unsupported is refused, naming the file and the tensor."""
 
-import contextlib
 import json
 import pickle
 import re
@@ -12,20 +11,12 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoint_files import DATA
+from checkpoint_files import DATA, refusal
 
 import jax_mxmma as mx
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 EXPERTS = "model.layers.0.mlp.experts.down_proj"
-
-
-@contextlib.contextmanager
-def refusal(*phrases, kind=ValueError):
-    with pytest.raises(kind) as caught:
-        yield
-    for phrase in phrases:
-        assert str(phrase) in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +112,7 @@ def test_parts_that_disagree(source, part, change, complaint, tmp_path):
     [
         ("compressed-tensors-mxfp4", '"compressed-tensors"', '"awq"', "awq"),
         ("compressed-tensors-mxfp4", "mxfp4-pack-quantized", "pack-quantized", "'pack-quantized'"),
-        ("compressed-tensors-mxfp8", "mxfp8-quantized", "float-quantized", "float-quantized"),
+        ("compressed-tensors-mxfp8", "mxfp8-quantized", "int-quantized", "int-quantized"),
         ("compressed-tensors-mxfp4", '\n    "format": "mxfp4', '"format": "mxfp6', "overall"),
         (
             "compressed-tensors-mxfp4",
@@ -132,6 +123,12 @@ def test_parts_that_disagree(source, part, change, complaint, tmp_path):
         ("modelopt-nvfp4", '"W4A16_NVFP4"', '"NVFP4_AWQ"', "NVFP4_AWQ"),
         ("quark-mxfp4", '"fp4"', '"mx"', "'mx'"),
         ("quark-mxfp4", '"e8m0"', '"e4m3"', "e4m3"),
+        (
+            "quark-mxfp4",
+            '"algo_config": null',
+            '"algo_config": [{"online_config": {"online_rotation_layers": ["mlp.down_proj"]}}]',
+            "rotated",
+        ),
     ],
 )
 def test_an_unsupported_scheme_in_the_config(source, old, new, named, tmp_path):
@@ -147,6 +144,8 @@ def test_an_unsupported_scheme_in_the_config(source, old, new, named, tmp_path):
         ("quark-mxfp4", DOWN.replace("weight", "input_rotation")),
         ("quark-mxfp4", "shared_input_rotation_32"),
         ("modelopt-mixed", DOWN.replace("weight", "pre_quant_scale")),
+        ("modelopt-nvfp4", DOWN.replace("weight", "input_quantizer._pre_quant_scale")),
+        ("modelopt-nvfp4", DOWN.replace("weight", "svdquant_lora_a")),
     ],
 )
 def test_a_weight_whose_input_is_transformed_first(source, name, tmp_path):
@@ -186,11 +185,8 @@ def test_an_unsupported_torchao_scheme(old, new, named, tmp_path):
 
 def test_unsupported_gguf(tmp_path):
     values = np.ones((2, 64), np.float32)
-    files.write_gguf(file := tmp_path / "a.gguf", {"w": (values, "Q4_0")})
-    with refusal(file, "'w'", "unsupported", "Q4_0"):
-        mx.load(file)
-    files.write_gguf(file, {"v": (values, "MXFP4"), "w": (np.ones((2, 36), np.uint8), "NVFP4")})
-    with refusal(file, "'w'", "unsupported", "NVFP4"):
+    files.write_gguf(file := tmp_path / "a.gguf", {"w": (np.ones((2, 292), np.uint8), "Q8_K")})
+    with refusal(file, "'w'", "unsupported", "Q8_K"):
         mx.load(file)
     files.write_gguf(file, {"w": (values, "F32")}, endianess=gguf.GGUFEndian.BIG)
     with refusal(file, "big-endian"):

@@ -17,6 +17,8 @@ from checkpoint_files import DATA
 import jax_mxmma as mx
 from jax_mxmma._core.formats import SCALED_FORMATS
 
+VERSION_1 = {name for name, format in SCALED_FORMATS.items() if not format.has_float_scale}
+
 
 def noise(rng, dtype, *shape):
     """Any bit pattern, NaNs among them."""
@@ -26,10 +28,10 @@ def noise(rng, dtype, *shape):
 
 def random_weight(rng, name, shape, axis=-1):
     format, rows = SCALED_FORMATS[name], list(shape)
-    blocks = format.blocks(rows.pop(axis))
-    data = noise(rng, np.uint8, *rows, format.row_bytes(blocks * format.block))
+    k = rows.pop(axis)
+    data = noise(rng, np.uint8, *rows, format.row_bytes(format.stored_length(k)))
     multiplier = rng.random((*rows, 1), np.float32) if format.has_global_scale else None
-    scale = noise(rng, np.uint8, *rows, blocks)
+    scale = noise(rng, format.scale.dtype, *rows, format.blocks(k))
     return mx.MXArray(data, scale, multiplier, format=name, shape=shape, axis=axis)
 
 
@@ -51,6 +53,11 @@ def test_weights_round_trip(format, tmp_path):
     layouts = [((3, 100), -1), ((2, 33, 5), 1), ((7,), 0), ((0, 32), -1), ((4, 0), -1)]
     tensors = {str(layout): random_weight(rng, format, *layout) for layout in layouts}
     assert_same_bits(round_trip(tensors, tmp_path), tensors)
+    assert_same_bits(round_trip(mx.freeze(tensors), tmp_path), tensors)
+    stored, metadata = files.read(tmp_path / "saved.safetensors")
+    version, dtype = (1, np.uint8) if format in VERSION_1 else (2, np.float32)
+    assert json.loads(metadata["jax_mxmma"])["version"] == version
+    assert stored[f"{layouts[0]}.scale"].dtype == dtype
 
 
 def test_plain_arrays_round_trip(tmp_path):
@@ -82,7 +89,7 @@ def test_another_producers_weights_round_trip(tmp_path):
 def test_a_kept_file_of_version_1(tmp_path):
     file = DATA / "version-1.safetensors"
     loaded, expected = mx.load(file), files.expected(file.name)
-    assert loaded.keys() == expected.keys() >= SCALED_FORMATS.keys()
+    assert loaded.keys() == expected.keys() >= VERSION_1
     for name, tensor in loaded.items():
         values = mx.dequantize(tensor) if isinstance(tensor, mx.MXArray) else np.float32(tensor)
         np.testing.assert_array_equal(values, expected[name], strict=True)
@@ -98,7 +105,7 @@ def test_the_documented_layout_is_enough_to_read_version_1():
     stored, metadata = files.read(DATA / "version-1.safetensors")
     described = json.loads(metadata["jax_mxmma"])["tensors"]
     weights = {name: fields for name, fields in described.items() if "format" in fields}
-    assert weights.keys() >= SCALED_FORMATS.keys()
+    assert weights.keys() >= VERSION_1
     for name, fields in weights.items():
         values = reference.decode(fields["format"], stored[f"{name}.data"], stored[f"{name}.scale"])
         if fields["global_scale"]:
@@ -111,7 +118,7 @@ def test_the_documented_layout_is_enough_to_read_version_1():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version is 2"),
+        ('"version": 1', '"version": 3', "format version is 3"),
         ('"format": "mxfp4"', '"format": "mxfp3"', "mxfp4.data.*mxfp3"),
         ('"shape": [3, 40]', '"shape": [3, 400]', r"\.data.*400"),
     ],

@@ -1,0 +1,72 @@
+"""compressed-tensors: the config has groups of layers, each with its own scheme."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax_mxmma._checkpoints.configured.weight import Weight
+from jax_mxmma._checkpoints.layouts import ROW, TENSOR, Block
+from jax_mxmma._checkpoints.tensors import Pending
+
+_FORMATS = {
+    "mxfp4-pack-quantized": "mxfp4",
+    "mxfp6-pack-quantized": "mxfp6_e2m3",
+    "mxfp8-quantized": "mxfp8_e4m3",
+    "nvfp4-pack-quantized": "nvfp4",
+}
+_MIXED = "mixed-precision"
+# These leave the format to the group's own settings: its bits and group size, for FP4.
+_GENERAL = ("float-quantized", "naive-quantized", _MIXED)
+_FP4 = {(4, 16): "nvfp4", (4, 32): "mxfp4"}
+
+
+def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
+    fields = weight.config.fields
+    transforms = (fields.get("transform_config") or {}).get("config_groups", {}).values()
+    if any(use["location"] in ("input", "output") for t in transforms for use in t["apply"]):
+        raise weight.unsupported("with activations rotated at run time (transform_config)")
+
+    overall = fields.get("format") or _MIXED
+    overall = _MIXED if isinstance(overall, list) else overall
+    groups = [g for g in (fields.get("config_groups") or {}).values() if g.get("weights")] or [{}]
+    schemes = sorted({group.get("format") or overall for group in groups})
+    if overall not in (_MIXED, *schemes):
+        raise weight.unsupported(f"in {overall!r} overall but {schemes} in its groups")
+
+    # Groups may pick layers by Python class, which a checkpoint does not record. Where a weight
+    # has the types and shapes of two groups it has the same values in both, so names only rank.
+    if len(groups) > 1:
+        groups.sort(key=lambda group: not _names(group.get("targets") or [], weight.layer))
+    for group in groups:
+        yield functools.partial(_check, weight, group.get("format") or overall, group)
+
+
+def _names(targets: list[str], layer: str) -> bool:
+    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+    try:
+        return layer in targets or any(re.match(pattern, layer) for pattern in patterns)
+    except re.error:
+        return False
+
+
+def _check(weight: Weight, scheme: str, group: dict[str, Any]) -> Pending:
+    format, args = _FORMATS.get(scheme), group.get("weights") or {}
+    if scheme in _GENERAL and args.get("type") == "float":
+        if args["num_bits"] == 8 and (block := _block(args)):
+            return weight.fp8(block)
+        format = _FP4.get((args["num_bits"], args.get("group_size") or 0))
+    if format is None:
+        settings = {key: args.get(key) for key in ("type", "num_bits", "strategy")}
+        raise weight.unsupported(f"{scheme!r} with {settings}; expected FP8 or {[*_FORMATS]}")
+    return weight.nvfp4("divisor") if format == "nvfp4" else weight.mx(format)
+
+
+def _block(args: dict[str, Any]) -> Block | None:
+    size = args.get("group_size")
+    strategy = args.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
+    if strategy == "block":
+        structure = args["block_structure"]  # Older releases write "128x128".
+        rows, columns = map(int, structure.split("x") if isinstance(structure, str) else structure)
+        return rows, columns
+    return {"tensor": TENSOR, "channel": ROW, "group": (1, size or 0)}.get(strategy)

@@ -1,0 +1,114 @@
+"""AMD Quark: the config has a rule for the model, and others for layers by name or type."""
+
+import fnmatch
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jax_mxmma._checkpoints.configured.weight import Weight
+from jax_mxmma._checkpoints.layouts import ROW, TENSOR, pack_six_bits, quantized
+from jax_mxmma._checkpoints.tensors import Pending
+from jax_mxmma._core.formats import E8M0_BIAS, SCALED_FORMATS, U8, Format
+
+_MX = {
+    "fp4": "mxfp4",
+    "fp6_e2m3": "mxfp6_e2m3",
+    "fp6_e3m2": "mxfp6_e3m2",
+    "fp8_e4m3": "mxfp8_e4m3",
+    "fp8_e5m2": "mxfp8_e5m2",
+}
+_MX_BLOCKS = {"qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+_NVFP4_STAGES = [
+    {"dtype": "fp4", "qscheme": "per_group", "group_size": 16},
+    {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": True},
+]
+
+
+def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
+    fields = weight.config.fields
+    for algorithm in fields.get("algo_config") or []:
+        rotated = (algorithm.get("online_config") or {}).get("online_rotation_layers") or []
+        if any(f".{weight.layer}".endswith(f".{name}") for name in rotated):
+            raise weight.unsupported("with its input rotated at run time (online_rotation_layers)")
+    yield functools.partial(
+        _check, weight, _rule(fields, weight.prefix.rpartition(".")[0])["weight"]
+    )
+
+
+def _rule(fields: dict[str, Any], layer: str) -> dict[str, Any]:
+    """The rule that Quark's quantiser picks. E2M3 and E3M2 look alike, so its order matters."""
+    cached, by_name, by_type = (
+        fields.get(f"{kind}_quant_config") or {} for kind in ("kv_cache", "layer", "layer_type")
+    )
+
+    def matching(rules: dict[str, Any]) -> list[Any]:
+        return [rule for pattern, rule in rules.items() if fnmatch.fnmatchcase(layer, pattern)]
+
+    rules = [
+        *(rule for rule in reversed(matching(cached)) if rule["weight"]),
+        by_name.get(layer),
+        *matching(by_name),
+        by_type.get("Linear"),
+    ]
+    return next(filter(None, rules), None) or fields["global_quant_config"]
+
+
+def _check(weight: Weight, spec: Any) -> Pending:
+    if not spec:
+        raise weight.unsupported("with no quantisation")
+    if isinstance(spec, list):
+        if len(spec) == 2 and all(map(_has, spec, _NVFP4_STAGES)):
+            return weight.nvfp4()
+        stages = [stage["dtype"] for stage in spec]
+        raise weight.unsupported(f"in the stages {stages}; expected one stage, or NVFP4's two")
+    if spec["dtype"] in _MX and _has(spec, _MX_BLOCKS):
+        return weight.mx(_MX[spec["dtype"]])
+    if spec["dtype"] == "mx" and spec.get("ch_axis") in (1, -1) and spec["group_size"] == 32:
+        name = _MX.get(spec["mx_element_dtype"])
+        if name and SCALED_FORMATS[name].is_packed:
+            return _interleaved(weight, SCALED_FORMATS[name])
+    if spec["dtype"] == "fp8_e4m3":
+        match spec["qscheme"], spec.get("ch_axis"):
+            case "per_tensor", _:
+                return weight.fp8(TENSOR)
+            case "per_channel", 0 | -2:
+                return weight.fp8(ROW)
+            case "per_group", 1 | -1:
+                return weight.fp8((1, spec["group_size"]))
+            case "per_block", _:
+                rows, columns = spec["block_size"]
+                return weight.fp8((rows, columns))
+    settings = {key: spec.get(key) for key in (*_MX_BLOCKS, "ch_axis")}
+    raise weight.unsupported(
+        f"{spec['dtype']!r} with {settings}; expected {[*_MX]} with {_MX_BLOCKS}, or 'fp8_e4m3' by "
+        "tensor, row or block"
+    )
+
+
+def _interleaved(weight: Weight, format: Format) -> Pending:
+    """The `mx` type has no tensor of scales: each block starts with its exponent, unbiased."""
+    (blocks,) = weight.take("data")
+    size = 1 + format.row_bytes(format.block)
+    if blocks.dtype != U8.dtype or blocks.shape[-1] % size:
+        raise blocks.error(f"is not whole blocks of {format.name}; expected {size} uint8 for each")
+
+    def elements(rows: np.ndarray) -> np.ndarray:
+        if format.element.bits == 4:
+            return rows[:, 1:]
+        # Four codes keep their top two bits in one byte, and their low nibbles in the next two.
+        fours = rows[:, 1:].reshape(-1, 3)
+        high = fours[:, :1] >> np.uint8([0, 2, 4, 6]) & 3
+        low = fours[:, [1, 1, 2, 2]] >> np.uint8([0, 4, 0, 4]) & 15
+        return pack_six_bits(high << 4 | low).reshape(len(rows), -1)
+
+    def scales(rows: np.ndarray) -> np.ndarray:
+        return np.maximum(rows[:, :1].view(np.int8), -E8M0_BIAS).astype(np.int16) + E8M0_BIAS
+
+    data = blocks.regrouped(size, size - 1, elements)
+    return quantized(format, data, blocks.regrouped(size, 1, scales))
+
+
+def _has(spec: dict[str, Any], settings: dict[str, Any]) -> bool:
+    return settings.items() <= spec.items()

@@ -1,0 +1,114 @@
+"""A weight that a config describes: its parts' names, and the layouts that producers share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_mxmma._checkpoints import layouts
+from jax_mxmma._checkpoints.configs import Config
+from jax_mxmma._checkpoints.tensors import CheckpointError, Pending, Tensor
+from jax_mxmma._core.formats import F32, I8, SCALED_FORMATS, U8
+
+# What the parts of `x.weight` are called, after `x.`.
+ROLES = {
+    "data": ("weight", "weight_packed"),
+    "scale": ("weight_scale",),
+    "multiplier": ("weight_scale_2",),
+    "divisor": ("weight_global_scale",),
+    "zero": ("weight_zero_point",),
+    # A layer that has one of these computes something other than `x @ weight.T`.
+    "transform": (
+        *("weight_g_idx", "input_rotation", "svdquant_lora_a"),
+        *("pre_quant_scale", "input_quantizer._pre_quant_scale"),
+    ),
+}
+# Other names for the scale, all of multipliers: DeepSeek-V3's, V4's, Mistral's and ComfyUI's.
+SCALE_ALIASES = ("weight_scale_inv", "scale", "qscale_weight", "scale_weight")
+
+
+class Weight(NamedTuple):
+    prefix: str
+    """What the names of its parts start with."""
+    parts: Mapping[str, Tensor]
+    """By role."""
+    config: Config
+    is_post_processed: bool
+    """Whether its file has the trace that ModelOpt leaves when it pads, merges or swizzles."""
+    swizzled: bool | None
+
+    @property
+    def layer(self) -> str:
+        return self.prefix[:-1]
+
+    @property
+    def first(self) -> Tensor:
+        return next(iter(self.parts.values()))
+
+    @property
+    def is_bare_stack(self) -> bool:
+        """Whether it is a parameter such as `experts.down_proj`, with no `.weight`."""
+        return self.first.name == self.layer
+
+    def unsupported(self, scheme: object) -> CheckpointError:
+        return self.first.error(
+            f"is in an unsupported scheme: {self.config.file.name} gives it "
+            f"{self.config.producer} {scheme}"
+        )
+
+    def take(self, *roles: str) -> list[Tensor]:
+        """The parts in these roles. Any other would change what the weight means."""
+        for role in roles:
+            if role not in self.parts:
+                names = " or ".join(repr(self.prefix + name) for name in ROLES[role])
+                raise self.first.error(f"needs {names}, which is missing")
+        for role, part in self.parts.items():
+            if role not in roles and (role != "zero" or part.read().any()):
+                raise part.error(f"belongs to an unsupported scheme; expected only {list(roles)}")
+        return [self.parts[role] for role in roles]
+
+    def changed(self, **parts: Tensor) -> "Weight":
+        return self._replace(parts={**self.parts, **parts})
+
+    def transposed(self) -> "Weight":
+        """For experts that are stored as `[experts, in, out]`."""
+        if len(self.first.shape) != 3:
+            raise self.first.error("is no stack of experts; expected [experts, in, out]")
+        parts = {role: x for role, x in self.parts.items() if role in ("data", "scale")}
+        return self.changed(**{r: x.transposed() for r, x in parts.items() if len(x.shape) == 3})
+
+    def mx(self, format: str) -> Pending:
+        data, scale = self.take("data", "scale")
+        if format == "mxfp4" and data.dtype == I8.dtype:  # As DeepSeek-V4 types its pairs.
+            data = data.viewed(U8.dtype)
+        return layouts.quantized(SCALED_FORMATS[format], data, scale)
+
+    def nvfp4(self, role: str = "multiplier") -> Pending:
+        data, scale, factor = self.take("data", "scale", role)
+        factor = self._unjoined(_inverted(factor) if role == "divisor" else factor)
+        return layouts.quantized(SCALED_FORMATS["nvfp4"], data, scale, factor)
+
+    def fp8(self, block: layouts.Block) -> Pending:
+        data, scale = self.take("data", "scale")
+        return layouts.fp8(data, self._unjoined(scale) if block == layouts.TENSOR else scale, block)
+
+    def _unjoined(self, scale: Tensor) -> Tensor:
+        """Only a layer's name tells which matrices were joined in it, and so where they meet."""
+        data, model = self.parts["data"], self.config.model
+        heads = model.get("num_attention_heads")
+        groups = model.get("num_key_value_heads") or heads
+        joined = {"gate_up_proj": (1, 1), "w13": (1, 1), "qkv_proj": (heads, groups, groups)}
+        shares = joined.get(self.layer.rpartition(".")[2], ())
+        # gpt-oss interleaves its gate and up rows.
+        if len(data.shape) < 2 or not all(shares) or model.get("model_type") == "gpt_oss":
+            return scale
+        return layouts.unjoined(scale, data, shares)  # type: ignore[arg-type]
+
+
+def _inverted(divisor: Tensor) -> Tensor:
+    def invert(values: np.ndarray) -> np.ndarray:
+        if not np.all(np.isfinite(values) & (values > 0)):
+            raise divisor.error(f"holds {values}; expected a positive, finite divisor")
+        return 1 / values.astype(np.float32)
+
+    return divisor.converted(divisor.shape, invert, F32.dtype)
