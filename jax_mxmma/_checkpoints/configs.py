@@ -13,7 +13,7 @@ METADATA_KEY = "quantization_config"
 MIXED = "MIXED_PRECISION"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Config:
     file: Path
     producer: str

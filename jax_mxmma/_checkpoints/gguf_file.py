@@ -70,7 +70,7 @@ def entries(file: Path, decode: bool) -> Iterator[Entry]:
             )
         stored = [tensor for shard in files for tensor in _open(shard)[1]]
     tensors = {tensor.name: tensor for _, tensor in stored}
-    multipliers = {n: x for n in tensors if (x := _multiplier(tensors[n], tensors))}
+    multipliers = {t.name: x for kind, t in stored if (x := _multiplier(kind, t, tensors))}
     owners = {
         multipliers[tensor.name].name: tensor.name
         for kind, tensor in stored
@@ -101,12 +101,14 @@ def _open(file: Path) -> tuple[int, list[tuple[Type, Tensor]]]:
     ]
 
 
-def _multiplier(weight: Tensor, tensors: dict[str, Tensor]) -> Tensor | None:
+def _multiplier(kind: Type, weight: Tensor, tensors: dict[str, Tensor]) -> Tensor | None:
     """llama.cpp multiplies a product with `x.weight` by `x.scale`: one value, or one an expert."""
     layer, _, leaf = weight.name.rpartition(".")
     scale = tensors.get(f"{layer}.scale") if leaf == "weight" and len(weight.shape) > 1 else None
-    # A router's `scale` has a value for each input, and is a parameter of the model.
-    return None if layer.endswith("ffn_gate_inp") else scale
+    # Beside other types, a `scale` of another shape is a parameter of the model.
+    if scale and kind != Type.NVFP4 and scale.shape not in ((1,), weight.shape[:-2]):
+        return None
+    return scale
 
 
 def _check(kind: Type, tensor: Tensor, multiplier: Tensor | None, decode: bool) -> Pending:

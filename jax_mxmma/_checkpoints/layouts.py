@@ -58,7 +58,7 @@ def quantized(
     return Pending((data, scale, *multiplier), (*rows, k) if shape is None else shape, format, axis)
 
 
-def fp8(data: Tensor, scale: Tensor, block: Block) -> Pending:
+def fp8(data: Tensor, scale: Tensor, block: Block, matrices: int = 1) -> Pending:
     """E4M3 elements with a scale for each `block`, in the format that holds them exactly."""
     if data.dtype != E4M3.dtype or len(data.shape) < 2:
         raise data.error("is in an unsupported scheme; expected matrices of float8_e4m3fn")
@@ -82,13 +82,20 @@ def fp8(data: Tensor, scale: Tensor, block: Block) -> Pending:
             f"is in an unsupported scheme: FP8 in blocks of {list(block)} with {scale}; expected "
             "blocks that are a multiple of 128 long, or of 32 with E8M0 scales"
         )
-    return quantized(format, data, repeated(scale, data, block, format))
+    return quantized(format, data, repeated(scale, data, block, format, matrices))
 
 
-def repeated(scale: Tensor, data: Tensor, block: Block, format: Format) -> Tensor:
-    """A scale for each `block` as one for each of `format`'s smaller ones."""
+def repeated(
+    scale: Tensor, data: Tensor, block: Block, format: Format, matrices: int = 1
+) -> Tensor:
+    """A scale for each `block` as one for each of `format`'s smaller ones.
+
+    The rows may be those of several equal `matrices`, each of which starts a new block.
+    """
     *stack, n, k = *data.shape[:-1], data.shape[-1] * 8 // format.element.bits
-    down, across = -(-n // block[0]), -(-k // block[1])
+    height = max(n // matrices, 1)
+    each, across = -(-height // block[0]), -(-k // block[1])
+    down = each * (n // height)
     # ModelOpt keeps the axes that it reduced.
     if scale.shape not in ((*stack, down, across), (*stack, down, 1, across, 1)):
         raise data.error(
@@ -97,7 +104,8 @@ def repeated(scale: Tensor, data: Tensor, block: Block, format: Format) -> Tenso
         )
 
     def repeat(array: np.ndarray) -> np.ndarray:
-        rows = np.arange(n) // block[0]
+        matrix, row = np.divmod(np.arange(n), height)
+        rows = matrix * each + row // block[0]
         columns = np.arange(format.blocks(k)) * format.block // block[1]
         return array.reshape(*stack, down, across).take(columns, -1).take(rows, -2)
 

@@ -23,10 +23,12 @@ from jax_mxmma._checkpoints.tensors import (
     plain,
     undecoded,
 )
-from jax_mxmma._core.formats import F32, SCALED_FORMATS, U8, U32, WIDE_FLOATS
+from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS, U8, U32, WIDE_FLOATS
 
 _MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
 _PARTS = ("weight", "scales", "biases", "global_scale")
+# Its `global_scale` is the largest magnitude, which maps to the largest element and scale.
+_NVFP4_RANGE = E2M1.largest * E4M3.largest
 
 
 def entries(folder: Path, tensors: Mapping[str, Tensor], decode: bool) -> Iterator[Entry]:
@@ -47,8 +49,10 @@ def entries(folder: Path, tensors: Mapping[str, Tensor], decode: bool) -> Iterat
 def _check(file: Path, model: Any, prefix: str, parts: Mapping[str, Tensor]) -> Pending:
     words, scales = needed(parts, f"{prefix}weight", f"{prefix}scales")
     data = words.viewed(U8.dtype, (*words.shape[:-1], words.shape[-1] * 4))
-    if extra := parts.get(f"{prefix}global_scale"):
-        raise extra.error("belongs to an unsupported scheme: MLX's NVFP4 with a global scale")
+    largest = parts.get(f"{prefix}global_scale")
+    if largest:
+        factor = largest.converted(largest.shape, lambda x: np.float32(x) / _NVFP4_RANGE, F32.dtype)
+        return quantized(SCALED_FORMATS["nvfp4"], data, scales, factor)
     with interpreting(file, f"the config of tensor {words}"):
         table = model.get("quantization") or model.get("quantization_config") or {}
         own = table.get(prefix[:-1])

@@ -29,7 +29,7 @@ def interpreting(file: Path, what: str) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"{file}: {what} is malformed ({error!r})") from error
 
 

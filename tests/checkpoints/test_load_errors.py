@@ -183,6 +183,13 @@ def test_an_unsupported_torchao_scheme(old, new, named, tmp_path):
         mx.load(file)
 
 
+def test_a_torchao_weight_whose_input_is_scaled_first(tmp_path):
+    file = files.copy("torchao.safetensors", tmp_path)
+    files.edit_metadata(file, "act_per_tensor_scale", "act_pre_scale")
+    with refusal(file, "nvfp4.", "unsupported", "act_pre_scale"):
+        mx.load(file, "nvfp4.weight")
+
+
 def test_unsupported_gguf(tmp_path):
     values = np.ones((2, 64), np.float32)
     files.write_gguf(file := tmp_path / "a.gguf", {"w": (np.ones((2, 292), np.uint8), "Q8_K")})

@@ -282,6 +282,42 @@ def test_nvfp4_in_blocks_of_32(write):
     assert_weight(mx.load(write(tensors, config))["a.weight"], "nvfp4", values)
 
 
+@pytest.mark.parametrize("model_type", ["llama4_text", "other"])
+def test_modelopts_stacked_experts_either_way_round(model_type, rng, write):
+    name, is_transposed = "experts.gate_up_proj", model_type == "llama4_text"
+    data, scale, values = fp8(rng, (2, 8, 8), (1, 8))
+    tensors = {name: data.mT if is_transposed else data, f"{name}_weight_scale": scale[..., 0]}
+    config = NVFP4 | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    assert_weight(mx.load(write(tensors, config, model_type=model_type))[name], "fp8_row", values)
+
+    parts = np.full((2, 8, 16), 0x22, np.uint8), np.full((2, 8, 2), 3, E4M3)
+    data, scale = (part.mT if is_transposed else part for part in parts)
+    tensors = {name: data, f"{name}_weight_scale": scale}
+    tensors[f"{name}_weight_scale_2"] = np.float32([[1, 2]] * 2)
+    values = np.broadcast_to(np.repeat([3, 6], 4)[:, None], (2, 8, 32))
+    assert_weight(mx.load(write(tensors, NVFP4))[name], "nvfp4", values)
+
+
+@pytest.mark.parametrize(
+    ("block", "spec", "format"),
+    [
+        ((128, 128), {"qscheme": "per_block", "block_size": [128, 128]}, "fp8_128x128"),
+        ((1, 128), {"qscheme": "per_group", "group_size": 128, "ch_axis": -1}, "fp8_1x128"),
+        ((1, 256), {"qscheme": "per_channel", "ch_axis": 1}, None),
+    ],
+)
+def test_quarks_other_fp8(block, spec, format, rng, write):
+    data, scale, values = fp8(rng, (256, 256), block)
+    rule = {"weight": {"dtype": "fp8_e4m3", **spec}}
+    config = {"quant_method": "quark", "global_quant_config": rule}
+    folder = write({"a.weight": data, "a.weight_scale": scale}, config)
+    if format:
+        assert_weight(mx.load(folder)["a.weight"], format, values)
+    else:
+        with refusal("a.weight", "unsupported", "'ch_axis': 1"):
+            mx.load(folder)
+
+
 def test_scales_that_may_be_swizzled(write):
     scale = (1 + (np.arange(128)[:, None] + np.arange(4)) % 15).astype(E4M3)
     tiled = np.empty_like(scale)

@@ -11,7 +11,11 @@ import safetensors.numpy
 # A process of its own has no freed memory lying about to hide an allocation in.
 SCRIPT = r"""
 import pathlib, re, sys
+import jax
 import jax_mxmma as mx
+
+jax.config.update("jax_num_cpu_devices", 2)
+split = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P(None, "x"))
 
 def kilobytes(field):
     return int(re.search(field + r":\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -19,7 +23,8 @@ def kilobytes(field):
 kept = [mx.load(sys.argv[1])]
 for file in sys.argv[2:]:
     before = kilobytes("VmRSS")
-    kept.append(mx.load(file))
+    sharding = (lambda *_: split) if "experts" in file else None
+    kept.append(mx.load(file, stack_experts=True, sharding=sharding))
     sizes = [tensor.nbytes for tensor in kept[-1].values()]
     print((kilobytes("VmHWM") - before) * 1024, sum(sizes), max(sizes))
 """
@@ -33,6 +38,14 @@ def test_peak_memory(tmp_path):
     parts = {"blocks": np.ones((*shape, 16), np.uint8), "scales": np.ones(shape, np.uint8)}
     tensors = {f"{name}.{part}": array for name in "abcd" for part, array in parts.items()}
     safetensors.numpy.save_file(tensors, large[1])
+    experts = {
+        f"{name}.experts.{number}.w.{part}": array[number]
+        for name in "abcd"
+        for number in range(shape[0])
+        for part, array in parts.items()
+    }
+    large.append(tmp_path / "experts.safetensors")
+    safetensors.numpy.save_file(experts, large[2])
     command = [sys.executable, "-c", SCRIPT, files.DATA / "mxfp4.gguf", *large]
     for file, line in zip(large, subprocess.check_output(command).splitlines(), strict=True):
         file.unlink()

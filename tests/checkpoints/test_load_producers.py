@@ -12,7 +12,10 @@ from checkpoint_files import DATA
 import jax_mxmma as mx
 from jax_mxmma._checkpoints import loading
 
+FP8 = {"fp8_tensor", "fp8_row", "fp8_128x128"}
 SOURCES = {
+    "compressed-tensors-experts": {"nvfp4", "fp8_row", "fp8_128x128"},
+    "compressed-tensors-fp8": {"nvfp4", *FP8},
     "compressed-tensors-mixed": {"nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"},
     "compressed-tensors-mxfp4": {"mxfp4"},
     "compressed-tensors-mxfp6": {"mxfp6_e2m3"},
@@ -21,10 +24,17 @@ SOURCES = {
     "gpt-oss-hf": {"mxfp4"},
     "gpt-oss-original": {"mxfp4"},
     "modelopt-experts": {"nvfp4"},
+    "modelopt-fp8": FP8,
     "modelopt-mixed": {"nvfp4", "mxfp4", "mxfp8_e4m3"},
     "modelopt-nvfp4": {"nvfp4"},
     "quark-mixed": {"mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"},
     "quark-mxfp4": {"mxfp4"},
+    "quark-others": {
+        *("fp8_tensor", "fp8_row", "nvfp4"),
+        *("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"),
+    },
+    "transformers-fp8": {"fp8_128x128"},
+    "torchao-fp8.safetensors": {"fp8_tensor", "fp8_row", "fp8_1x128"},
     "torchao.safetensors": {
         *("mxfp4", "nvfp4"),
         *("mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e4m3", "mxfp8_e5m2"),
@@ -35,13 +45,13 @@ SAFETENSORS = [source for source in SOURCES if not source.endswith(".gguf")]
 
 
 def assert_weights(loaded, source):
-    # A global scale rounds once in float32, and compressed-tensors then rounds to bfloat16.
-    nvfp4_tolerance = 2**-7 if source.startswith("compressed-tensors") else 2**-22
+    # A float scale rounds once in float32, and some producers then round to bfloat16.
+    rounding = 2**-7 if source.startswith(("compressed-tensors", "quark")) else 2**-22
     expected = files.expected(source)
     assert expected
     for name, values in expected.items():
         weight = loaded[name]
-        tolerance = nvfp4_tolerance if weight.format == "nvfp4" else 0
+        tolerance = 0 if weight.format.startswith("mx") else rounding
         np.testing.assert_allclose(mx.dequantize(weight), values, rtol=tolerance, strict=True)
 
 
@@ -56,11 +66,12 @@ def test_weights_equal_the_producers(source):
 
 @pytest.mark.parametrize("source", SAFETENSORS)
 def test_every_other_tensor_is_returned_as_stored(source):
-    parts = ("_packed", "_scale", "_scale_2", "blocks", "scales", "_qdata")
+    parts = ("_packed", "_scale", "_scale_2", "_inv", "blocks", "scales", "_qdata")
     others = {
         name: array
         for name, array in files.read(DATA / source)[0].items()
-        if name not in files.expected(source) and (not name.endswith(parts) or "_act_" in name)
+        if name not in files.expected(source)
+        and (not name.endswith(parts) or "_act_" in name or "input_" in name)
     }
     loaded = {n: w for n, w in mx.load(DATA / source).items() if isinstance(w, jax.Array)}
     assert others and loaded.keys() == others.keys()
@@ -75,6 +86,31 @@ def test_shards_that_part_weights_from_their_scales(source, tmp_path):
     (folder / "model.safetensors.index.json").unlink()
     (folder / "._model-00001-of-00003.safetensors").write_bytes(b"\0\5\x16\7")
     assert_weights(mx.load(str(folder)), source)
+
+
+def test_scales_that_modelopt_padded_and_swizzled():
+    source = "modelopt-swizzled"
+    assert_weights(mx.load(DATA / source, swizzled=True), source)
+    with pytest.warns(UserWarning, match="'whole.weight' is read.*swizzled=True"):
+        weight = mx.load(DATA / source)["padded.weight"]
+    # Its rows were padded to a whole tile, which only swizzling does.
+    np.testing.assert_allclose(mx.dequantize(weight), files.expected(source)["padded.weight"], 1e-6)
+
+
+def test_mlx():
+    with pytest.warns(UserWarning, match="decode=True"):
+        stored = mx.load(DATA / "mlx")
+    for name, array in files.read(DATA / "mlx")[0].items():
+        np.testing.assert_array_equal(stored[name], array, strict=True)
+
+    loaded, expected = mx.load(DATA / "mlx", decode=True), files.expected("mlx")
+    assert {name for name in loaded if not name.endswith(".bias")} == expected.keys()
+    formats = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4", "experts": "nvfp4"}
+    for name, values in expected.items():
+        weight = loaded[name]
+        assert getattr(weight, "format", None) == formats.get(name.removesuffix(".weight"))
+        weight = mx.dequantize(weight) if isinstance(weight, mx.MXArray) else weight
+        np.testing.assert_allclose(weight, values, rtol=2**-21, strict=True)
 
 
 def test_a_file_takes_its_format_from_the_config_beside_it():

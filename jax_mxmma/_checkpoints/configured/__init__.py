@@ -40,6 +40,8 @@ _FOREIGN = {
     ("weight", "SCB"): "bitsandbytes' 8-bit scheme",
     ("W_q", "scale"): "HQQ's scheme",
 }
+# These rule their weight out, but can be read for themselves.
+_STAYS_APART = ("svdquant_lora_a", "._pre_quant_scale")
 _PREFIX = re.compile("(.*)weight|(.*_)scale_inv")
 
 
@@ -75,7 +77,7 @@ def entries(
             yield undecoded(parts["data"], "a scheme whose scales are other tensors")
             continue
         parts |= {f"transform {other}": tensor for other, tensor in shared.items()}
-        stored = {part.name: part for part in parts.values()}
+        stored = {x.name: x for x in parts.values() if not x.name.endswith(_STAYS_APART)}
         taken.update(stored)
         yield Entry(name, stored, functools.partial(check, prefix, parts))
         if _has_alias(parts):

@@ -1,10 +1,12 @@
 """compressed-tensors: the config has groups of layers, each with its own scheme."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jax_mxmma._checkpoints.configs import Config
 from jax_mxmma._checkpoints.configured.weight import Weight
 from jax_mxmma._checkpoints.layouts import ROW, TENSOR, Block
 from jax_mxmma._checkpoints.tensors import Pending
@@ -29,29 +31,32 @@ def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
 
     overall = fields.get("format") or _MIXED
     overall = _MIXED if isinstance(overall, list) else overall
-    groups = [g for g in (fields.get("config_groups") or {}).values() if g.get("weights")] or [{}]
-    schemes = sorted({group.get("format") or overall for group in groups})
-    if overall not in (_MIXED, *schemes):
+    groups = {k: g for k, g in (fields.get("config_groups") or {}).items() if g.get("weights")}
+    schemes = {key: group.get("format") or overall for key, group in groups.items()}
+    if not groups:
+        yield functools.partial(_check, weight, overall, {})
+    elif overall not in (_MIXED, *schemes.values()):
         raise weight.unsupported(f"in {overall!r} overall but {schemes} in its groups")
 
     # Groups may pick layers by Python class, which a checkpoint does not record. Where a weight
     # has the types and shapes of two groups it has the same values in both, so names only rank.
-    if len(groups) > 1:
-        groups.sort(key=lambda group: not _names(group.get("targets") or [], weight.layer))
-    for group in groups:
-        yield functools.partial(_check, weight, group.get("format") or overall, group)
+    for key in sorted(groups, key=lambda key: not _matcher(weight.config, key)(weight.layer)):
+        yield functools.partial(_check, weight, schemes[key], groups[key]["weights"])
 
 
-def _names(targets: list[str], layer: str) -> bool:
-    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
-    try:
-        return layer in targets or any(re.match(pattern, layer) for pattern in patterns)
-    except re.error:
-        return False
+@functools.lru_cache(16)
+def _matcher(config: Config, group: str) -> Callable[[str], bool]:
+    """Cached because a group may list every expert."""
+    names, patterns = set(config.fields["config_groups"][group].get("targets") or []), []
+    for name in names:
+        if name.startswith("re:"):
+            with contextlib.suppress(re.error):
+                patterns.append(re.compile(name.removeprefix("re:")))
+    return lambda layer: layer in names or any(pattern.match(layer) for pattern in patterns)
 
 
-def _check(weight: Weight, scheme: str, group: dict[str, Any]) -> Pending:
-    format, args = _FORMATS.get(scheme), group.get("weights") or {}
+def _check(weight: Weight, scheme: str, args: dict[str, Any]) -> Pending:
+    format = _FORMATS.get(scheme)
     if scheme in _GENERAL and args.get("type") == "float":
         if args["num_bits"] == 8 and (block := _block(args)):
             return weight.fp8(block)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax_mxmma._checkpoints.configs import MIXED
+from jax_mxmma._checkpoints.configs import MIXED, Config
 from jax_mxmma._checkpoints.configured.weight import Weight
 from jax_mxmma._checkpoints.layouts import (
     SWIZZLE_COLUMNS,
@@ -21,7 +21,7 @@ from jax_mxmma._core.problem import round_up
 
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
 _MX = {
-    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8"), "mxfp4"),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), "mxfp4"),
     "MXFP8": "mxfp8_e4m3",
 }
 _FP8 = {
@@ -38,45 +38,54 @@ _EITHER_ORDER = (
 
 
 def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
-    for rule in _rules(weight.config.modelopt, weight.layer):
+    for rule in _rules(weight.config, weight.layer):
         yield functools.partial(_check, weight, rule)
 
 
-def _rules(fields: dict[str, Any], layer: str) -> list[dict[str, Any]]:
+def _rules(config: Config, layer: str) -> list[dict[str, Any]]:
     """A table names a layer, a module that holds it, or a pattern of either."""
-    table = fields.get("quantized_layers") or {}
-    if layer in table:
-        return [table[layer]]
-    if not table:
+    fields = config.modelopt
+    if not (table := fields.get("quantized_layers")):
         return [fields]
-    names = [layer.rsplit(".", depth)[0] for depth in range(layer.count(".") + 1)]
-    patterns = [key for key in table if "*" in key]
-    keys = (k for name in names for k in (name, *patterns) if fnmatch.fnmatchcase(name, k))
-    found = [table[key] for key in keys if key in table][:1]
-    if fields.get("quant_algo", MIXED) != MIXED:
-        found.append(fields)
+    overall = [] if fields.get("quant_algo", MIXED) == MIXED else [fields]
+    patterns, distinct = _summary(config)
+    for depth in range(layer.count(".") + 1):
+        name = layer.rsplit(".", depth)[0]
+        keys = [name] if name in table else [p for p in patterns if fnmatch.fnmatchcase(name, p)]
+        if keys:
+            return [table[keys[0]], *overall]
     # It may also use the names of a model in memory, which joins and renames layers. No weight
     # has the types and shapes of two algorithms, so then those decide.
-    return found or [*{(x["quant_algo"], x.get("group_size")): x for x in table.values()}.values()]
+    return overall or distinct
+
+
+@functools.lru_cache(1)
+def _summary(config: Config) -> tuple[list[str], list[dict[str, Any]]]:
+    """The patterns and the distinct rules of a table, which may have a row for every expert."""
+    table = config.modelopt["quantized_layers"]
+    distinct = {(rule.get("quant_algo"), rule.get("group_size")): rule for rule in table.values()}
+    return [key for key in table if "*" in key], [*distinct.values()]
 
 
 def _check(weight: Weight, rule: dict[str, Any]) -> Pending:
     algorithm = str(rule["quant_algo"]).upper()
     if algorithm not in (known := [*_NVFP4, *_MX, *_FP8]):
         raise weight.unsupported(f"{rule['quant_algo']!r}; expected {known}")
-    if weight.is_bare_stack:
-        if algorithm in _MX:
-            raise weight.unsupported(f"{algorithm!r} in blocks along the experts' outputs")
-        weight = weight.transposed()
     if algorithm in _MX:
+        if weight.is_bare_stack and weight.parts["scale"].name.endswith("_weight_scale"):
+            raise weight.unsupported(f"{algorithm!r} in blocks along the experts' outputs")
         return weight.mx(_MX[algorithm])
     if algorithm in _FP8:
-        return weight.fp8(_FP8[algorithm])
+        size = _FP8[algorithm] == TILE and rule.get("group_size")
+        return weight.fp8((size, size) if size else _FP8[algorithm])
     return _nvfp4(weight, rule.get("group_size"))
 
 
 def _nvfp4(weight: Weight, group: int | None) -> Pending:
     data, scale, _ = weight.take("data", "scale", "multiplier")
+    if weight.is_bare_stack and data.shape[:-1] != scale.shape[:-1]:
+        weight = weight.transposed()  # gpt-oss and Llama 4 keep their inputs first.
+        data, scale, _ = weight.take("data", "scale", "multiplier")
     format = SCALED_FORMATS["nvfp4"]
     columns = format.blocks(format.length(data.shape[-1]))
     if group == 2 * format.block and scale.shape[-1:] != (columns,):

@@ -99,8 +99,8 @@ def _interleaved(weight: Weight, format: Format) -> Pending:
             return rows[:, 1:]
         # Four codes keep their top two bits in one byte, and their low nibbles in the next two.
         fours = rows[:, 1:].reshape(-1, 3)
-        high = fours[:, :1] >> np.uint8([0, 2, 4, 6]) & 3
-        low = fours[:, [1, 1, 2, 2]] >> np.uint8([0, 4, 0, 4]) & 15
+        high = fours[:, :1] >> np.uint8([6, 4, 2, 0]) & 3
+        low = fours[:, [1, 1, 2, 2]] >> np.uint8([4, 0, 4, 0]) & 15
         return pack_six_bits(high << 4 | low).reshape(len(rows), -1)
 
     def scales(rows: np.ndarray) -> np.ndarray:

@@ -25,6 +25,8 @@ ROLES = {
 }
 # Other names for the scale, all of multipliers: DeepSeek-V3's, V4's, Mistral's and ComfyUI's.
 SCALE_ALIASES = ("weight_scale_inv", "scale", "qscale_weight", "scale_weight")
+# Models whose stacked experts are `[experts, in, out]`.
+_TRANSPOSED_MODELS = ("gpt_oss", "llama4", "qwen3_vl_moe")
 
 
 class Weight(NamedTuple):
@@ -85,24 +87,49 @@ class Weight(NamedTuple):
 
     def nvfp4(self, role: str = "multiplier") -> Pending:
         data, scale, factor = self.take("data", "scale", role)
-        factor = self._unjoined(_inverted(factor) if role == "divisor" else factor)
+        factor = self._unjoined(_inverted(factor) if role == "divisor" else factor, data)
         return layouts.quantized(SCALED_FORMATS["nvfp4"], data, scale, factor)
 
     def fp8(self, block: layouts.Block) -> Pending:
-        data, scale = self.take("data", "scale")
-        return layouts.fp8(data, self._unjoined(scale) if block == layouts.TENSOR else scale, block)
+        data, scale = (self.transposed() if self._is_transposed() else self).take("data", "scale")
+        if block == layouts.TENSOR:
+            scale = self._unjoined(scale, data)
+        elif block[0] > 1 and self._has_two_grids(data, scale, block[0]):
+            return layouts.fp8(data, scale, block, matrices=2)
+        return layouts.fp8(data, scale, block)
 
-    def _unjoined(self, scale: Tensor) -> Tensor:
-        """Only a layer's name tells which matrices were joined in it, and so where they meet."""
-        data, model = self.parts["data"], self.config.model
-        heads = model.get("num_attention_heads")
-        groups = model.get("num_key_value_heads") or heads
-        joined = {"gate_up_proj": (1, 1), "w13": (1, 1), "qkv_proj": (heads, groups, groups)}
-        shares = joined.get(self.layer.rpartition(".")[2], ())
-        # gpt-oss interleaves its gate and up rows.
-        if len(data.shape) < 2 or not all(shares) or model.get("model_type") == "gpt_oss":
-            return scale
-        return layouts.unjoined(scale, data, shares)  # type: ignore[arg-type]
+    def _is_transposed(self) -> bool:
+        """FP8 has no packing to show which axis of a stack is the input; the model's sizes do."""
+        if not self.is_bare_stack or len(self.first.shape) != 3:
+            return False
+        model, (_, outer, inner) = self.config.model, self.first.shape
+        if self.layer.endswith("down_proj"):
+            outer, inner = inner, outer
+        if outer != inner and model.get("hidden_size") in (outer, inner):
+            return outer == model["hidden_size"]
+        return str(model.get("model_type")).startswith(_TRANSPOSED_MODELS)
+
+    def _has_two_grids(self, data: Tensor, scale: Tensor, height: int) -> bool:
+        """Whether gate and up were joined after quantising, so that each ends in a short block."""
+        if self._shares != (1, 1) or len(data.shape) < 2 or len(scale.shape) != len(data.shape):
+            return False
+        apart, together = 2 * -(-data.shape[-2] // (2 * height)), -(-data.shape[-2] // height)
+        # Where the counts agree, only compressed-tensors' packer writes a stack as `.weight`.
+        is_packed = len(data.shape) == 3 and not self.is_bare_stack
+        is_packed &= self.config.producer.startswith("compressed")
+        return scale.shape[-2] == apart and (apart != together or is_packed)
+
+    def _unjoined(self, scale: Tensor, data: Tensor) -> Tensor:
+        return layouts.unjoined(scale, data, self._shares) if len(data.shape) > 1 else scale
+
+    @property
+    def _shares(self) -> tuple[int, ...]:
+        """How the matrices that were joined in this one share its rows. Only its name tells."""
+        name, model = self.layer.rpartition(".")[2], self.config.model
+        if name == "qkv_proj" and (heads := model.get("num_attention_heads")):
+            groups = model.get("num_key_value_heads") or heads
+            return heads, groups, groups
+        return (1, 1) if name in ("gate_up_proj", "w13") else ()
 
 
 def _inverted(divisor: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Has each producer write a small checkpoint and dequantise it. No code of jax_mxmma takes part.
 
-Usage: `python write.py FOLDER`, with the releases that ../README.md lists. It replaces its own
-checkpoints in FOLDER, and their entries in FOLDER/expected.npz.
+Usage: `python write.py FOLDER [NAME ...]`, with the releases that ../README.md lists. It replaces
+the named checkpoints in FOLDER, or all of its own, and their entries in FOLDER/expected.npz.
 """
 
 import json
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,8 @@ def varied(*shape):
     return (torch.randn(shape) * 2.0 ** (exponents - 4 * torch.rand(()))).bfloat16()
 
 
-def tiny_llama():
-    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **TINY)
+def tiny_llama(**sizes):
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **TINY | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     for layer in projections(model).values():
         layer.weight.data = varied(*layer.weight.shape)
@@ -68,6 +69,116 @@ def compressed_tensors_mixed(folder):
     return {name: layer.weight for name, layer in projections(model).items()}
 
 
+def compress(folder, model, targets):
+    """Saves `model` with presets for the layers in `targets`; returns the decompressed weights."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization import utils
+
+    groups = {
+        preset: quantization.preset_name_to_scheme(preset, [rf"re:.*\.({layers})_proj"])
+        for preset, layers in targets.items()
+    }
+    config = quantization.QuantizationConfig(config_groups=groups)
+    quantization.apply_quantization_config(model, config)
+    layers = {n: m for n, m in projections(model).items() if hasattr(m, "quantization_scheme")}
+    for layer in layers.values():
+        scheme, (n, k) = layer.quantization_scheme.weights, layer.weight.shape
+        rows = n if scheme.strategy == "tensor" else 1
+        block = scheme.block_structure or (rows, scheme.group_size or k)
+        magnitudes = layer.weight.data.abs()[None]
+        high = torch.nn.functional.max_pool2d(magnitudes, block, ceil_mode=True)
+        high, divisor = high.reshape(layer.weight_scale.shape), None
+        if hasattr(layer, "weight_global_scale"):
+            divisor = utils.generate_gparam(-high.max(), high.max())
+            layer.weight_global_scale.data = divisor
+        layer.weight_scale.data.copy_(utils.calculate_qparams(-high, high, scheme, divisor)[0])
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(0.25)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    stored = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return {name: layer.weight for name, layer in layers.items()}
+
+
+def modules(shapes):
+    """A model that is nothing but linear layers of these names and shapes."""
+    model = torch.nn.Module()
+    for name, (n, k) in shapes.items():
+        parent, (*path, leaf) = model, name.split(".")
+        for part in path:
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = getattr(parent, part)
+        parent.add_module(leaf, torch.nn.Linear(k, n, bias=False, dtype=torch.bfloat16))
+        getattr(parent, leaf).weight.data = varied(n, k)
+    model.register_buffer("norm", varied(16))
+    return model
+
+
+def compressed_tensors_fp8(folder):
+    folder.mkdir()
+    shapes = {"q": (4, 32), "k": (4, 32), "v": (4, 32), "up": (130, 256)}
+    model = modules({f"model.{name}_proj": shape for name, shape in shapes.items()})
+    targets = {"FP8": "q", "FP8_DYNAMIC": "k", "NVFP4A16": "v", "FP8_BLOCK": "up"}
+    return compress(folder, model, targets)
+
+
+def compressed_tensors_experts(folder):
+    from compressed_tensors.entrypoints.convert.converters import MoEExpertPacker
+
+    folder.mkdir()
+    # With 72 rows each, gate and up have a block each, as their 144 joined rows would have two.
+    shapes = {"a": (4, 32), "b": (4, 32), "c": (72, 128)}
+    layer = "{}.experts.{}.{}_proj".format
+    model = modules(
+        {
+            layer(f"model.{name}", expert, half): shape
+            for name, shape in shapes.items()
+            for expert in range(1 if name == "c" else 3)
+            for half in ("gate", "up")
+        }
+    )
+    targets = {"NVFP4A16": "a", "FP8": "b", "FP8_BLOCK": "c"}
+    apart = compress(folder, model, {p: rf"{name}\.experts.*" for p, name in targets.items()})
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    packed = MoEExpertPacker.from_pretrained(folder).process(stored)
+    safetensors.torch.save_file(packed, folder / "model.safetensors")
+    return {
+        f"model.{name}.experts.gate_up_proj.weight": torch.stack(
+            [w for key, w in apart.items() if key.startswith(f"model.{name}.")]
+        ).reshape(-1, 2 * n, k)
+        for name, (n, k) in shapes.items()
+    }
+
+
+def transformers_fp8(folder):
+    """DeepSeek-V3's layout, with float32 scales and with V4's E8M0 ones."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    tensors, expected = {"norm.weight": varied(16)}, {}
+    layers = {
+        "float.weight": ((256, 128), {}),
+        "ue8m0.weight": ((128, 128), {"scale_fmt": "ue8m0"}),
+    }
+    for name, (shape, options) in layers.items():
+        config = transformers.FineGrainedFP8Config(**options)
+        quantizer = types.SimpleNamespace(quantization_config=config)
+        # Rows are repeated so that the files compress.
+        values = varied(shape[0] // 16, shape[1]).repeat_interleave(16, 0)
+        stored = Fp8Quantize(quantizer).convert({name: values})
+        expected[name] = Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
+        tensors |= stored
+    folder.mkdir()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = {"quantization_config": transformers.FineGrainedFP8Config().to_dict()}
+    (folder / "config.json").write_text(json.dumps(config))
+    return expected
+
+
 def quark(folder, default, layers, cached):
     from quark.torch import ModelQuantizer, export_safetensors
     from quark.torch.quantization.config import config
@@ -99,13 +210,51 @@ def quark_mixed(folder):
     return quark(folder, "FP6E2M3", layers, {"*.k_proj": "FP6E3M2"})
 
 
+def quark_others(folder):
+    from quark.torch import ModelQuantizer, export_safetensors
+    from quark.torch.quantization.config import config
+    from quark.torch.quantization.config.type import Dtype
+
+    def interleaved(element):
+        return config.QTensorConfig(
+            dtype=Dtype.mx,
+            mx_element_dtype=element,
+            ch_axis=-1,
+            group_size=32,
+            is_dynamic=True,
+            scale_calculation_mode="even",
+        )
+
+    static = {"is_dynamic": False}
+    by_tensor = config.FP8E4M3PerTensorSpec(observer_method="min_max", **static)
+    specs = {
+        "q": by_tensor,
+        "k": config.FP8E4M3PerChannelSpec(ch_axis=0, **static),
+        "gate": config.ScaleQuantSpec(
+            config.FP4PerGroupSpec(ch_axis=-1, group_size=16, **static), by_tensor
+        ),
+    }
+    specs = {name: spec.to_quantization_spec() for name, spec in specs.items()}
+    specs |= {"up": interleaved(Dtype.fp4), "down": interleaved(Dtype.fp6_e2m3)}
+    specs["v"] = interleaved(Dtype.fp6_e3m2)
+    rules = {f"*.{name}_proj": config.QLayerConfig(weight=spec) for name, spec in specs.items()}
+    quantizer = ModelQuantizer(
+        config.QConfig(rules["*.q_proj"], layer_quant_config=rules, exclude=["lm_head"])
+    )
+    model = quantizer.freeze(quantizer.quantize_model(tiny_llama()))
+    frozen = {name: layer.weight.clone() for name, layer in projections(model).items()}
+    export_safetensors(model, folder)
+    return frozen
+
+
 def modelopt_export(folder, model, formats):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
     rules = [{"quantizer_name": "*", "enable": False}]
     for pattern, format in formats.items():
-        preset = getattr(mtq, f"{format}_DEFAULT_CFG")["quant_cfg"]
+        preset = getattr(mtq, format if format.endswith("CFG") else f"{format}_DEFAULT_CFG")
+        preset = preset["quant_cfg"]
         (rule,) = (rule for rule in preset if rule["quantizer_name"] == "*weight_quantizer")
         rules.append(rule | {"quantizer_name": f"{pattern}*weight_quantizer"})
     mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"})
@@ -144,6 +293,88 @@ def modelopt_mixed(folder, others=(("self_attn.o_proj", "MXFP8"), ("mlp.down_pro
 
 def modelopt_nvfp4(folder):
     return modelopt_mixed(folder, others=())
+
+
+def modelopt_fp8(folder):
+    from modelopt.torch.quantization.qtensor import FP8QTensor
+
+    model = tiny_llama(hidden_size=128, intermediate_size=256, head_dim=16)
+    originals = {name: layer.weight.float() for name, layer in projections(model).items()}
+    formats = {
+        "*q_proj": "FP8",
+        "*k_proj": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+        "*down_proj": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+    }
+    stored, expected = modelopt_export(folder, model, formats), {}
+    for name, original in originals.items():
+        if (scale := stored.get(f"{name}_scale")) is None:
+            del stored[name]  # To keep the file small.
+            continue
+        blocks = {-1: 128, -2: 128} if "down" in name else None
+        scale = scale.reshape(1, 2) if blocks else scale.reshape(-1, 1)
+        weight = FP8QTensor(original.shape, torch.float32, stored[name])
+        expected[name] = weight.dequantize(scale=scale, block_sizes=blocks)
+        assert (expected[name] - original).norm() < 0.05 * original.norm()
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+    return expected
+
+
+def modelopt_swizzled(folder):
+    """As its export of diffusion models leaves a file, with padding and swizzling asked for."""
+    from modelopt.torch.export.unified_export_hf import _postprocess_safetensors
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    tensors, expected = {"norm.weight": varied(16)}, {}
+    for name, shape in {"whole.weight": (128, 256), "padded.weight": (16, 96)}.items():
+        original = varied(*shape).float()
+        data, scale, multiplier = NVFP4QTensor.quantize(original, 16)
+        parts = (data._quantized_data, scale, multiplier)
+        tensors |= dict(zip((name, f"{name}_scale", f"{name}_scale_2"), parts, strict=True))
+        expected[name] = modelopt_dequantize("NVFP4", original, *parts)
+    folder.mkdir()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    options = {"padding_strategy": "row_col", "enable_swizzle_layout": True}
+    _postprocess_safetensors(folder, hf_quant_config=config, **options)
+    return expected
+
+
+def mlx(folder):
+    import mlx.core as mx
+    import mlx.nn as nn
+    from mlx_lm import utils
+    from mlx_lm.models.switch_layers import SwitchLinear
+
+    rules = {mode: {"mode": mode} for mode in ("mxfp8", "nvfp4")}
+    rules["mxfp8"] |= {"bits": 8, "group_size": 32}
+    rules["nvfp4"] |= {"bits": 4, "group_size": 16}
+    rules |= {f"affine{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 4, 5, 6, 8)}
+    model = nn.Module()
+    for name in ("mxfp4", *rules):
+        model[name] = nn.Linear(64, 3)
+    model["experts"], rules["experts"] = SwitchLinear(64, 3, 2), rules["nvfp4"]
+    for layer in model.values():
+        layer.weight = mx.array(varied(*layer.weight.shape).float().numpy())
+    model, config = utils.quantize_model(
+        model,
+        {},
+        32,
+        4,
+        "mxfp4",
+        global_scale=True,
+        quant_predicate=lambda x, _: rules.get(x, True),
+    )
+    utils.save_model(folder, model)
+    utils.save_config(config, folder / "config.json")
+
+    def values(layer, index):
+        parts = (layer[part][index] for part in ("weight", "scales", "biases") if part in layer)
+        extra = {"global_scale": layer.global_scale[index]} if "global_scale" in layer else {}
+        options = {key: getattr(layer, key) for key in ("group_size", "bits", "mode")}
+        return torch.tensor(mx.dequantize(*parts, **options, **extra, dtype=mx.float32).tolist())
+
+    expected = {f"{name}.weight": values(model[name], ...) for name in model if name != "experts"}
+    return expected | {"experts.weight": torch.stack([values(model.experts, n) for n in (0, 1)])}
 
 
 def modelopt_experts(folder):
@@ -205,6 +436,20 @@ def torchao(file):
     return {name: weight.dequantize(torch.float32) for name, weight in weights.items()}
 
 
+def torchao_fp8(file):
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+    from torchao.quantization import Float8Tensor, PerBlock, PerRow, PerTensor
+
+    layers = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([1, 128])}
+    weights = {
+        f"{name}.weight": Float8Tensor.from_hp(varied(3, 256), granularity=granularity)
+        for name, granularity in layers.items()
+    }
+    tensors, metadata = flatten_tensor_state_dict(weights | {"row.bias": varied(16)[:3]})
+    safetensors.torch.save_file(tensors, file, metadata)
+    return {name: weight.dequantize(torch.float32) for name, weight in weights.items()}
+
+
 def random_experts(folder, names, separator):
     """gpt-oss publishes readers and no writer, so these are random bytes under its names."""
     tensors = {}
@@ -245,13 +490,23 @@ WRITERS = {
     "quark-mixed": quark_mixed,
     "quark-mxfp4": quark_mxfp4,
     "torchao.safetensors": torchao,
+    "compressed-tensors-fp8": compressed_tensors_fp8,
+    "compressed-tensors-experts": compressed_tensors_experts,
+    "transformers-fp8": transformers_fp8,
+    "modelopt-fp8": modelopt_fp8,
+    "modelopt-swizzled": modelopt_swizzled,
+    "mlx": mlx,
+    "torchao-fp8.safetensors": torchao_fp8,
+    "quark-others": quark_others,
 }
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
+    root, chosen = Path(sys.argv[1]), sys.argv[2:] or WRITERS
     with np.load(root / "expected.npz") as kept:
-        expected = {key: kept[key] for key in kept if key.split("/")[0] not in WRITERS}
+        expected = {key: kept[key] for key in kept if key.split("/")[0] not in chosen}
     for seed, (source, write) in enumerate(WRITERS.items()):
+        if source not in chosen:
+            continue
         torch.manual_seed(seed)
         if (root / source).is_dir():
             shutil.rmtree(root / source)
