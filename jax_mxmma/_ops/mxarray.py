@@ -172,7 +172,7 @@ class MXArray:
         data, length = self.data, self._static[1]
         if length and isinstance(data, jax.Array | np.ndarray):
             # The pair does not say where its padding starts, so that must count for nothing.
-            data = packing.zero_from(data, length, SCALED_FORMATS[self.format].element)
+            data = packing.zero_from(jnp.asarray(data), length, SCALED_FORMATS[self.format].element)
         return iter((data, self.scale))
 
     def __matmul__(self, other: Any) -> jax.Array:
