@@ -51,7 +51,9 @@ def _check(file: Path, model: Any, prefix: str, parts: Mapping[str, Tensor]) -> 
     data = words.viewed(U8.dtype, (*words.shape[:-1], words.shape[-1] * 4))
     largest = parts.get(f"{prefix}global_scale")
     if largest:
-        factor = largest.converted(largest.shape, lambda x: np.float32(x) / _NVFP4_RANGE, F32.dtype)
+        factor = largest.converted(
+            largest.shape, lambda x: x.astype("f4") / _NVFP4_RANGE, F32.dtype
+        )
         return quantized(SCALED_FORMATS["nvfp4"], data, scales, factor)
     with interpreting(file, f"the config of tensor {words}"):
         table = model.get("quantization") or model.get("quantization_config") or {}

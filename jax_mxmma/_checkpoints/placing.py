@@ -24,7 +24,8 @@ def reader(name: str, item: Pending, choose: Choose | None) -> Callable[[], MXAr
             raise item.leaves[0].error(f"is no valid {item.format} weight: {error}") from error
     sharding = choose(name, item.shape) if choose else None
     shardings = [None] * len(leaves) if sharding is None else _shardings(name, outline, sharding)
-    return lambda: jax.tree.structure(outline).unflatten([*map(_place, item.leaves, shardings)])
+    structure = jax.tree.structure(outline)
+    return lambda: jax.tree.unflatten(structure, [*map(_place, item.leaves, shardings)])
 
 
 @functools.lru_cache(256)

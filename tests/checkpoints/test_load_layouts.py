@@ -372,6 +372,16 @@ def test_joined_matrices_with_a_global_scale_each(layer, stack, divisors, rows, 
     assert_weight(mx.load(folder)[f"{layer}.weight"], "fp8_row", values)
 
 
+@pytest.mark.parametrize("rows", [32, 200])
+def test_gate_and_up_joined_after_each_was_cut_into_blocks(rows, rng, write):
+    halves = [fp8(rng, (2, rows, 256), (128, 128)) for _ in range(2)]
+    data, scale, values = (np.concatenate(parts, 1) for parts in zip(*halves, strict=True))
+    name = "experts.gate_up_proj.weight"
+    config = compressed("float-quantized", num_bits=8, strategy="block", block_structure=[128, 128])
+    loaded = mx.load(write({name: data, f"{name}_scale": scale}, config))
+    assert_weight(loaded[name], "fp8_128x128", values)
+
+
 def test_a_zero_point_of_zeros(rng, write):
     data, scale, values = fp8(rng, (4, 8), (1, 8))
     tensors = {"a.weight": data, "a.weight_scale": scale, "a.weight_zero_point": np.zeros(4, E4M3)}

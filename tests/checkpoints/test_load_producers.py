@@ -14,7 +14,7 @@ from jax_mxmma._checkpoints import loading
 
 FP8 = {"fp8_tensor", "fp8_row", "fp8_128x128"}
 SOURCES = {
-    "compressed-tensors-experts": {"nvfp4", "fp8_row", "fp8_128x128"},
+    "compressed-tensors-experts": {"nvfp4", "fp8_row"},
     "compressed-tensors-fp8": {"nvfp4", *FP8},
     "compressed-tensors-mixed": {"nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"},
     "compressed-tensors-mxfp4": {"mxfp4"},
@@ -108,8 +108,9 @@ def test_mlx():
     formats = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4", "experts": "nvfp4"}
     for name, values in expected.items():
         weight = loaded[name]
-        assert getattr(weight, "format", None) == formats.get(name.removesuffix(".weight"))
-        weight = mx.dequantize(weight) if isinstance(weight, mx.MXArray) else weight
+        if not name.startswith("affine"):
+            assert weight.format == formats[name.removesuffix(".weight")]
+            weight = mx.dequantize(weight)
         np.testing.assert_allclose(weight, values, rtol=2**-21, strict=True)
 
 

@@ -96,7 +96,7 @@ def _weights(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, dict[str
             continue
         # Stacked experts may be a bare `x`, beside `x_weight_scale` or `x_scale_inv`.
         if prefix.endswith("_") and prefix[:-1] in tensors and name not in tensors:
-            name, aliases = prefix[:-1], ("scale_inv",)
+            name, aliases = prefix[:-1], ["scale_inv"]
             parts["data"] = tensors[name]
         for role, leaves in ROLES.items():
             for found, tensor in among(tensors, *(prefix + leaf for leaf in leaves)).items():

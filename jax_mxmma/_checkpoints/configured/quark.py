@@ -68,7 +68,7 @@ def _check(weight: Weight, spec: Any) -> Pending:
     if spec["dtype"] == "mx" and spec.get("ch_axis") in (1, -1) and spec["group_size"] == 32:
         name = _MX.get(spec["mx_element_dtype"])
         if name and SCALED_FORMATS[name].is_packed:
-            return _interleaved(weight, SCALED_FORMATS[name])
+            return _mx_type(weight, SCALED_FORMATS[name])
     if spec["dtype"] == "fp8_e4m3":
         match spec["qscheme"], spec.get("ch_axis"):
             case "per_tensor", _:
@@ -87,27 +87,24 @@ def _check(weight: Weight, spec: Any) -> Pending:
     )
 
 
-def _interleaved(weight: Weight, format: Format) -> Pending:
-    """The `mx` type has no tensor of scales: each block starts with its exponent, unbiased."""
-    (blocks,) = weight.take("data")
-    size = 1 + format.row_bytes(format.block)
-    if blocks.dtype != U8.dtype or blocks.shape[-1] % size:
-        raise blocks.error(f"is not whole blocks of {format.name}; expected {size} uint8 for each")
+def _mx_type(weight: Weight, format: Format) -> Pending:
+    """Quark's `mx` type has the usual names and shapes, but signed exponents and its own FP6."""
+    data, scale = weight.take("data", "scale")
+    size = format.row_bytes(format.block)
+    if data.dtype != U8.dtype or scale.dtype != U8.dtype or data.shape[-1] % size:
+        raise data.error(f"and {scale} are not whole blocks of {format.name} in uint8")
 
-    def elements(rows: np.ndarray) -> np.ndarray:
-        if format.element.bits == 4:
-            return rows[:, 1:]
+    def repack(fours: np.ndarray) -> np.ndarray:
         # Four codes keep their top two bits in one byte, and their low nibbles in the next two.
-        fours = rows[:, 1:].reshape(-1, 3)
-        high = fours[:, :1] >> np.uint8([6, 4, 2, 0]) & 3
-        low = fours[:, [1, 1, 2, 2]] >> np.uint8([4, 0, 4, 0]) & 15
-        return pack_six_bits(high << 4 | low).reshape(len(rows), -1)
+        high = fours[:, :1] >> np.array([6, 4, 2, 0], np.uint8) & 3
+        low = fours[:, [1, 1, 2, 2]] >> np.array([4, 0, 4, 0], np.uint8) & 15
+        return pack_six_bits(high << 4 | low)
 
-    def scales(rows: np.ndarray) -> np.ndarray:
-        return np.maximum(rows[:, :1].view(np.int8), -E8M0_BIAS).astype(np.int16) + E8M0_BIAS
+    def bias(exponents: np.ndarray) -> np.ndarray:
+        return np.maximum(exponents.view(np.int8), -E8M0_BIAS).astype(np.int16) + E8M0_BIAS
 
-    data = blocks.regrouped(size, size - 1, elements)
-    return quantized(format, data, blocks.regrouped(size, 1, scales))
+    data = data.regrouped(3, 3, repack) if format.element.bits == 6 else data
+    return quantized(format, data, scale.regrouped(1, 1, bias))
 
 
 def _has(spec: dict[str, Any], settings: dict[str, Any]) -> bool:

@@ -24,7 +24,7 @@ ROLES = {
     ),
 }
 # Other names for the scale, all of multipliers: DeepSeek-V3's, V4's, Mistral's and ComfyUI's.
-SCALE_ALIASES = ("weight_scale_inv", "scale", "qscale_weight", "scale_weight")
+SCALE_ALIASES = ["weight_scale_inv", "scale", "qscale_weight", "scale_weight"]
 # Models whose stacked experts are `[experts, in, out]`.
 _TRANSPOSED_MODELS = ("gpt_oss", "llama4", "qwen3_vl_moe")
 

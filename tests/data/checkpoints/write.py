@@ -214,8 +214,9 @@ def quark_others(folder):
     from quark.torch import ModelQuantizer, export_safetensors
     from quark.torch.quantization.config import config
     from quark.torch.quantization.config.type import Dtype
+    from quark.torch.utils import create_pack_method
 
-    def interleaved(element):
+    def mx_type(element):
         return config.QTensorConfig(
             dtype=Dtype.mx,
             mx_element_dtype=element,
@@ -235,8 +236,8 @@ def quark_others(folder):
         ),
     }
     specs = {name: spec.to_quantization_spec() for name, spec in specs.items()}
-    specs |= {"up": interleaved(Dtype.fp4), "down": interleaved(Dtype.fp6_e2m3)}
-    specs["v"] = interleaved(Dtype.fp6_e3m2)
+    specs |= {"up": mx_type(Dtype.fp4), "down": mx_type(Dtype.fp6_e2m3)}
+    specs["v"] = mx_type(Dtype.fp6_e3m2)
     rules = {f"*.{name}_proj": config.QLayerConfig(weight=spec) for name, spec in specs.items()}
     quantizer = ModelQuantizer(
         config.QConfig(rules["*.q_proj"], layer_quant_config=rules, exclude=["lm_head"])
@@ -244,6 +245,17 @@ def quark_others(folder):
     model = quantizer.freeze(quantizer.quantize_model(tiny_llama()))
     frozen = {name: layer.weight.clone() for name, layer in projections(model).items()}
     export_safetensors(model, folder)
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    # Freezing leaves weights of the `mx` type as they were, so Quark unpacks what it stored.
+    for name, original in frozen.items():
+        spec = specs.get(name.split(".")[-2].removesuffix("_proj"))
+        if getattr(spec, "dtype", None) == Dtype.mx:
+            scale = stored[f"{name}_scale"].reshape(-1, 1)
+            blocks = torch.cat([scale, stored[name].reshape(len(scale), -1)], 1)
+            method = create_pack_method(None, "mx", spec.mx_element_dtype.value)
+            unpacked = method.unpack(blocks, True)
+            frozen[name] = (unpacked[:, :1] * unpacked[:, 1:]).reshape(original.shape)
+            assert (frozen[name] - original).norm() < 0.2 * original.norm()
     return frozen
 
 
