@@ -246,7 +246,7 @@ def quark_others(folder):
     frozen = {name: layer.weight.clone() for name, layer in projections(model).items()}
     export_safetensors(model, folder)
     stored = safetensors.torch.load_file(folder / "model.safetensors")
-    # Freezing leaves weights of the `mx` type as they were, so Quark unpacks what it stored.
+    # Freezing leaves NVFP4 and the `mx` type unrounded, so Quark unpacks what it stored.
     for name, original in frozen.items():
         spec = specs.get(name.split(".")[-2].removesuffix("_proj"))
         if getattr(spec, "dtype", None) == Dtype.mx:
@@ -255,7 +255,11 @@ def quark_others(folder):
             method = create_pack_method(None, "mx", spec.mx_element_dtype.value)
             unpacked = method.unpack(blocks, True)
             frozen[name] = (unpacked[:, :1] * unpacked[:, 1:]).reshape(original.shape)
-            assert (frozen[name] - original).norm() < 0.2 * original.norm()
+        elif isinstance(spec, list):
+            scale = stored[f"{name}_scale"].float() * stored[f"{name}_scale_2"].float()
+            elements = create_pack_method(None, "fp4").unpack(stored[name], True)
+            frozen[name] = elements * scale.repeat_interleave(16, -1)
+        assert (frozen[name] - original).norm() < 0.2 * original.norm()
     return frozen
 
 
