@@ -447,3 +447,40 @@ def test_one_warning_for_many_tensors(write):
     with warnings.catch_warnings(record=True, action="always") as caught:
         mx.load(folder)
     assert len(caught) == 1 and "'a.weight', like 2 more," in str(caught[0].message)
+
+
+@pytest.mark.parametrize("name", ["w2", "output_linear", "unknown"])
+def test_stacked_experts_whose_output_has_the_hidden_size(name, rng, write):
+    data, scale, values = fp8(rng, (2, 256, 128), (128, 128))
+    folder = write({f"e.{name}": data, f"e.{name}_scale_inv": scale}, BLOCKS, hidden_size=256)
+    assert_weight(mx.load(folder)[f"e.{name}"], "fp8_128x128", values)
+
+
+def test_transposed_experts_whose_scales_keep_their_reduced_axes(rng, write):
+    data, scale, values = fp8(rng, (2, 256, 256), (128, 128))
+    tensors = {"e.up_proj": data, "e.up_proj_weight_scale": scale.reshape(2, 2, 1, 2, 1)}
+    folder = write(tensors, NVFP4 | {"quant_algo": "FP8_PB_WO"}, model_type="llama4")
+    assert_weight(mx.load(folder)["e.up_proj"], "fp8_128x128", values.mT)
+
+
+def test_joined_attention_with_narrower_values(write):
+    tensors = {
+        "qkv_proj.weight": np.ones((44, 8), E4M3),
+        "qkv_proj.weight_scale": np.float32([1, 2, 3]),
+    }
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 12, "v_head_dim": 8}
+    loaded = mx.load(write(tensors, {"quant_method": "fp8"}, **sizes))
+    values = np.repeat([1, 2, 3], [24, 12, 8])[:, None] * np.ones(8)
+    assert_weight(loaded["qkv_proj.weight"], "fp8_row", values)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [("e.up", "e.up_scale"), ("a.weight", "a.weight_scales"), ("a.weight", "a.scales")],
+)
+def test_codes_beside_scales_that_nothing_describes(name, scale, write):
+    folder = write({name: np.ones((4, 8), E4M3), scale: np.ones((4, 1), np.float32)})
+    with pytest.warns(UserWarning, match="decode=True"):
+        assert set(mx.load(folder)) == {name, scale}
+    with refusal(name, "no config names"):
+        mx.load(folder, decode=True)

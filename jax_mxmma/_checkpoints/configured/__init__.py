@@ -168,3 +168,8 @@ def _stray(
             complaint = f"is in an unsupported scheme, {scheme}; expected a weight of {_KNOWN}"
             yield refused(codes, complaint) if decode else undecoded(codes, scheme, "refuses it")
             return
+    names = (f"{codes.name}_scale", f"{codes.name}_scales", re.sub("weight$", "scales", codes.name))
+    if codes.dtype.itemsize == 1 and among(tensors, *names).keys() - {codes.name}:
+        scheme = "a scheme that no config names"
+        complaint = f"has scales beside it, in {scheme}; expected a weight of {_KNOWN}"
+        yield refused(codes, complaint) if decode else undecoded(codes, scheme, "refuses it")

@@ -27,6 +27,9 @@ ROLES = {
 SCALE_ALIASES = ["weight_scale_inv", "scale", "qscale_weight", "scale_weight"]
 # Models whose stacked experts are `[experts, in, out]`.
 _TRANSPOSED_MODELS = ("gpt_oss", "llama4", "qwen3_vl_moe")
+# Experts' layers whose input, and whose output, has the model's hidden size.
+_FROM_HIDDEN = ("gate_proj", "up_proj", "w1", "w3", "w13", "input_linear")
+_TO_HIDDEN = ("down_proj", "w2", "output_linear")
 
 
 class Weight(NamedTuple):
@@ -77,6 +80,9 @@ class Weight(NamedTuple):
         if len(self.first.shape) != 3:
             raise self.first.error("is no stack of experts; expected [experts, in, out]")
         parts = {role: x for role, x in self.parts.items() if role in ("data", "scale")}
+        if (scale := parts.get("scale")) and scale.shape[2::2] == (1, 1):
+            # ModelOpt keeps the axes that it reduced.
+            parts["scale"] = scale.viewed(scale.dtype, (*scale.shape[:2], scale.shape[3]))
         return self.changed(**{r: x.transposed() for r, x in parts.items() if len(x.shape) == 3})
 
     def mx(self, format: str) -> Pending:
@@ -103,9 +109,10 @@ class Weight(NamedTuple):
         if not self.is_bare_stack or len(self.first.shape) != 3:
             return False
         model, (_, outer, inner) = self.config.model, self.first.shape
-        if self.layer.endswith("down_proj"):
+        if self.layer.endswith(_TO_HIDDEN):
             outer, inner = inner, outer
-        if outer != inner and model.get("hidden_size") in (outer, inner):
+        is_known = self.layer.endswith(_FROM_HIDDEN + _TO_HIDDEN)
+        if is_known and outer != inner and model.get("hidden_size") in (outer, inner):
             return outer == model["hidden_size"]
         return str(model.get("model_type")).startswith(_TRANSPOSED_MODELS)
 
@@ -128,6 +135,9 @@ class Weight(NamedTuple):
         name, model = self.layer.rpartition(".")[2], self.config.model
         if name == "qkv_proj" and (heads := model.get("num_attention_heads")):
             groups = model.get("num_key_value_heads") or heads
+            key, value = model.get("head_dim"), model.get("v_head_dim")
+            if key and value:
+                return heads * key, groups * key, groups * value
             return heads, groups, groups
         return (1, 1) if name in ("gate_up_proj", "w13") else ()
 
