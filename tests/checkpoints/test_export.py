@@ -306,3 +306,33 @@ def test_what_the_layout_cannot_hold_is_refused_by_name(name, make, config, mess
 def test_bad_arguments(arguments, error, message, tmp_path):
     with pytest.raises(error, match=message):
         mx.export(**{"folder": tmp_path, "tensors": {"a": ONES}, "config": {}} | arguments)
+
+
+def test_compressed_tensors_joined_experts_are_split(tmp_path):
+    q, bias = weight("fp8_row", 2, 8, 32), np.arange(16, dtype=np.float32).reshape(2, 8)
+    parts = {"weight": q, "bias": bias, "input_scale": np.float32([2, 3])}
+    mx.export(tmp_path, {f"experts.gate_up_proj.{k}": x for k, x in parts.items()}, config={})
+    loaded = mx.load(tmp_path, stack_experts=True)
+    assert len(loaded) == 6
+    for name, rows in (("gate_proj", slice(4)), ("up_proj", slice(4, 8))):
+        values = mx.dequantize(loaded[f"experts.{name}.weight"])
+        np.testing.assert_array_equal(values, mx.dequantize(q[:, rows]))
+        np.testing.assert_array_equal(loaded[f"experts.{name}.bias"], bias[:, rows])
+        np.testing.assert_array_equal(loaded[f"experts.{name}.input_scale"], [[2], [3]])
+
+
+def test_a_plain_stack_beside_quantised_experts_warns(tmp_path):
+    tensors = {
+        "experts.gate_up_proj": np.ones((2, 64, 4), np.float32),
+        "experts.down_proj": weight("fp8_row", 2, 4, 32),
+    }
+    with pytest.warns(UserWarning, match="will not serve"):
+        mx.export(tmp_path, tensors, config={})
+
+
+def test_no_part_of_the_config_describes_the_source(tmp_path):
+    inner = {"text_config": {"quantization_config": {"quant_method": "fp8"}}}
+    exported = Exported(
+        tmp_path, {"a.weight": ONES}, quantization={"bits": 4}, thinker_config=inner
+    )
+    assert exported.config == {"thinker_config": {"text_config": {}}}

@@ -43,8 +43,11 @@ def _without_quantization(config: object) -> dict[str, Any]:
         model = json.loads(json.dumps(dict(config)))
     except (TypeError, ValueError) as error:
         raise TypeError(f"config holds what JSON cannot; expected plain values: {error}") from error
-    for section in (model, model.get("text_config")):
-        if isinstance(section, dict):
-            section.pop("quantization_config", None)
-            section.pop("compression_config", None)
+    sections = [model]
+    for section in sections:
+        section.pop("quantization_config", None)
+        section.pop("compression_config", None)
+        if isinstance(section.get("quantization"), dict):  # MLX's.
+            del section["quantization"]
+        sections += [x for x in section.values() if isinstance(x, dict)]
     return model

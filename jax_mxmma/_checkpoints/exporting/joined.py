@@ -22,7 +22,8 @@ _JOINED = (
     ("in_proj_b", "in_proj_a"),
 )
 _FIRST = {name: names[0] for names in _JOINED for name in names}
-_EXPERT = re.compile(r"((?:.*\.)?experts)\.\d+\.\w+")
+# One expert's layer, or a stack that stays whole.
+_EXPERT = re.compile(r"((?:.*\.)?experts)\.(?:\d+\.\w+|[^\W\d]\w*)")
 # The sum of the squares of the two elements in each byte.
 _SQUARES = np.add.outer(E2M1.values() ** 2, E2M1.values() ** 2).ravel().astype(np.float32)
 
@@ -50,10 +51,11 @@ def by_kernel(layers: Iterable[str]) -> list[list[str]]:
     return list(found.values())
 
 
-def find_mixtures(schemes: Mapping[str, str], plain: Iterable[str]) -> str | None:
+def find_mixtures(schemes: Mapping[str, str], plain: Mapping[str, np.ndarray]) -> str | None:
     """A warning, if layers that share a kernel differ in their `schemes`."""
     rest = (name.removesuffix(".weight") for name in plain if name.endswith(".weight"))
-    every = {**schemes, **dict.fromkeys(rest, "plain")}
+    stacks = (name.removesuffix(".weight") for name, x in plain.items() if x.ndim == 3)
+    every = {**schemes, **dict.fromkeys([*rest, *filter(experts_of, stacks)], "plain")}
     mixed = [names for names in by_kernel(every) if len({every[name] for name in names}) > 1]
     if not mixed:
         return None

@@ -1,5 +1,6 @@
 """Splitting `experts.up_proj.weight` into `experts.0.up_proj.weight` and the rest."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,13 +41,17 @@ def unstack(
     parent = match[1]
     rest = name.removeprefix(parent)
     parts = {rest: tensor}
-    if rest == ".gate_up_proj":
+    leaf = rest.removeprefix(".gate_up_proj") or ".weight"
+    is_joined = f"{rest}.".startswith(".gate_up_proj.")
+    if is_joined and math.prod(tensor.shape[1:]) == 1 and isinstance(tensor, np.ndarray):
+        parts = {f".gate_proj{leaf}": tensor, f".up_proj{leaf}": tensor}  # Their input's scale.
+    elif is_joined:
         half, odd = divmod(tensor.shape[1], 2)
         if odd:
             raise ValueError(
                 f"tensors[{name!r}] has {tensor.shape[1]} outputs; expected two equal halves"
             )
-        parts = {".gate_proj.weight": tensor[:, :half], ".up_proj.weight": tensor[:, half:]}
+        parts = {f".gate_proj{leaf}": tensor[:, :half], f".up_proj{leaf}": tensor[:, half:]}
     elif isinstance(tensor, HostMatrix):
         parts = {rest.removesuffix(".weight") + ".weight": tensor}
     for index in range(count):
