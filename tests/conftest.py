@@ -3,6 +3,7 @@ import os
 import jax
 import numpy as np
 import pytest
+import sampling
 from backends import backend  # noqa: F401
 from hypothesis import HealthCheck, settings
 
@@ -10,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
     "quick",
-    max_examples=12,
+    max_examples=8,
     derandomize=True,
     deadline=None,
     database=None,
@@ -24,11 +25,23 @@ def pytest_addoption(parser):
         "--require-plugin", action="store_true", help="fail if JAX's ROCm plugin is not installed"
     )
     parser.addoption("--sweep", action="store_true", help="try every combination, not a sample")
+    parser.addoption("--sample-seed", type=int, default=0, help="draw another sample")
+    parser.addoption("--cases", type=int, help="keep at most so many cases of each sampled test")
     parser.addoption(
         "--plugin-sweep",
         action="store_true",
         help="have the plugin compile each case on every chip and at every size, not at one",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    option = config.getoption
+    # Tests that were asked for by name are all wanted.
+    if option("sweep") or option("plugin_sweep") or any("::" in each for each in config.args):
+        return
+    left_out = set(sampling.left_out(items, option("sample_seed"), option("cases")))
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

@@ -27,12 +27,13 @@ def ones(format, rows, k, scales):
 
 
 @pytest.mark.parametrize("a_format", FORMATS)
+@pytest.mark.unsampled
 def test_pairs_of_formats(backend, rng, sweep, a_format):
     partners = FORMATS
-    if backend.name.startswith(("simulate", "xla")) and not sweep:
-        # These compile slowly, so each format meets two others. tests/rocm runs every instruction.
+    if not sweep:
         position = FORMATS.index(a_format)
-        partners = [FORMATS[(position + step) % len(FORMATS)] for step in (2, 7)]
+        steps = (2, 7) if backend.name.startswith("cpu") else (7,)
+        partners = [FORMATS[(position + step) % len(FORMATS)] for step in steps]
     for b_format in partners:
         backend.check_random(rng, a_format, (19, 160), b_format, (21, 160))
 

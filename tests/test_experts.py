@@ -222,6 +222,7 @@ def test_work_and_memory_do_not_grow_with_the_experts(implementation):
         ({"index": True}, TypeError, "index has dtype bool"),
     ],
 )
+@pytest.mark.unsampled
 def test_bad_arguments(change, error, message):
     good = {"a": np.ones((4, 32)), "a_scale": None, "b": np.ones((3, 5, 32)), "b_scale": None}
     with pytest.raises(error, match=message):

@@ -109,6 +109,7 @@ def test_stochastic_rounding_is_unbiased(rng, format):
         ("fp8_tensor", (), np.float32),
     ],
 )
+@pytest.mark.unsampled
 def test_scales_as_checkpoints_store_them(rng, format, stored, dtype):
     x, (data, _) = uneven(rng, 3, 300), random_operand(rng, format, (2, 130, 300))
     scale = rng.uniform(0.1, 9, stored).astype(dtype)
@@ -128,6 +129,7 @@ def test_scales_as_checkpoints_store_them(rng, format, stored, dtype):
         (np.ones((4, 1), np.uint8), "fp8_row", TypeError, "b_scale has dtype uint8"),
     ],
 )
+@pytest.mark.unsampled
 def test_bad_scales(scale, format, error, message):
     data = np.ones((4, 256), md.float8_e4m3fn)
     with pytest.raises(error, match=message):
@@ -183,6 +185,7 @@ def blockwise(x, w, g):
 
 
 @pytest.mark.parametrize("implementation", ["native", "xla", "simulate:gfx950"])
+@pytest.mark.unsampled
 def test_the_blockwise_recipe(rng, implementation):
     x, w, g = (uneven(rng, *shape) for shape in ((300, 140), (140, 130), (300, 130)))
     options = {"recipe": "fp8_blockwise", "implementation": implementation}

@@ -1,0 +1,39 @@
+"""Keeps a seeded sample of each slow test's combinations. `--sweep` runs them all."""
+
+import collections
+import random
+
+# How many cases of one test are kept, by its file. With a `backend`, that many for each.
+CASES = {
+    "test_conformance.py": 2,
+    "test_epilogue.py": 2,
+    "test_float_scales.py": 2,
+    "test_experts.py": 4,
+    "test_experts_sharding.py": 4,
+    "test_experts_training.py": 3,
+    "test_sharding.py": 4,
+    "test_mxarray.py": 6,
+    "test_freeze.py": 4,
+    "test_gemm.py": 8,
+    "test_gemm_float_scales.py": 6,
+    "test_assembly_loop.py": 8,
+    "test_quantize_bits.py": 6,
+    "test_quantize_kernel.py": 8,
+    "test_quantize_kernels.py": 12,
+}
+# These compile slowly, and tests/rocm covers each of their instructions. They get half as many.
+SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250")
+
+
+def left_out(items, seed, most):
+    """`most`, if given, bounds the cases of any test in those files."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        is_whole = item.get_closest_marker("device") or item.get_closest_marker("unsampled")
+        if item.path.name in CASES and hasattr(item, "callspec") and not is_whole:
+            backend = item.callspec.params.get("backend")
+            tests[item.path.name, item.originalname, backend].append(item)
+    for (file, name, backend), cases in tests.items():
+        count = min(CASES[file], most or CASES[file]) // (1 + (backend in SLOW_BACKENDS))
+        random.Random(f"{seed} {name} {backend}").shuffle(cases)
+        yield from cases[max(count, 1) :]
