@@ -56,6 +56,11 @@ def assert_same(q, expected):
     np.testing.assert_array_equal(q.scale, expected[1], strict=True)
 
 
+def test_a_scale_is_a_true_quotient(rng):
+    x = uneven(rng, 500, 1)
+    assert_same(mx.quantize(x, "fp8_1x128", implementation="xla"), quantised(x, "fp8_1x128"))
+
+
 @every_format
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_quantize(backend, rng, format, axis):

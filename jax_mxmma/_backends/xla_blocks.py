@@ -32,9 +32,11 @@ def dequantize(data: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
 
 def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Array:
     """Those of a scaled or plain operand, in float32."""
-    if scale is None:
-        return packing.decode(data, format.element).astype(jnp.float32)
-    return dequantize(data, scale, format)
+    if scale is not None:
+        return dequantize(data, scale, format)
+    # Retyping has no derivative, so it is for raw bytes alone.
+    data = packing.decode(data, format.element) if data.dtype == jnp.uint8 else data
+    return data.astype(jnp.float32)
 
 
 def densify(values: jax.Array, index: jax.Array) -> jax.Array:

@@ -149,7 +149,8 @@ def _block_peaks(largest: jax.Array, found: jax.Array | None, format: Format) ->
 def _scale_by_floats(runs: jax.Array, peak: jax.Array, format: Format) -> tuple[jax.Array, ...]:
     """The runs over their float32 scales, and the bits of those."""
     largest, is_finite = packing.from_bits(peak), peak < INFINITY_BITS
-    scale = jnp.maximum(_divide(largest, jnp.float32(format.element.largest)), 2.0**-126)
+    # XLA would multiply by the reciprocal of a constant, and of a choice between two.
+    scale = jnp.maximum(largest / jnp.where(peak > 0, format.element.largest, largest), 2.0**-126)
     scale = jnp.where(is_finite, jnp.where(peak > 0, scale, 0), jnp.nan)[..., None]
     divisor = scale
     if format.block != WHOLE:

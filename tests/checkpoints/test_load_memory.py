@@ -51,4 +51,5 @@ def test_peak_memory(tmp_path):
         file.unlink()
         peak, total, largest = map(int, line.split())
         assert total == 4 * 17 * np.prod(shape)
-        assert total / 2 < peak <= total + largest + (4 << 20)
+        # The half is for the allocator and for what JAX sets up; a second tensor would show.
+        assert total / 2 < peak <= total + 1.5 * largest
