@@ -336,3 +336,11 @@ def test_no_part_of_the_config_describes_the_source(tmp_path):
         tmp_path, {"a.weight": ONES}, quantization={"bits": 4}, thinker_config=inner
     )
     assert exported.config == {"thinker_config": {"text_config": {}}}
+
+
+def test_a_projection_is_no_embedding_and_a_tie_may_be_in_a_section(tmp_path):
+    tensors = {"embedding_projection.weight": weight("fp8_row", 64, 8, axis=0)}
+    tensors["lm_head.weight"] = weight("mxfp4", 4, 32)
+    out = Exported(tmp_path, tensors, text_config={"tie_word_embeddings": True})
+    assert out.stored["embedding_projection.weight"].shape == (8, 64)
+    assert out.stored["lm_head.weight"].shape == (4, 32)

@@ -13,7 +13,7 @@ from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
 from jax_mxmma._ops.quantize import dequantize
 
-_EMBEDDING = re.compile(r"(.*\.)?(?!embed_out)(\w*emb\w*|wte|wpe|shared)\.weight")
+_EMBEDDING = re.compile(r"(.*\.)?(?!embed_out|\w*proj)(\w*emb\w*|wte|wpe|shared)\.weight")
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 _ROUTER = re.compile(r"(.*\.|)(gate|router|router\.layer|shared_expert_gate)\.weight")
 _ANY_EXPERT = re.compile(r"(.*\.|)experts\..*")
@@ -27,7 +27,8 @@ def read(
     """The quantised matrices under their layers' names, and every other tensor under its own."""
     for name, tensor in tensors.items():
         _check_tensor(name, tensor)
-    is_tied = bool(config.get("tie_word_embeddings"))
+    sections = [config, *(x for x in config.values() if isinstance(x, dict))]
+    is_tied = any(section.get("tie_word_embeddings") for section in sections)
     routed = {match[1] for match in map(_ANY_EXPERT.fullmatch, tensors) if match}
 
     found: dict[str, HostMatrix | np.ndarray] = {}
