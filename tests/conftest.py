@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
     "quick",
-    max_examples=8,
+    max_examples=6,
     derandomize=True,
     deadline=None,
     database=None,

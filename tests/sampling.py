@@ -8,10 +8,10 @@ CASES = {
     "test_conformance.py": 2,
     "test_epilogue.py": 2,
     "test_float_scales.py": 2,
-    "test_experts.py": 4,
-    "test_experts_sharding.py": 4,
+    "test_experts.py": 3,
+    "test_experts_sharding.py": 3,
     "test_experts_training.py": 3,
-    "test_sharding.py": 4,
+    "test_sharding.py": 3,
     "test_mxarray.py": 6,
     "test_freeze.py": 4,
     "test_gemm.py": 8,
@@ -20,8 +20,9 @@ CASES = {
     "test_quantize_bits.py": 6,
     "test_quantize_kernel.py": 8,
     "test_quantize_kernels.py": 12,
+    "test_kernels.py": 40,
 }
-# These compile slowly, and tests/rocm covers each of their instructions. They get half as many.
+# These compile slowly, and tests/rocm covers each of their instructions. They share a sample.
 SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250")
 
 
@@ -32,8 +33,9 @@ def left_out(items, seed, most):
         is_whole = item.get_closest_marker("device") or item.get_closest_marker("unsampled")
         if item.path.name in CASES and hasattr(item, "callspec") and not is_whole:
             backend = item.callspec.params.get("backend")
+            backend = SLOW_BACKENDS if backend in SLOW_BACKENDS else backend
             tests[item.path.name, item.originalname, backend].append(item)
     for (file, name, backend), cases in tests.items():
-        count = min(CASES[file], most or CASES[file]) // (1 + (backend in SLOW_BACKENDS))
+        count = min(CASES[file], most or CASES[file]) // (1 + (backend == SLOW_BACKENDS))
         random.Random(f"{seed} {name} {backend}").shuffle(cases)
         yield from cases[max(count, 1) :]

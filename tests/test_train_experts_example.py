@@ -23,7 +23,7 @@ def every_expert_on_every_token(layer, x):
 @pytest.mark.parametrize(("recipe", "least", "most"), [("float32", 0, 1e-5), ("mxfp8", 0.02, 0.2)])
 def test_only_a_recipe_moves_the_gradients(rng, recipe, least, most):
     layer = EXAMPLE["Experts"](5, recipe, nnx.Rngs(0))
-    x, target = rng.standard_normal((2, 50, EXAMPLE["WIDTH"]), np.float32)
+    x, target = jax.numpy.asarray(rng.standard_normal((2, 50, EXAMPLE["WIDTH"]), np.float32))
 
     def gradients(forward):
         loss = lambda layer: optax.l2_loss(forward(layer, x), target).sum()  # noqa: E731

@@ -26,12 +26,12 @@ def kept_share(dot):
         compiled = jax.jit(jax.grad(loss, (0, 1))).lower(x, weights).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    x = jnp.ones((8192, 128), jnp.bfloat16)
+    x = jnp.ones((32768, 128), jnp.bfloat16)
     return (temporaries(16) - temporaries(8)) / 8 / x.nbytes
 
 
 def test_a_scan_keeps_about_half_of_what_bfloat16_keeps():
-    assert 0.5 < kept_share(mx.dot_general) / kept_share(jax.lax.dot_general) <= 0.55
+    assert 0.5 < kept_share(mx.dot_general) <= 0.55
 
 
 @pytest.mark.parametrize(

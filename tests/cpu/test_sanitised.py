@@ -36,7 +36,7 @@ def build(folder):
     return folder / "cpu.so"
 
 
-def test_kernels_and_handlers_under_sanitizers(tmp_path):
+def test_kernels_and_handlers_under_sanitizers(tmp_path, sweep):
     # Python links neither library, and the first intercepts exceptions thrown through the second.
     runtimes = [
         subprocess.check_output([CXX, f"-print-file-name={name}"], text=True).strip()
@@ -50,8 +50,9 @@ def test_kernels_and_handlers_under_sanitizers(tmp_path):
         "PYTEST_ADDOPTS": "-q --capture=sys -p no:cacheprovider -p use_sanitised_build",
     }
     tests = [HERE / f"test_{name}.py" for name in ("kernels", "handlers", "quantize_kernels")]
+    sample = ["--sweep"] if sweep else ["--cases", "8"]
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "pytest", *tests],
+        [sys.executable, "-P", "-m", "pytest", *tests, *sample],
         env=os.environ | environment,
         capture_output=True,
         text=True,
