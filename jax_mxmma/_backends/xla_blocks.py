@@ -39,6 +39,15 @@ def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Arra
     return data.astype(jnp.float32)
 
 
+def unfused(x: jax.Array) -> jax.Array:
+    """ROCm plugins from 0.11.2 on crash if they fuse a transpose with work on blocks."""
+
+    def through_memory(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+
+    return lax.platform_dependent(x, rocm=through_memory, default=lambda x: x)
+
+
 def densify(values: jax.Array, index: jax.Array) -> jax.Array:
     """Spreads each pair of kept values over its group of four."""
     chosen = _chosen(index, values.shape[-1])

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._backends.xla_blocks import unfused
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, WHOLE, Format
 from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK
@@ -76,7 +77,7 @@ def rotate(x: jax.Array, rotation: Rotation, key: jax.Array | None) -> jax.Array
 def _blocks(buffers: Arrays, direction: str, rounding: Rounding) -> tuple[jax.Array, jax.Array]:
     """Runs, zeroed where one holds NaN or infinity, and the bits of their largest magnitudes."""
     x = buffers["x"] if direction == "rows" else buffers["x"].mT
-    x = lax.platform_dependent(x, rocm=_unfused, default=lambda x: x)
+    x = unfused(x)
     x = packing.pad_last(x.astype(jnp.float32), round_up(x.shape[-1], K_MULTIPLE))
     if rounding.rotation:
         x = rotate(x, rounding.rotation, buffers.get("key"))
@@ -89,11 +90,6 @@ def _blocks(buffers: Arrays, direction: str, rounding: Rounding) -> tuple[jax.Ar
     blocks = packing.split_last(x, rounding.run)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     return jnp.where(largest < INFINITY_BITS, blocks, 0), largest
-
-
-def _unfused(x: jax.Array) -> jax.Array:
-    """ROCm plugins from 0.11.2 on crash if they fuse a transpose into the quantiser."""
-    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
 
 
 def _scale_by_powers(

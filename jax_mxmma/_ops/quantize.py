@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
+from jax_mxmma._backends.xla_blocks import unfused
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.messages import one_of
@@ -105,8 +106,8 @@ def _quantize(
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantize(q: MXArray, dtype: Any) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
-        values = as_operand(q).values()
-        return jnp.moveaxis(values[..., : q.shape[q.axis]], -1, q.axis).astype(dtype)
+        values = as_operand(q).values()[..., : q.shape[q.axis]].astype(dtype)
+        return jnp.moveaxis(unfused(values), -1, q.axis)
 
     def out_spec(mesh: Any) -> PartitionSpec:
         labels = sharding.label_blocked(q.shape, q.axis)

@@ -14,9 +14,11 @@ import jax_mxmma as mx
 CHIPS = ("gfx942", "gfx950", "gfx1201")
 LAYERS = (Layer(8192, 4096, 14336), Layer(8192, 2880, 5760))
 OUR_CALL = "jax_mxmma_rocm_launch"
-# Plugins 0.11.2 and 0.12.0 crash on these if XLA may fuse a transpose into the quantiser.
+# The plugin crashes on these if XLA may fuse a transpose into quantising or its inverse.
 KNOWN_CRASHES = {
     "train_xla": ("gfx950", Layer(4096, 4096, 4096)),
+    "dequantize_columns": ("gfx942", LAYERS[1]),
+    "dequantize_transposed": ("gfx950", LAYERS[1]),
     "quantize_xla_columns": ("gfx950", Layer(8192, 8192, 8192)),
 }
 CUBE = Layer(8192, 8192, 8192)

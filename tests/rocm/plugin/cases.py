@@ -158,6 +158,9 @@ CASES = {
     ),
     "dequantize_rows": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "nvfp4"),)),
     "dequantize_columns": Case(0, mx.dequantize, lambda t: (mx.quantize(t.w, "mxfp8", axis=0),)),
+    "dequantize_transposed": Case(
+        0, lambda q: mx.dequantize(q).T, lambda t: (mx.quantize(t.w, "mxfp8"),)
+    ),
     "sparsify": Case(0, mx.sparsify, lambda t: (t.w,)),
     "densify": Case(0, mx.densify, lambda t: mx.sparsify(t.w)),
     "sparse_matmul": Case(1, mx.sparse_matmul, lambda t: (t.x, *mx.sparsify(t.w))),
