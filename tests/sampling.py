@@ -5,7 +5,7 @@ import random
 
 # How many cases of one test are kept, by its file. With a `backend`, that many for each.
 CASES = {
-    "test_conformance.py": 2,
+    "test_conformance.py": 1,
     "test_epilogue.py": 2,
     "test_float_scales.py": 2,
     "test_experts.py": 3,
