@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import gguf
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -130,3 +131,10 @@ def varied(rng, *shape):
     """Random values with a different magnitude in every run of 16."""
     exponents = rng.integers(-6, 6, (*shape[:-1], -(-shape[-1] // 16))).repeat(16, axis=-1)
     return np.float32(rng.standard_normal(shape) * 2.0 ** exponents[..., : shape[-1]])
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()

@@ -31,13 +31,6 @@ def mesh():
     return jax.make_mesh((2, 2), ("x", "y"))
 
 
-def assert_same_leaves(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
-
-
 def test_stacking(experts, tmp_path):
     folder = files.write_folder(tmp_path, experts, CONFIG)
     apart, joined = mx.load(folder), mx.load(folder, stack_experts=True)
@@ -45,7 +38,7 @@ def test_stacking(experts, tmp_path):
     assert list(joined) == names
     np.testing.assert_array_equal(joined[names[0]], np.arange(COUNT))
     weights = [apart[f"mlp.experts.{number}.up.weight"] for number in range(COUNT)]
-    assert_same_leaves(joined[names[1]], jax.tree.map(lambda *x: np.stack(x), *weights))
+    files.assert_same_bits(joined[names[1]], jax.tree.map(lambda *x: np.stack(x), *weights))
     assert list(mx.load(folder, names[1], stack_experts=True)) == [names[1]]
 
 
@@ -54,7 +47,7 @@ def test_stacking_saved_weights_that_are_blocked_along_their_first_axis(rng, tmp
     mx.save(file := tmp_path / "saved", {f"experts.{n}.w": w for n, w in enumerate(weights)})
     stack = mx.load(file, stack_experts=True)["experts.w"]
     assert (stack.shape, stack.axis) == ((2, 40, 3), 1)
-    assert_same_leaves(stack[1], weights[1])
+    files.assert_same_bits(stack[1], weights[1])
 
 
 @pytest.mark.parametrize(
@@ -86,7 +79,7 @@ def test_sharded_stacks(experts, mesh, tmp_path):
 
     loaded = mx.load(folder, stack_experts=True, sharding=sharding)
     assert asked == {name: tensor.shape for name, tensor in loaded.items()}
-    assert_same_leaves(loaded, mx.load(folder, stack_experts=True))
+    files.assert_same_bits(loaded, mx.load(folder, stack_experts=True))
     weight = loaded["mlp.experts.up.weight"]
     assert weight.data.sharding.spec == weight.scale.sharding.spec == jax.P("x", None, "y")
 
@@ -98,7 +91,7 @@ def test_sharding_is_as_device_put_would_do_it(source, mesh):
     quantized = {name for name, x in whole.items() if isinstance(x, mx.MXArray)}
     with jax.set_mesh(mesh):
         loaded = mx.load(DATA / source, sharding=lambda n, _: split if n in quantized else None)
-    assert_same_leaves(loaded, whole)
+    files.assert_same_bits(loaded, whole)
     for name in quantized:
         wanted = jax.tree.leaves(whole[name].shardings(split))
         assert [leaf.sharding for leaf in jax.tree.leaves(loaded[name])] == wanted

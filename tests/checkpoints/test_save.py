@@ -35,13 +35,6 @@ def random_weight(rng, name, shape, axis=-1):
     return mx.MXArray(data, scale, multiplier, format=name, shape=shape, axis=axis)
 
 
-def assert_same_bits(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
-
-
 def round_trip(tensors, folder):
     mx.save(folder / "saved.safetensors", tensors)
     return mx.load(folder / "saved.safetensors")
@@ -52,8 +45,8 @@ def test_weights_round_trip(format, tmp_path):
     rng = np.random.default_rng(0)
     layouts = [((3, 100), -1), ((2, 33, 5), 1), ((7,), 0), ((0, 32), -1), ((4, 0), -1)]
     tensors = {str(layout): random_weight(rng, format, *layout) for layout in layouts}
-    assert_same_bits(round_trip(tensors, tmp_path), tensors)
-    assert_same_bits(round_trip(mx.freeze(tensors), tmp_path), tensors)
+    files.assert_same_bits(round_trip(tensors, tmp_path), tensors)
+    files.assert_same_bits(round_trip(mx.freeze(tensors), tmp_path), tensors)
     stored, metadata = files.read(tmp_path / "saved.safetensors")
     version, dtype = (1, np.uint8) if format in VERSION_1 else (2, np.float32)
     assert json.loads(metadata["jax_mxmma"])["version"] == version
@@ -76,14 +69,14 @@ def test_plain_arrays_round_trip(tmp_path):
         "x.weight_packed": noise(rng, "uint8", 2, 16),
         "größe[0].blocks": noise(rng, "uint8", 2, 1, 16),
     }
-    assert_same_bits(round_trip(tensors, tmp_path), tensors)
+    files.assert_same_bits(round_trip(tensors, tmp_path), tensors)
     assert list(mx.load(tmp_path, "größe[0].blocks")) == ["größe[0].blocks"]
     assert round_trip({}, tmp_path) == {}
 
 
 def test_another_producers_weights_round_trip(tmp_path):
     tensors = mx.load(DATA / "torchao.safetensors")
-    assert_same_bits(round_trip(tensors, tmp_path), tensors)
+    files.assert_same_bits(round_trip(tensors, tmp_path), tensors)
 
 
 def test_a_kept_file_of_version_1(tmp_path):
@@ -97,7 +90,7 @@ def test_a_kept_file_of_version_1(tmp_path):
     # What we write today is that same layout.
     mx.save(tmp_path / "again", loaded)
     (old, old_metadata), (new, new_metadata) = files.read(file), files.read(tmp_path / "again")
-    assert_same_bits(new, old)
+    files.assert_same_bits(new, old)
     assert json.loads(new_metadata["jax_mxmma"]) == json.loads(old_metadata["jax_mxmma"])
 
 
@@ -176,7 +169,7 @@ def test_a_sharded_weight_round_trips(tmp_path):
     weight = random_weight(np.random.default_rng(0), "nvfp4", (8, 128))
     mesh = jax.make_mesh((jax.device_count(),), ("x",))
     sharded = jax.device_put(weight, jax.NamedSharding(mesh, jax.P("x")))
-    assert_same_bits(round_trip({"w": sharded}, tmp_path), {"w": weight})
+    files.assert_same_bits(round_trip({"w": sharded}, tmp_path), {"w": weight})
 
 
 def test_orbax_round_trip(tmp_path):
@@ -192,4 +185,4 @@ def test_orbax_round_trip(tmp_path):
         checkpointer.save(tmp_path / "step", tree)
         checkpointer.wait_until_finished()
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
-        assert_same_bits(checkpointer.restore(tmp_path / "step", target), tree)
+        files.assert_same_bits(checkpointer.restore(tmp_path / "step", target), tree)
