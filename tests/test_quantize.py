@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from reference import SCALED, decode, unpack
 
 import jax_mxmma as mx
+from jax_mxmma._core import packing
 
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")
@@ -164,3 +165,26 @@ def test_nvfp4_divides_by_one_scale_and_then_the_other(rng):
     quotients = x / np.float32(q.global_scale).reshape(-1, 1) / np.float32(scales)
     codes = quotients.astype(jnp.float4_e2m1fn).view(np.uint8)
     np.testing.assert_array_equal(q.data, codes[:, ::2] | codes[:, 1::2] << 4)
+
+
+@pytest.mark.parametrize("divisors", [(), (1,), (1 << 16,)])
+def test_division_rounds_to_nearest_whatever_xla_makes_of_it(rng, divisors):
+    def any_normal(shape):
+        signs = rng.choice(np.float32([-1, 1]), shape)
+        return signs * rng.integers(1 << 23, 255 << 23, shape, np.int32).view(np.float32)
+
+    divisor = any_normal(divisors) if divisors else np.float32(448)
+    x = any_normal(1 << 16)
+    x[:4] = 0, -0.0, np.inf, np.nan
+    with np.errstate(over="ignore"):
+        expected = x / divisor
+    expected[abs(expected) < 2.0**-126] = 0
+    actual = jax.jit(lambda x: packing.divide(x, jnp.asarray(divisor)))(x)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_tensors_scale_is_the_true_quotient_in_plain_jax(rng):
+    peaks = rng.uniform(1, 2, 64).astype(np.float32)
+    quantize = jax.jit(lambda x: mx.quantize(x, "fp8_tensor", implementation="xla").scale[0, 0])
+    scales = [quantize(np.full((2, 33), peak)) for peak in peaks]
+    np.testing.assert_array_equal(scales, peaks / np.float32(448))

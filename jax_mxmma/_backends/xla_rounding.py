@@ -11,7 +11,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla_blocks import unfused
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, WHOLE, Format
-from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK
+from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK, divide
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._core.rounding import GOLDEN, MIXERS, Peaks, Quantize, Rotation, Rounding
 
@@ -141,19 +141,12 @@ def _block_peaks(largest: jax.Array, found: jax.Array | None, format: Format) ->
 def _scale_by_floats(runs: jax.Array, peak: jax.Array, format: Format) -> tuple[jax.Array, ...]:
     """The runs over their float32 scales, and the bits of those."""
     largest, is_finite = packing.from_bits(peak), peak < INFINITY_BITS
-    # XLA would multiply by the reciprocal of a constant, and of a choice between two.
-    scale = jnp.maximum(largest / jnp.where(peak > 0, format.element.largest, largest), 2.0**-126)
+    scale = jnp.maximum(divide(largest, jnp.float32(format.element.largest)), 2.0**-126)
     scale = jnp.where(is_finite, jnp.where(peak > 0, scale, 0), jnp.nan)[..., None]
     divisor = scale
     if format.block != WHOLE:
         divisor = jnp.repeat(scale, format.block // K_MULTIPLE, -2)[..., : runs.shape[-2], :]
     return divide(jnp.where(jnp.isnan(divisor), 0, runs), divisor), scale.view(jnp.uint32)
-
-
-def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """Some versions of XLA would multiply by the reciprocal of a divisor that is broadcast, and
-    would divide once by the product of two divisors."""
-    return jnp.where(x == 0, x, x / jnp.where(x == 0, 1, divisor))
 
 
 def _thresholds(

@@ -46,6 +46,31 @@ def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
     return from_bits(scaled | (lax.bitcast_convert_type(x, jnp.int32) ^ magnitude))
 
 
+def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """The nearest float32 to `x / divisor`, or zero if that is subnormal or `x` is zero.
+
+    XLA's own quotient can be two steps off: it divides approximately on GPUs, and multiplies by
+    reciprocals on any platform. So the remainder of a rough quotient settles it, in integers.
+    """
+    top, bottom = magnitude_bits(x), magnitude_bits(divisor)
+    n, d = (bits & MANTISSA_MASK | MANTISSA_MASK + 1 for bits in (top, bottom))
+    is_less = (n < d).astype(jnp.int32)
+    n, inverse = n << is_less, 1 / d.astype(jnp.float32)
+    steps = (n.astype(jnp.float32) * inverse * 2.0**MANTISSA_BITS).astype(jnp.int32)
+    # Both terms wrap around, but their difference is small.
+    remainder = (n << MANTISSA_BITS) - steps * d
+    missing = jnp.floor(remainder.astype(jnp.float32) * inverse).astype(jnp.int32)
+    steps += missing + (2 * (remainder - missing * d) > d).astype(jnp.int32)
+
+    field = (top >> MANTISSA_BITS) - (bottom >> MANTISSA_BITS) + EXPONENT_BIAS - is_less
+    bits = jnp.where(field < 0xFF, ((field - 1) << MANTISSA_BITS) + steps, INFINITY_BITS)
+    sign = (x.view(jnp.int32) ^ divisor.view(jnp.int32)) & -(2**31)
+    nearest = from_bits(jnp.where(field > 0, bits, 0) | sign)
+    are_normal = jnp.minimum(top, bottom) > MANTISSA_MASK
+    are_normal &= jnp.maximum(top, bottom) < INFINITY_BITS
+    return jnp.where(are_normal, nearest, jnp.where(x == 0, x, x / divisor))
+
+
 def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -> jax.Array:
     """The codes of finite values, saturated.
 
@@ -60,6 +85,8 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
     if threshold is None:
         code = jnp.round(steps).astype(jnp.int32)
     else:
+        # Only some platforms take a subnormal value for zero.
+        steps = jnp.where(magnitude_bits(x) > MANTISSA_MASK, steps, 0)
         code = steps.astype(jnp.int32) + (steps - jnp.floor(steps) > threshold).astype(jnp.int32)
     # A value that rounds up to the next power of two carries into the exponent field.
     code += (exponent - element.min_exponent) << element.mantissa_bits
