@@ -12,7 +12,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib._
                 OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h PATHS "${jaxlib_dir}/include" NO_DEFAULT_PATH REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/cpu/*.cc csrc/rocm/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/cpu/*.cc csrc/gpu/*.cc)
 # Of several copies of an inline function the linker keeps the first, so the order matters: the
 # files that need more of the processor come last.
 list(APPEND sources csrc/cpu/isa/portable.cc)
@@ -54,3 +54,5 @@ target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(_native PRIVATE -Wno-psabi)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jax_mxmma)
+# NVRTC compiles these when a call is lowered.
+install(DIRECTORY csrc/cuda/ DESTINATION jax_mxmma/cuda_sources)

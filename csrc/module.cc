@@ -5,7 +5,7 @@
 #include "buffers.h"
 #include "cpu/dispatch.h"
 #include "cpu/handlers.h"
-#include "rocm/handler.h"
+#include "gpu/handler.h"
 
 namespace nb = nanobind;
 
@@ -20,6 +20,16 @@ nb::dict CpuStages(XLA_FFI_Handler* instantiate) {
   stages["instantiate"] = Capsule(instantiate);
   stages["execute"] = Capsule(MxmmaCpuExecute);
   return stages;
+}
+
+nb::tuple GpuStagesAndState(const mxmma::gpu::Handler& handler) {
+  nb::dict stages, state;
+  stages["instantiate"] = Capsule(handler.instantiate);
+  stages["initialize"] = Capsule(handler.initialize);
+  stages["execute"] = Capsule(handler.execute);
+  state["type_id"] = nb::capsule(handler.type_id);
+  state["type_info"] = nb::capsule(handler.type_info);
+  return nb::make_tuple(stages, state);
 }
 
 }  // namespace
@@ -38,17 +48,10 @@ NB_MODULE(_native, module) {
     for (const auto* set : mxmma::cpu::InstructionSets()) names.append(set->name);
     return names;
   });
-  module.def("rocm_stages", [] {
-    nb::dict stages;
-    stages["instantiate"] = Capsule(MxmmaRocmInstantiate);
-    stages["initialize"] = Capsule(MxmmaRocmInitialize);
-    stages["execute"] = Capsule(MxmmaRocmExecute);
-    return stages;
-  });
-  module.def("rocm_state_type", [] {
-    nb::dict type;
-    type["type_id"] = nb::capsule(mxmma::rocm::StateTypeId());
-    type["type_info"] = nb::capsule(mxmma::rocm::StateTypeInfo());
-    return type;
+  module.def("gpu_handlers", [] {
+    nb::dict handlers;
+    handlers["rocm"] = GpuStagesAndState(mxmma::gpu::RocmHandler());
+    handlers["cuda"] = GpuStagesAndState(mxmma::gpu::CudaHandler());
+    return handlers;
   });
 }

@@ -8,6 +8,8 @@ import sampling
 from backends import backend, settings_of_the_backend  # noqa: F401
 from hypothesis import HealthCheck, settings
 
+# Workers and child processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
 
@@ -89,10 +91,12 @@ def release_compiled_programs():
 
 
 def pytest_runtest_setup(item):
-    from jax_mxmma._backends import rocm
+    from jax_mxmma._backends import cuda, rocm
 
     # LLVM's optimiser is half of what a small test costs.
     is_optimised = item.config.getoption("sweep") or sampling.is_optimised(item)
     jax.config.update("jax_disable_most_optimizations", not is_optimised)
-    if item.get_closest_marker("device") and not rocm.devices():
-        pytest.skip("JAX sees no ROCm device")
+    if marker := item.get_closest_marker("device"):
+        name, vendor = ("NVIDIA", cuda) if marker.args == ("cuda",) else ("ROCm", rocm)
+        if not vendor.devices():
+            pytest.skip(f"JAX sees no {name} device")

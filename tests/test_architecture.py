@@ -17,7 +17,7 @@ import jax_mxmma as mx
 from jax_mxmma._backends import table
 from jax_mxmma._core.formats import F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.toolchain import cache
+from jax_mxmma._gpu import cache
 
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE = ROOT / "jax_mxmma"

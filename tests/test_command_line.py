@@ -36,9 +36,17 @@ def test_a_chip_may_be_named_with_its_features(capsys, monkeypatch, target):
     assert "generated kernels for gfx950;" in capsys.readouterr().out
 
     monkeypatch.delenv("JAX_MXMMA_CHIP")
-    gpus += [types.SimpleNamespace(compute_capability=name) for name in (target, "gfx950")]
+    gpus += [
+        types.SimpleNamespace(compute_capability=name, platform="gpu")
+        for name in (target, "gfx950")
+    ]
     assert rocm.target_chip() == "gfx950"
-    assert selftest.error_bound(gpus[0], FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"]) == 1e-3
+    assert (
+        selftest.error_bound(
+            selftest_checks.Runner(gpus[0], "native"), FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"]
+        )
+        == 1e-3
+    )
 
 
 def test_selftest_passes(capsys, monkeypatch, sweep):

@@ -46,7 +46,7 @@ def check_grouped(backend, rng, formats, shape, all_sizes, offset=None, groups=N
     for sizes in all_sizes:
         out = product(*arguments, np.int32(sizes), group_offset=offset, bias=bias)
         matrix = matrix_of_rows(sizes, m) - (offset or 0)
-        assert_by_rows(out, *values, matrix, bias, backend.tolerance)
+        assert_by_rows(out, *values, matrix, bias, backend.tolerance_for(*formats))
     assert product._cache_size() == 1
 
 

@@ -178,7 +178,7 @@ def test_experts(backend, rng, format):
     x[42:] = 0
     expected, x[42:] = rounded(x, format), np.nan
     out = backend.grouped(x, None, w, None, np.int32(sizes), a_format=format)
-    assert_by_rows(out, expected, values, matrix, None, backend.tolerance)
+    assert_by_rows(out, expected, values, matrix, None, backend.tolerance_for(format, format))
     out = backend.gather(x[:3], None, w, None, 2)
     assert_by_rows(out, x[:3], values, 2, None, backend.tolerance)
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._rocm.config import KernelConfig
 
 Arrays = dict[str, jax.Array]
 
@@ -25,7 +24,7 @@ class Lowering:
         refused, so a new field is never silently ignored.
     """
 
-    function: Callable[[Any, Arrays, KernelConfig | None], Arrays]
+    function: Callable[[Any, Arrays, Any], Arrays]
     fields: str
 
 
@@ -37,7 +36,8 @@ class Backend:
       implementation: how a call asks for it.
       platform: the only one that it runs on, if any.
       is_default: whether a call that names no implementation tries it.
-      is_generated: whether its kernels follow a `KernelConfig`.
+      warns: whether it gives its reason, once, when a call falls back from it.
+      heeds_config: whether a call with a `config` raises instead of falling back.
     """
 
     name: str
@@ -45,7 +45,8 @@ class Backend:
     platform: str | None
     lowerings: Mapping[type[Problem], Lowering]
     is_default: bool = True
-    is_generated: bool = False
+    warns: bool = False
+    heeds_config: bool = False
 
     def lacks(self, problem: Problem) -> str | None:
         """The kind of `problem` or one of its settings, if this backend does not know that."""
@@ -54,7 +55,7 @@ class Backend:
         known = lowering.fields.split()
         return next((f"{x}={value}" for x, value in problem.settings() if x not in known), None)
 
-    def lower(self, problem: Problem, buffers: Arrays, config: KernelConfig | None) -> Arrays:
+    def lower(self, problem: Problem, buffers: Arrays, config: object) -> Arrays:
         if lacking := self.lacks(problem):
             raise UnsupportedError(f"{self.name} cannot do {lacking}")
         problem.check(buffers)

@@ -11,11 +11,13 @@ import numpy as np
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core.problem import Buffer
+from jax_mxmma._gpu.kernel import Kernel
 
 MATMUL_TARGET = "jax_mxmma_cpu_matmul"
 PEAKS_TARGET = "jax_mxmma_cpu_peaks"
 QUANTIZE_TARGET = "jax_mxmma_cpu_quantize"
 ROCM_TARGET = "jax_mxmma_rocm_launch"
+CUDA_TARGET = "jax_mxmma_cuda_launch"
 
 # Run in a clone, Python finds the sources first, and they lie apart from the installed extension.
 _package = sys.modules["jax_mxmma"]
@@ -24,12 +26,13 @@ native = importlib.import_module("jax_mxmma._native")
 VERSION: str = native.release.partition("+")[0]
 
 _CPU_HANDLERS = {f"jax_mxmma_cpu_{name}": x for name, x in native.cpu_handlers().items()}
-TARGETS = (*_CPU_HANDLERS, ROCM_TARGET)
+TARGETS = (*_CPU_HANDLERS, ROCM_TARGET, CUDA_TARGET)
 
 for _target, _handler in _CPU_HANDLERS.items():
     jax.ffi.register_ffi_target(_target, _handler, platform="cpu")
-jax.ffi.register_ffi_type("jax_mxmma_rocm_kernel", native.rocm_state_type(), platform="ROCM")
-jax.ffi.register_ffi_target(ROCM_TARGET, native.rocm_stages(), platform="ROCM")
+for _vendor, (_stages, _state) in native.gpu_handlers().items():
+    jax.ffi.register_ffi_type(f"jax_mxmma_{_vendor}_kernel", _state, platform=_vendor.upper())
+    jax.ffi.register_ffi_target(f"jax_mxmma_{_vendor}_launch", _stages, platform=_vendor.upper())
 
 
 def call(
@@ -46,6 +49,24 @@ def call(
         *(arrays[x.name] for x in inputs), **buffer_attributes(inputs, outputs), **attributes
     )
     return dict(zip(types, results, strict=True))
+
+
+def launch(target: str, kernel: Kernel, code_object: bytes, arrays: Arrays) -> Arrays:
+    attributes = kernel_attributes(kernel, code_object)
+    return call(target, kernel.inputs, kernel.outputs, arrays, attributes, kernel.is_in_place)
+
+
+def kernel_attributes(kernel: Kernel, code_object: bytes) -> dict[str, Any]:
+    """What csrc/gpu/handler.h expects."""
+    maps = np.array(kernel.tensor_maps, np.int64).ravel()
+    return {
+        "code_object": code_object,
+        "name": kernel.name,
+        "chip": kernel.chip,
+        "grid": np.array(kernel.grid, np.int64),
+        "threads": np.int64(kernel.threads),
+        "shared_bytes": np.int64(kernel.shared_bytes),
+    } | ({"tensor_maps": maps} if maps.size else {})
 
 
 def buffer_attributes(inputs: Collection[Buffer], outputs: Collection[Buffer]) -> dict[str, Any]:

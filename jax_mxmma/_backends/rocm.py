@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 
 import jax
-import numpy as np
 
 from jax_mxmma._backends import extension, panels, xla
 from jax_mxmma._backends.backend import Arrays, LeftToXlaError, Lowering
@@ -13,9 +12,9 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatm
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
 from jax_mxmma._core.rounding import PEAKS_FIELDS, QUANTIZE_FIELDS, Peaks, Quantize
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.route import ExpandedPlan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
@@ -34,7 +33,7 @@ def target_chip() -> str:
     chips = sorted({chip_name(device.compute_capability) for device in devices()})
     if len(chips) == 1:
         return chips[0]
-    if chip := os.environ.get("JAX_MXMMA_CHIP"):
+    if (chip := os.environ.get("JAX_MXMMA_CHIP")) and not chip.startswith("sm_"):
         return chip_name(chip)
     seen = f"several kinds of AMD GPU ({', '.join(chips)})" if chips else "no AMD GPU"
     raise UnsupportedError(
@@ -99,19 +98,8 @@ def lowerings(
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:
-    arguments = kernel.inputs, kernel.outputs, buffers, attributes(kernel), kernel.is_in_place
-    return extension.call(extension.ROCM_TARGET, *arguments)
-
-
-def attributes(kernel: Kernel) -> dict[str, object]:
-    """What csrc/rocm/handler.h expects."""
-    return {
-        "code_object": compile_kernel(kernel).code_object,
-        "name": kernel.name,
-        "chip": kernel.chip,
-        "grid": np.array(kernel.grid, np.int64),
-        "threads": np.int64(kernel.threads),
-    }
+    code_object = compile_kernel(kernel).code_object
+    return extension.launch(extension.ROCM_TARGET, kernel, code_object, buffers)
 
 
 LOWERINGS = lowerings(target, launch)

@@ -1,32 +1,47 @@
-"""Runs generated GPU kernels in the simulator, through a host callback."""
+"""Runs GPU kernels in their simulators, through a host callback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jax_mxmma._backends import rocm
+from jax_mxmma._backends import cuda, rocm
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._core import compat
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._cuda import simulator as nvidia_simulator
+from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
+from jax_mxmma._gpu.kernel import Kernel
+from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
+
+Simulate = Callable[[Kernel, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 
-def lowerings(chip: str) -> dict[type[Problem], Lowering]:
-    return rocm.lowerings(lambda: CHIPS[chip], _simulate)
+def amd(chip: str) -> dict[type[Problem], Lowering]:
+    def launch(kernel: Kernel, buffers: Arrays) -> Arrays:
+        from jax_mxmma._rocm import simulator  # Needs the `rocm` extra.
+
+        simulator.check_size(kernel)
+        return _on_host(lambda *x: simulator.simulate(*x).outputs, kernel, buffers)
+
+    return rocm.lowerings(lambda: AMD_CHIPS[chip], launch)
 
 
-def _simulate(kernel: Kernel, buffers: Arrays) -> Arrays:
-    from jax_mxmma._rocm import simulator  # Needs the `rocm` extra.
+def nvidia(chip: str) -> dict[type[Problem], Lowering]:
+    def launch(kernel: Kernel, buffers: Arrays) -> Arrays:
+        nvidia_simulator.prepare(kernel)
+        return _on_host(nvidia_simulator.simulate, kernel, buffers)
 
+    return cuda.lowerings(lambda: NVIDIA_CHIPS[chip], launch)
+
+
+def _on_host(simulate: Simulate, kernel: Kernel, buffers: Arrays) -> Arrays:
     inputs, outputs = [x.name for x in kernel.inputs], [x.name for x in kernel.outputs]
 
     def run(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        results = simulator.simulate(kernel, dict(zip(inputs, arrays, strict=True))).outputs
+        results = simulate(kernel, dict(zip(inputs, arrays, strict=True)))
         return tuple(results[name] for name in outputs)
 
-    simulator.check_size(kernel)
     types = tuple(compat.ShapedArray(x.shape, x.dtype) for x in kernel.outputs)
     results = _on_host_p.bind(*(buffers[name] for name in inputs), run=run, types=types)
     return dict(zip(outputs, results, strict=True))

@@ -3,28 +3,40 @@
 import functools
 import warnings
 
-from jax_mxmma._backends import cpu, cpu_rounding, rocm, simulate, xla, xla_grouped
+from jax_mxmma._backends import (
+    cpu,
+    cpu_rounding,
+    cuda,
+    matrix_units,
+    rocm,
+    simulate,
+    xla,
+    xla_grouped,
+    xla_rounding,
+)
 from jax_mxmma._backends.backend import Arrays, Backend, LeftToXlaError
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
+from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 
-_AMD = functools.partial(Backend, "the AMD kernels", is_generated=True)
+_AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=True)
+_NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
 
 
-def _plain(platform: str | None, tuning: xla.Tuning) -> Backend:
-    lowerings = xla.lowerings(tuning) | xla_grouped.lowerings(tuning)
+def _plain(platform: str | None, dense: xla_grouped.DenseProducts) -> Backend:
+    lowerings = xla_grouped.lowerings(dense) | xla_rounding.LOWERINGS
     return Backend("plain JAX operations", "xla", platform, lowerings)
 
 
-_XLA = _plain(None, xla.Tuning())
 BACKENDS = (
     Backend("the CPU kernels", "native", "cpu", cpu.LOWERINGS | cpu_rounding.LOWERINGS),
     _AMD("native", "rocm", rocm.LOWERINGS),
-    *(_plain(platform, xla.MATRIX_UNITS) for platform in ("cuda", "tpu")),
-    _XLA,
-    *(_AMD(f"simulate:{chip}", None, simulate.lowerings(chip), is_default=False) for chip in CHIPS),
+    _NVIDIA("native", "cuda", cuda.LOWERINGS),
+    *(_plain(platform, matrix_units.DENSE) for platform in ("cuda", "tpu")),
+    _plain(None, xla_grouped.DenseProducts(xla.matmul, xla.transposed_matmul)),
+    *(_AMD(f"simulate:{x}", None, simulate.amd(x), is_default=False) for x in AMD_CHIPS),
+    *(_NVIDIA(f"simulate:{x}", None, simulate.nvidia(x), is_default=False) for x in NVIDIA_CHIPS),
 )
 IMPLEMENTATIONS = (None, *dict.fromkeys(backend.implementation for backend in BACKENDS))
 PLATFORMS = tuple(dict.fromkeys(backend.platform for backend in BACKENDS))
@@ -39,10 +51,10 @@ def lower(
     buffers: Arrays,
     platform: str | None,
     implementation: str | None,
-    config: KernelConfig | None,
+    config: object,
 ) -> Arrays:
     """By the first backend that is asked for, runs on `platform` and has a kernel."""
-    reason = "there are kernels for CPUs and AMD GPUs only"
+    reason = "there are kernels for CPUs and for AMD and NVIDIA GPUs only"
     for backend in BACKENDS:
         is_asked = (
             backend.implementation == implementation if implementation else backend.is_default
@@ -52,13 +64,13 @@ def lower(
         try:
             return backend.lower(problem, buffers, config)
         except LeftToXlaError:
-            return _XLA.lower(problem, buffers, None)
+            return lower(problem, buffers, platform, "xla", None)
         except UnsupportedError as error:
             reason = str(error)
         if backend.lacks(problem) and (able := [x.name for x in BACKENDS if not x.lacks(problem)]):
             reason += f", which only {either([*dict.fromkeys(able)])} can do"
-        if backend.is_generated and type(problem) in backend.lowerings:
-            if implementation or config:
+        if backend.warns and type(problem) in backend.lowerings:
+            if implementation or (config and backend.heeds_config):
                 break
             _warn_once(reason)
     asked = f'implementation="{implementation}" cannot run: ' if implementation else ""

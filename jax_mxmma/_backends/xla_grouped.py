@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,26 @@ from jax_mxmma._core.problem import Problem, round_up
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
 
 
-def ragged(tuning: xla.Tuning, problem: Ragged, buffers: Arrays, config: object = None) -> Arrays:
+@dataclasses.dataclass(frozen=True)
+class DenseProducts:
+    """The lowerings that do each tile.
+
+    Attributes:
+      tile_rows: the most rows of a group that share one expansion of its matrix.
+      is_on_a_device: whether the host waits at each turn of a loop whose length it does not know.
+    """
+
+    matmul: Callable[..., Arrays]
+    transposed: Callable[..., Arrays]
+    tile_rows: int = 512
+    is_on_a_device: bool = False
+
+
+def ragged(dense: DenseProducts, problem: Ragged, buffers: Arrays, config: object = None) -> Arrays:
     ends, matrices = buffers["ends"], buffers["matrices"]
     starts = jnp.where(segments.is_within(matrices, problem.groups), segments.starts_of(ends), ends)
     # A tile is about as long as the average group.
-    tile = min(round_up(-(-problem.m // problem.segments), 8), tuning.tile_rows, problem.m)
+    tile = min(round_up(-(-problem.m // problem.segments), 8), dense.tile_rows, problem.m)
 
     def add_tile(out: jax.Array, segment: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
         parts = {}
@@ -40,7 +56,7 @@ def ragged(tuning: xla.Tuning, problem: Ragged, buffers: Arrays, config: object 
                 matrix = move_bits(lax.dynamic_slice_in_dim, buffers[name], matrices[segment], 1)
                 parts[name] = matrix[0]
         old = lax.dynamic_slice_in_dim(out, first, tile)
-        new = jnp.where(own[:, None], _dense(tuning, problem, parts), old)
+        new = jnp.where(own[:, None], _dense(dense, problem, parts), old)
         return lax.dynamic_update_slice_in_dim(out, new, first, 0)
 
     out = jnp.zeros(problem.outputs["out"].shape, problem.out.dtype)
@@ -48,16 +64,28 @@ def ragged(tuning: xla.Tuning, problem: Ragged, buffers: Arrays, config: object 
 
 
 def indexed(
-    tuning: xla.Tuning, problem: IndexedMatmul, buffers: Arrays, config: object = None
+    dense: DenseProducts, problem: IndexedMatmul, buffers: Arrays, config: object = None
 ) -> Arrays:
-    return segments.by_sorting(problem, buffers, functools.partial(ragged, tuning))
+    if not dense.is_on_a_device or math.prod(problem.index_batch) > problem.groups:
+        return segments.by_sorting(problem, buffers, functools.partial(ragged, dense))
+    # A copy of the chosen matrices is no larger than the stack, and needs no loop.
+    index, sums = buffers["index"], problem.sums
+    parts = {
+        name: move_bits(lambda x: x[index[..., 0]], buffers[name])
+        if x.operand == "b"
+        else buffers[name]
+        for name, x in sums.inputs.items()
+        if name != "index"
+    }
+    is_live = segments.is_within(index, problem.groups)[..., None]
+    return {"out": xla.finish(jnp.where(is_live, _dense(dense, sums, parts), 0), problem, buffers)}
 
 
 def contraction(
-    tuning: xla.Tuning, problem: RaggedContraction, buffers: Arrays, config: object = None
+    dense: DenseProducts, problem: RaggedContraction, buffers: Arrays, config: object = None
 ) -> Arrays:
     sums, blocks = problem.sums, problem.k // problem.k_unit
-    tile = min(-(-blocks // problem.groups), tuning.tile_rows // problem.k_unit)
+    tile = min(-(-blocks // problem.groups), dense.tile_rows // problem.k_unit)
 
     def add_tile(out: jax.Array, group: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
         def cut(x: jax.Array) -> jax.Array:
@@ -65,7 +93,7 @@ def contraction(
             return jnp.where(own[None, :, None], x, 0).reshape(len(x), -1)
 
         parts = {name: move_bits(cut, buffers[name]) for name in sums.inputs if name != "spans"}
-        total = lax.dynamic_index_in_dim(out, group) + _dense(tuning, sums, parts)[None]
+        total = lax.dynamic_index_in_dim(out, group) + _dense(dense, sums, parts)[None]
         return lax.dynamic_update_slice_in_dim(out, total, group, 0)
 
     starts, ends = buffers["spans"].T // problem.k_unit
@@ -75,13 +103,13 @@ def contraction(
     return {"out": xla.finish(out, problem, buffers)}
 
 
-def _dense(tuning: xla.Tuning, problem: Any, buffers: Arrays) -> jax.Array:
+def _dense(dense: DenseProducts, problem: Any, buffers: Arrays) -> jax.Array:
     kinds, shapes = (problem.a, problem.b, problem.out), {x: y.shape for x, y in buffers.items()}
     if isinstance(problem, TransposedMatmul):
         transposed = TransposedMatmul(*kinds).resized(shapes)
-        return xla.transposed_matmul(tuning, transposed, buffers)["out"]
+        return dense.transposed(transposed, buffers)["out"]
     epilogue = dataclasses.replace(problem.epilogue, bias_batch=())
-    return xla.matmul(tuning, Matmul(*kinds, epilogue=epilogue).resized(shapes), buffers)["out"]
+    return dense.matmul(Matmul(*kinds, epilogue=epilogue).resized(shapes), buffers)["out"]
 
 
 def _fold_tiles(
@@ -106,11 +134,15 @@ def _fold_tiles(
     return lax.fori_loop(jnp.int32(0), last_tiles[-1], step, out)
 
 
-def lowerings(tuning: xla.Tuning) -> dict[type[Problem], Lowering]:
+def lowerings(dense: DenseProducts) -> dict[type[Problem], Lowering]:
+    """Those of every product."""
+
     def row(function: Callable[..., Arrays], fields: str) -> Lowering:
-        return Lowering(functools.partial(function, tuning), f"{PRODUCT_FIELDS} {fields}")
+        return Lowering(functools.partial(function, dense), f"{PRODUCT_FIELDS} {fields}")
 
     return {
+        Matmul: Lowering(dense.matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
+        TransposedMatmul: Lowering(dense.transposed, PRODUCT_FIELDS),
         RaggedMatmul: row(ragged, f"{EPILOGUE_FIELDS} segments"),
         RaggedTransposedMatmul: row(ragged, "segments"),
         IndexedMatmul: row(indexed, f"{EPILOGUE_FIELDS} index_batch"),

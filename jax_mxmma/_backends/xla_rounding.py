@@ -7,13 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._backends.xla_blocks import unfused
 from jax_mxmma._core import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, WHOLE, Format
 from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK, divide
-from jax_mxmma._core.problem import K_MULTIPLE, round_up
-from jax_mxmma._core.rounding import GOLDEN, MIXERS, Peaks, Quantize, Rotation, Rounding
+from jax_mxmma._core.problem import K_MULTIPLE, Problem, round_up
+from jax_mxmma._core.rounding import (
+    GOLDEN,
+    MIXERS,
+    PEAKS_FIELDS,
+    QUANTIZE_FIELDS,
+    Peaks,
+    Quantize,
+    Rotation,
+    Rounding,
+)
 
 
 def peaks(problem: Peaks, buffers: Arrays, config: object = None) -> Arrays:
@@ -192,3 +201,9 @@ def _mix(bits: jax.Array) -> jax.Array:
     """Every bit reaches the top ones."""
     bits = (bits ^ bits >> 16) * np.uint32(MIXERS[0])
     return (bits ^ bits >> 13) * np.uint32(MIXERS[1])
+
+
+LOWERINGS: dict[type[Problem], Lowering] = {
+    Peaks: Lowering(peaks, PEAKS_FIELDS),
+    Quantize: Lowering(quantize, QUANTIZE_FIELDS),
+}

@@ -5,10 +5,13 @@ from collections.abc import Callable
 
 import jax
 
-from jax_mxmma._backends import cpu, extension, rocm, rocm_plugin
+from jax_mxmma._backends import cpu, cuda, extension, rocm, rocm_plugin
 from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._cuda import nvrtc, simulator
+from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
+from jax_mxmma._gpu import cache
 from jax_mxmma._rocm.hardware.chips import CHIPS, find_chip
-from jax_mxmma._rocm.toolchain import cache, compiler, linker
+from jax_mxmma._rocm.toolchain import compiler, linker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,18 +25,21 @@ def run(arguments: argparse.Namespace) -> int:
         "default device": _default_device,
         "cpu": _cpu_kernels,
         "rocm": lambda: f"unavailable: {plugin_failure}" if plugin_failure else _rocm_kernels(),
+        "cuda": _cuda_kernels,
         "other platforms": lambda: 'plain JAX operations (implementation="xla")',
         "MLIR toolchain": lambda: f"flydsl {compiler.toolchain_version()}",
         "linker": lambda: " ".join(linker.find_linker()),
+        "NVRTC": nvrtc.version,
         "kernel cache": cache.directory,
-        "simulator": lambda: compiler.toolchain_version() and ", ".join(CHIPS),
+        "AMD simulator": lambda: compiler.toolchain_version() and ", ".join(CHIPS),
+        "NVIDIA simulator": lambda: simulator.compiler() and ", ".join(NVIDIA_CHIPS),
     }
     for name, describe in rows.items():
         try:
             text = describe()
         except UnsupportedError as error:
             text = f"unavailable: {error}"
-        print(f"{name:<16} {text}")
+        print(f"{name:<17} {text}")
     return 0
 
 
@@ -57,3 +63,12 @@ def _rocm_kernels() -> str:
     compiler.toolchain_version()
     linker.find_linker()
     return f"generated kernels for {chip}; JAX sees {len(rocm.devices())} AMD GPUs"
+
+
+def _cuda_kernels() -> str:
+    chip = cuda.checked_target()
+    many_rows = "wgmma" if chip.is_hopper else "an expansion and cuBLAS"
+    return (
+        f"kernels for {chip.name} with {chip.units} units, and {many_rows} for many rows; "
+        f"JAX sees {len(cuda.devices())} NVIDIA GPUs"
+    )

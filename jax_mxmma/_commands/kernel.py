@@ -1,16 +1,19 @@
-"""Compiles one AMD kernel, prints its resources and writes its files. Needs no GPU."""
+"""Compiles the GPU kernels for one job, prints their resources and writes their files. Needs no GPU."""
 
 import argparse
 from pathlib import Path
 
-from jax_mxmma._commands import products
+from jax_mxmma._commands import nvidia_kernels, products
 from jax_mxmma._core.formats import (
     PLAIN_FORMATS,
     WIDE_FLOATS,
     scaled_format,
 )
 from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding, run_of
+from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
+from jax_mxmma._cuda.chips import nvidia_name
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
@@ -20,7 +23,7 @@ _WORDS = (*SCALE_RULES, "rotated", "stochastic")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     wide_floats = [element.dtype.name for element in WIDE_FLOATS]
-    parser.add_argument("--chip", type=chip_name, choices=CHIPS, default="gfx950")
+    parser.add_argument("--chip", type=_chip, choices=[*CHIPS, *NVIDIA_CHIPS], default="gfx950")
     parser.add_argument(
         "--shape", type=products.shape, required=True, metavar="M,N,K", help="or M,K to quantise"
     )
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", default="", help="overrides, such as tile_m=128,stages=2")
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="for kernel.mlir, kernel.s and kernel.hsaco"
+        "--out", type=Path, metavar="DIR", help="for the kernels' sources and binaries"
     )
     quantizing = parser.add_argument_group(
         "a quantising kernel instead of a product",
@@ -45,33 +48,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jax_mxmma._rocm.analysis import quantize_report, report  # They need the `rocm` extra.
-    from jax_mxmma._rocm.kernels import quantize, selecting
-
+    problem: Matmul | Quantize | Peaks
     if arguments.rows or arguments.columns:
         _refuse(
             arguments,
             f"{products.OPTIONS} units config",
             "is for products; expected none with --rows or --columns",
         )
-        rounding = _quantizing(arguments)
-        kernel = quantize.generate(rounding, arguments.chip)
-        description = quantize_report.describe(rounding, arguments.chip)
+        problem = _quantizing(arguments)
     else:
         _refuse(arguments, "input peaks", "is for quantising; expected --rows or --columns with it")
-        problem, chip = products.problem(arguments, arguments.shape), CHIPS[arguments.chip]
+        problem = products.problem(arguments, arguments.shape)
+    if chip := NVIDIA_CHIPS.get(arguments.chip):
+        chip = chip.with_units(arguments.units or chip.units)
+        print(nvidia_kernels.describe(problem, chip, arguments.config, arguments.out))
+    else:
+        print(_describe_for_amd(problem, arguments))
+    return 0
+
+
+def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Namespace) -> str:
+    from jax_mxmma._rocm.analysis import quantize_report, report  # They need the `rocm` extra.
+    from jax_mxmma._rocm.kernels import quantize, selecting
+
+    if isinstance(problem, Matmul):
+        chip = CHIPS[arguments.chip]
         chip = chip.with_units(arguments.units or chip.units)
         config = KernelConfig.parse(arguments.config)
         kernel = selecting.generate(selecting.select(problem, chip, config))
         description = report.describe(problem, chip, config)
+    else:
+        kernel = quantize.generate(problem, arguments.chip)
+        description = quantize_report.describe(problem, arguments.chip)
     compiled = compile_kernel(kernel)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
-        (arguments.out / "kernel.mlir").write_text(kernel.mlir)
+        (arguments.out / "kernel.mlir").write_text(kernel.source)
         (arguments.out / "kernel.s").write_text(compiled.assembly)
         (arguments.out / "kernel.hsaco").write_bytes(compiled.code_object)
-    print(description)
-    return 0
+    return description
+
+
+def _chip(text: str) -> str:
+    return nvidia_name(text) if text.startswith("sm_") else chip_name(text)
 
 
 def _refuse(arguments: argparse.Namespace, names: str, complaint: str) -> None:

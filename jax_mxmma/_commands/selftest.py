@@ -5,10 +5,11 @@ import contextlib
 
 import jax
 
-from jax_mxmma._backends import rocm, rocm_plugin
+from jax_mxmma._backends import cuda, rocm, rocm_plugin
 from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._commands.selftest_checks import Runner, against, against_float64
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, Format
+from jax_mxmma._cuda.many_rows import is_float8
 from jax_mxmma._rocm.hardware.chips import chip_name
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation",
         choices=[name for name in IMPLEMENTATIONS if name],
-        help="by default native on CPUs and AMD GPUs, and xla elsewhere",
+        help="by default native on CPUs and on AMD and NVIDIA GPUs, and xla elsewhere",
     )
 
 
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     failures, devices = 0, _devices()
     for device in devices:
-        has_kernels = device.platform == "cpu" or device in rocm.devices()
+        has_kernels = device.platform == "cpu" or device in rocm.devices() + cuda.devices()
         runner = Runner(device, arguments.implementation or ("native" if has_kernels else "xla"))
         groups = {"worst error / sum(|a| |b|), against float64": against_float64()}
         if other := _other(runner, devices[0]):
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         for title, checks in groups.items():
             print(f"{device} ({device.device_kind}), {runner.implementation}: {title}")
             for check in checks:
-                bound = error_bound(device, *check.formats) if check.formats else 0
+                bound = error_bound(runner, *check.formats) if check.formats else 0
                 error = check.error(runner)
                 verdict = "ok" if error <= bound else f"FAILED, above {bound}"
                 print(f"  {check.name:<36} {error:8.1e}  {verdict}")
@@ -43,10 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failures > 0)
 
 
-def error_bound(device: jax.Device, a: Format, b: Format) -> float:
+def error_bound(runner: Runner, a: Format, b: Format) -> float:
     """As a fraction of `sum(|a| |b|)`."""
     if a.is_plain_integer:
         return 0
+    device, is_simulated = runner.device, runner.implementation.startswith("simulate:sm_")
+    if is_simulated or device.platform == "tpu" or device in cuda.devices():
+        # Matrix units cut their sums, and those of FP8 to 14 bits.
+        return 2e-3 if is_float8(a, b) else 1e-4
     # gfx950 cuts narrow products to 13 bits below the largest of each eight. The rest of FP6 and
     # FP4 span too few bits to lose any, and against a wider type FP8 is expanded first.
     elements = {a.element, b.element}
@@ -61,7 +66,7 @@ def _devices() -> list[jax.Device]:
     devices = [device for device in jax.local_devices() if device.platform != "cpu"]
     with contextlib.suppress(RuntimeError):
         devices.insert(0, jax.local_devices(backend="cpu")[0])
-    return list(dict.fromkeys(devices + rocm.devices()))
+    return list(dict.fromkeys(devices + rocm.devices() + cuda.devices()))
 
 
 def _other(runner: Runner, first: jax.Device) -> Runner | None:

@@ -16,7 +16,7 @@ from jax_mxmma._ops.quantize import quantize
 from jax_mxmma._ops.sparse import sparse_matmul
 from jax_mxmma._rocm.config import KernelConfig
 
-_ROWS, _COLUMNS, _K = (1, 45), 70, 416
+_ROWS, _COLUMNS, _K = (1, 45, 150), 70, 416
 _SIZES = np.array([33, 0, 12], np.int32)
 _LINEAR = (((1,), (0,)), ((), ()))
 _GROUPS = np.repeat(np.arange(len(_SIZES)), _SIZES)

@@ -1,25 +1,28 @@
-"""Times the likeliest kernels for products on an AMD GPU, and keeps the fastest for later calls."""
+"""Times the likeliest kernels for products on a GPU, and keeps the fastest for later calls."""
 
 import argparse
 import collections
+import dataclasses
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends import rocm, rocm_plugin, table
+from jax_mxmma._backends import cuda, rocm, rocm_plugin, table
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._commands import products
 from jax_mxmma._commands.exact_inputs import exact_inputs
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._cuda import selecting as nvidia_selecting
+from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.toolchain import tuned
 
 # One call multiplies several copies of the operands, so that weights come from memory, as a
 # model's do, and so that dispatching it takes little of the time.
@@ -40,33 +43,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    """The GPU to time on, and its vendor's ways.
+
+    Attributes:
+      shortlist: gives so many configurations for a product, each with its estimated time if any.
+    """
+
+    device: jax.Device
+    platform: str
+    chip: tuned.AnyChip
+    tables: tuned.Tables[Any]
+    shortlist: Callable[[Matmul, int], Mapping[Any, float | None]]
+
+
 def run(arguments: argparse.Namespace) -> int:
     problems = [products.problem(arguments, sizes) for sizes in arguments.shape]
-    device, chip = _gpu(), rocm.target()
+    bench = _nvidia_bench() if cuda.devices() else _amd_bench()
+    chip = bench.chip
     print(f"{chip.name} with {chip.units} units, the median of {arguments.rounds} rounds")
-    with jax.default_device(device):
-        wrong = sum(_tune(x, chip, arguments.candidates, arguments.rounds) for x in problems)
+    with jax.default_device(bench.device):
+        wrong = sum(_tune(x, bench, arguments.candidates, arguments.rounds) for x in problems)
     if wrong:
         print(f"{wrong} kernels gave WRONG results, and none of those is kept; please report it")
     return int(wrong > 0)
 
 
-def _gpu() -> jax.Device:
+def _nvidia_bench() -> Bench:
+    def shortlist(problem: Matmul, count: int) -> dict[str, None]:
+        return dict.fromkeys([*nvidia_selecting.candidates(problem, chip)][:count])
+
+    chip = cuda.checked_target()
+    if not (alike := [x for x in cuda.devices() if cuda.chip_of(x) == chip]):
+        raise UnsupportedError(f"JAX_MXMMA_CHIP is {chip.name}; expected one of the GPUs' chips")
+    return Bench(alike[0], "cuda", chip, nvidia_selecting.TUNED, shortlist)
+
+
+def _amd_bench() -> Bench:
+    device, chip = _amd_gpu(), rocm.target()
+    return Bench(device, "rocm", chip, selecting.TUNED, lambda x, count: _shortlist(x, chip, count))
+
+
+def _amd_gpu() -> jax.Device:
     if not (devices := rocm.devices()):
-        raise UnsupportedError(rocm_plugin.failure() or "JAX sees no AMD GPU to time kernels on")
+        raise UnsupportedError(
+            rocm_plugin.failure() or "JAX sees no AMD or NVIDIA GPU to time kernels on"
+        )
     chip = rocm.target_chip()
     if not (alike := [x for x in devices if chip_name(x.compute_capability) == chip]):
         raise UnsupportedError(f"JAX_MXMMA_CHIP is {chip}; expected the chip of one of the GPUs")
     return min(alike, key=lambda device: device.core_count)
 
 
-def _tune(problem: Matmul, chip: Chip, count: int, rounds: int) -> int:
+def _tune(problem: Matmul, bench: Bench, count: int, rounds: int) -> int:
     """Gives the number of wrong results."""
     print(f"\n{tuned.key(problem)}\n  measured us  estimated us  configuration", flush=True)
-    estimates = _shortlist(problem, chip, count)
+    estimates = bench.shortlist(problem, count)
     copies = _copies(problem)
     expected = jax.jit(lambda x: table.lower(problem, x, None, "xla", None)["out"])(copies[0])
-    calls = {config: _call(problem, config, copies) for config in estimates}
+    calls = {config: _call(problem, bench.platform, config, copies) for config in estimates}
     right = [
         config
         for config, call in calls.items()
@@ -76,11 +112,13 @@ def _tune(problem: Matmul, chip: Chip, count: int, rounds: int) -> int:
     times = dict(zip(right, map(statistics.median, zip(*samples, strict=True)), strict=True))
     for config, estimate in estimates.items():
         measured = f"{1e6 * times[config] / len(copies):.1f}" if config in times else "WRONG"
-        print(f"  {measured:>11}  {estimate:12.1f}  {config}")
+        estimated = "" if estimate is None else f"{estimate:.1f}"
+        print(f"  {measured:>11}  {estimated:>12}  {config}")
     if times:
         winner = min(times, key=times.__getitem__)
-        tuned.store(problem, chip, winner)
-        print(f"  kept number {[*estimates].index(winner) + 1} in {tuned.path(chip)}", flush=True)
+        bench.tables.store(problem, bench.chip, winner)
+        number = [*estimates].index(winner) + 1
+        print(f"  kept number {number} in {tuned.path(bench.chip)}", flush=True)
     return len(calls) - len(right)
 
 
@@ -107,10 +145,10 @@ def _copies(problem: Matmul) -> list[Arrays]:
 
 
 def _call(
-    problem: Matmul, config: KernelConfig, copies: list[Arrays]
+    problem: Matmul, platform: str, config: object, copies: list[Arrays]
 ) -> Callable[[], list[jax.Array]]:
     def multiply(copies: list[Arrays]) -> list[jax.Array]:
-        return [table.lower(problem, x, "rocm", "native", config)["out"] for x in copies]
+        return [table.lower(problem, x, platform, "native", config)["out"] for x in copies]
 
     return functools.partial(jax.jit(multiply), copies)
 

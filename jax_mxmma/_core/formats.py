@@ -109,6 +109,16 @@ class Format:
         return self.scale == F32
 
     @property
+    def has_wide_range(self) -> bool:
+        """Whether an element times its scale can lie beyond float32's range."""
+        return self.scale in (E8M0, F32)
+
+    @property
+    def bfloat16_terms(self) -> int:
+        """How many bfloat16 stand for one value on matrix units. With one, the value is exact."""
+        return {F32: 3, F16: 2}.get(self.element, 1) + self.has_float_scale
+
+    @property
     def shares_scales(self) -> bool:
         """Whether one row's values have a say in another's scales."""
         return self.has_global_scale or self.block_rows != 1

@@ -16,7 +16,6 @@ from jax_mxmma._core import compat
 from jax_mxmma._core.compat import Primitive, ShapedArray, batching, mlir
 from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.partitioning import Split, partitioned
 from jax_mxmma._rules.sharding import MeshAxes
@@ -28,7 +27,7 @@ class LocalCall:
 
     platform: str | None
     implementation: str | None
-    config: KernelConfig | None
+    config: object
     split: Split
 
     def axes(self, labels: str) -> MeshAxes:
@@ -99,7 +98,7 @@ def define_primitive(name: str, local: Callable[..., Arrays]) -> Primitive:
         *operands: jax.Array,
         problem: Problem,
         implementation: str | None = None,
-        config: KernelConfig | None = None,
+        config: object = None,
         split: Split = (),
         **params: Any,
     ) -> list[jax.Array]:

@@ -18,7 +18,6 @@ from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
-from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
@@ -28,11 +27,11 @@ _BIAS_TYPES = (*WIDE_FLOATS, I32)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The static arguments of a product."""
+    """The static arguments of a product. `config` is for the backends, but for its `clamp`."""
 
     out: Element
     implementation: str | None = None
-    config: KernelConfig | None = None
+    config: object = None
 
     def run(self, primitive: Primitive, problem: Matmul, buffers: Arrays) -> jax.Array:
         chosen = {"implementation": self.implementation, "config": self.config}
@@ -55,7 +54,7 @@ def describe(a: Operand, b: Operand, options: Options, bias: jax.Array | None) -
         "a": a.format,
         "b": b.format,
         "out": I32 if a.format.is_plain_integer else options.out,
-        "clamp": bool(options.config and options.config.clamp),
+        "clamp": bool(getattr(options.config, "clamp", False)),
         "epilogue": Epilogue(a.global_scale is not None, b.global_scale is not None, bias_type),
     }
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from jax_mxmma._core.formats import U8
 from jax_mxmma._core.problem import Buffer
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator import simulate
 
 LDS_BYTES = 32768

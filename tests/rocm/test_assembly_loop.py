@@ -84,7 +84,7 @@ def synchronisation(text, load, wait, barrier):
 def test_llvm_keeps_the_order_that_the_simulator_checked(a, b, shape):
     """A wait counts loads, so one that LLVM moved or dropped would be a race on a device alone."""
     kernel = generate(make_problem(a, b, *shape), "gfx950")
-    written = synchronisation(kernel.mlir, r"async\.lds", r"wait load\((\d+)\)", "lds_barrier")
+    written = synchronisation(kernel.source, r"async\.lds", r"wait load\((\d+)\)", "lds_barrier")
     text = compile_kernel(kernel).assembly
     found = synchronisation(text, r"offen (?:offset:\d+ )?lds", r"vmcnt\((\d+)\)", "s_barrier")
 

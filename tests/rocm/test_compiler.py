@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._gpu import cache
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly
-from jax_mxmma._rocm.kernel import Kernel
-from jax_mxmma._rocm.toolchain import cache, compiler, linker
+from jax_mxmma._rocm.toolchain import compiler, linker
 from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 
 
@@ -160,7 +161,7 @@ def test_the_child_process_outlives_a_fork_and_ends_quietly_with_its_parent():
     program = f"""
 import os, sys
 from jax_mxmma._rocm.toolchain import compiler
-from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel
 compiler.compile_kernel({store_kernel(5)!r})
 child = compiler._child(os.getpid())._process
 if os.fork() == 0:

@@ -96,7 +96,7 @@ def test_every_code_keeps_its_value_in_every_byte_on_gfx942():
     codes, ones = codes.view(E4M3), np.ones((1, 32), ml_dtypes.float8_e4m3fn)
     for a, b in ((codes, ones), (ones, codes)):
         kernel = generate(make_problem(E4M3, E4M3, len(a), len(b), 32), "gfx942")
-        assert "FNUZ" in kernel.mlir
+        assert "FNUZ" in kernel.source
         out = simulate(kernel, named(a, None, b, None)).outputs["out"]
         np.testing.assert_array_equal(out.ravel(), np.float64(codes).sum(axis=1))
 

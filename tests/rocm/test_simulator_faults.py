@@ -25,7 +25,7 @@ BOTH_PIPELINES = pytest.mark.parametrize("chip", ["gfx950", "gfx1201"])
 
 def run(chip, edit=lambda mlir: mlir, **fields):
     kernel = build(make_plan(PROBLEM, chip, CONFIG))  # Past the caches, as it may be broken.
-    return simulate(dataclasses.replace(kernel, mlir=edit(kernel.mlir), **fields), BUFFERS)
+    return simulate(dataclasses.replace(kernel, source=edit(kernel.source), **fields), BUFFERS)
 
 
 def without(op):
@@ -56,7 +56,7 @@ def test_without_barriers_a_read_races_with_a_write(chip):
 
 def test_each_barrier_of_the_loop_is_missed():
     kernel = generate(PROBLEM, "gfx950", CONFIG)
-    lines = kernel.mlir.splitlines()
+    lines = kernel.source.splitlines()
     start, end = (
         next(number for number, line in enumerate(lines) if op in line)
         for op in ("scf.for", "scf.yield")
@@ -65,7 +65,7 @@ def test_each_barrier_of_the_loop_is_missed():
     for number in (number for number in range(start, end) if "lds_barrier" in lines[number]):
         mlir = "\n".join(lines[:number] + lines[number + 1 :])
         with pytest.raises(SimulationError, match="missing") as error:
-            simulate(dataclasses.replace(kernel, mlir=mlir), BUFFERS)
+            simulate(dataclasses.replace(kernel, source=mlir), BUFFERS)
         races.add(re.search(r"(\w+) of byte .*'s (\w+)", str(error.value)).groups())
     assert races == {("read", "write"), ("write", "read")}
 

@@ -15,10 +15,11 @@ from jax_mxmma._backends import rocm, table
 from jax_mxmma._commands.exact_inputs import exact_inputs
 from jax_mxmma._core.formats import BF16
 from jax_mxmma._core.products import Epilogue
+from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.toolchain import tuned
+from jax_mxmma._rocm.kernels.selecting import TUNED
 
 CHIP = CHIPS["gfx950"]
 PROBLEM = make_problem("mxfp4", "mxfp4", 512, 4096, 4096)
@@ -47,7 +48,7 @@ def test_an_entry_serves_its_product_on_its_gpu_unless_overridden(runner_up):
     ]
     before = [chosen(*each) for each in others]
     assert chosen() != runner_up
-    tuned.store(PROBLEM, CHIP, runner_up)
+    TUNED.store(PROBLEM, CHIP, runner_up)
     with_bias = dataclasses.replace(PROBLEM, out=BF16, epilogue=Epilogue(bias=BF16))
     assert chosen() == chosen(with_bias) == chosen(config=KernelConfig()) == runner_up
     assert [chosen(*each) for each in others] == before
@@ -68,12 +69,12 @@ def test_an_entry_serves_its_product_on_its_gpu_unless_overridden(runner_up):
 )
 def test_a_bad_table_is_ignored_with_one_warning_and_can_be_tuned_again(runner_up, spoil, reason):
     default, file = chosen(), tuned.path(CHIP)
-    tuned.store(PROBLEM, CHIP, runner_up)
+    TUNED.store(PROBLEM, CHIP, runner_up)
     file.write_bytes(spoil(file.read_text()).encode("latin-1"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert chosen() == chosen() == default
-        tuned.store(PROBLEM, CHIP, runner_up)
+        TUNED.store(PROBLEM, CHIP, runner_up)
         assert chosen() == runner_up
     (warning,) = caught
     assert reason in str(warning.message) and str(file) in str(warning.message)
@@ -88,13 +89,13 @@ def test_a_table_that_cannot_be_read_is_ignored():
 
 def test_runs_at_the_same_time_lose_nothing_and_readers_see_whole_files():
     def store(m):
-        tuned.store(dataclasses.replace(PROBLEM, m=m), CHIP, KernelConfig(split_k=m))
-        return tuned.find(dataclasses.replace(PROBLEM, m=m), CHIP).split_k
+        TUNED.store(dataclasses.replace(PROBLEM, m=m), CHIP, KernelConfig(split_k=m))
+        return TUNED.find(dataclasses.replace(PROBLEM, m=m), CHIP).split_k
 
     # Each opens the lock for itself, as a process would.
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(store, range(1, 33))) == list(range(1, 33))
-    assert len(tuned.read(CHIP)) == 32
+    assert len(TUNED.read(CHIP)) == 32
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly, traffic
 from jax_mxmma._rocm.hardware.chips import Chip
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import costs, estimate, selecting
 from jax_mxmma._rocm.kernels.route import ExpandedPlan
 from jax_mxmma._rocm.kernels.selecting import Choice

@@ -7,8 +7,8 @@ import numpy as np
 
 from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._core.problem import Buffer
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.hardware.chips import L1_LINES, LINE_BYTES
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.simulator.tracing import trace
 
 # The first fills L1, and the loads of the last may find nothing left to fetch.

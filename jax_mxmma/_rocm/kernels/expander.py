@@ -4,11 +4,11 @@ import functools
 import math
 
 from jax_mxmma._core.formats import BF16, E8M0, Format
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.instructions import MX_BLOCK
 from jax_mxmma._rocm.ir import bands, emit, expand, tile
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.expansion import Expansion
 
 _STORE_BYTES = 16

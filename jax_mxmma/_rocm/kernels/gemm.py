@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Callable
 
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu import cache
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import bands, emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import epilogue, pipeline
 from jax_mxmma._rocm.kernels.choosing import make_plan
 from jax_mxmma._rocm.kernels.epilogue import Accumulators
@@ -18,7 +19,6 @@ from jax_mxmma._rocm.kernels.placement import Place, find_place, rows_of
 from jax_mxmma._rocm.kernels.plan import Plan
 from jax_mxmma._rocm.kernels.staging import Loader, Rows, TensorLoader, ThreadLoader
 from jax_mxmma._rocm.kernels.wave import Wave
-from jax_mxmma._rocm.toolchain import cache
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 
@@ -31,7 +31,7 @@ def generate(problem: Matmul, chip: str | Chip, config: KernelConfig | None = No
     if mlir := cache.read(key):
         return _launch(plan, mlir.decode())
     kernel = build(plan)
-    cache.write(key, kernel.mlir.encode())
+    cache.write(key, kernel.source.encode())
     return kernel
 
 

@@ -3,9 +3,9 @@
 import functools
 import operator
 
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import epilogue
 from jax_mxmma._rocm.kernels.gemv_plan import EDGE, FewRowsPlan
 from jax_mxmma._rocm.kernels.gemv_wave import FewRowsWave, LaneLoader

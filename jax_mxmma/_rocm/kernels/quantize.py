@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from jax_mxmma._core.rounding import Peaks, Quantize
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
 from jax_mxmma._rocm.ir.blocks import LaneBlock
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, make_tiling, oriented
 from jax_mxmma._rocm.kernels.workgroup import Workgroup, largest_of_lanes, lds_bytes
 

@@ -11,16 +11,18 @@ from collections.abc import Iterator
 
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu import tuned
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import EXPANDED, KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels import choosing, costs, estimate, gemv_choosing, route
 from jax_mxmma._rocm.kernels.gemv_plan import FewRowsPlan
 from jax_mxmma._rocm.kernels.plan import Plan
 from jax_mxmma._rocm.kernels.route import ExpandedPlan
-from jax_mxmma._rocm.toolchain import tuned
+from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 Choice = Plan | FewRowsPlan | ExpandedPlan
+TUNED = tuned.Tables(toolchain_version, KernelConfig.parse)
 
 _DENSE_PLANS = 4  # The candidates for each way to expand beforehand.
 _SOME_ROWS = 64
@@ -33,12 +35,11 @@ def select(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
     chip = find_chip(chip)
     if config and str(config):
         return by_estimate(problem, chip, config)
-    if kept := tuned.find(problem, chip):
+    if kept := TUNED.find(problem, chip):
         with contextlib.suppress(UnsupportedError):
             if _is_listed(choice := by_estimate(problem, chip, kept)):
                 return choice
-        entry = f"the entry {tuned.key(problem)!r} of {tuned.path(chip)}"
-        tuned.ignore(entry, "it is not among that product's candidates")
+        tuned.ignore_entry(problem, chip)
     return by_estimate(problem, chip)
 
 

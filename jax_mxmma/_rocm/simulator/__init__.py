@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.simulator import matrix_ops, memory_ops, register_ops, rounding_ops, tensor_ops  # noqa: F401
 from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.machine import Machine
@@ -64,7 +64,7 @@ def simulate(
     if sizes != (expected := {x.name: x.nbytes for x in kernel.inputs}):
         raise ValueError(f"inputs hold {sizes} bytes; expected {expected}")
 
-    program = parse(kernel.mlir, kernel.name)
+    program = parse(kernel.source, kernel.name)
     _check_launch(kernel, program)
     sources = [GlobalMemory(x.name, inputs[x.name].ravel().view(np.uint8)) for x in kernel.inputs]
     targets = [

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.simulator import scalars
 from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.memory import GlobalMemory, Lanes, Lds, Queues

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._rocm.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.simulator.machine import Machine
 from jax_mxmma._rocm.simulator.memory import GlobalMemory, Lanes, Pointer, Transfer
 from jax_mxmma._rocm.simulator.program import Block, Op, Program, parse
@@ -37,7 +37,7 @@ def trace(kernel: Kernel, trips: int, patterns: Mapping[str, np.ndarray]) -> lis
     Trips after the first `trips` are left out. An input repeats the bytes of its pattern, and is
     zeros if it has none.
     """
-    program = parse(kernel.mlir, kernel.name)
+    program = parse(kernel.source, kernel.name)
     machine = _Tracer(kernel, program, trips)
     memories = [
         _Repeating(x.name, patterns.get(x.name, np.zeros(1, np.uint8)), machine.stretches)

@@ -15,17 +15,14 @@ import tempfile
 import threading
 from pathlib import Path
 
-from jax_mxmma._rocm.kernel import Kernel
-from jax_mxmma._rocm.toolchain import cache, linker
+from jax_mxmma._gpu import cache
+from jax_mxmma._gpu.kernel import CompileError, Kernel
+from jax_mxmma._rocm.toolchain import linker
 
 # Left on, LLVM moves accumulators out of the registers that a kernel reserves for them.
 _LLVM_OPTIONS = {"amdgpu-mfma-vgpr-form": False}
 _CHILD_SCRIPT = Path(__file__).parents[1] / "ir/mlir.py"
 _ASSEMBLY = re.compile(r"^[ \t]*\.amdgcn_target.*\.end_amdgpu_metadata\n", re.DOTALL | re.MULTILINE)
-
-
-class CompileError(RuntimeError):
-    """MLIR, LLVM or the linker refused a kernel."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Compiled:
 
 def compile_kernel(kernel: Kernel) -> Compiled:
     pipeline = _pipeline(kernel)
-    key = cache.make_key(toolchain_version(), pipeline, _LLVM_OPTIONS, kernel.mlir)
+    key = cache.make_key(toolchain_version(), pipeline, _LLVM_OPTIONS, kernel.source)
     if entry := cache.read(key):
         assembly, _, code_object = entry.partition(b"\0")
         return Compiled(code_object, assembly.decode())
@@ -81,7 +78,7 @@ class _Child:
             linker.make_toolkit(Path(toolkit), linker.find_linker())
             self._log.seek(0)  # The child shares this position.
             self._log.truncate()
-            reply = self._ask(kernel.mlir, pipeline, _LLVM_OPTIONS, toolkit)
+            reply = self._ask(kernel.source, pipeline, _LLVM_OPTIONS, toolkit)
             self._log.seek(0)
             log = self._log.read().decode(errors="replace")
         assembly = _ASSEMBLY.search(log)

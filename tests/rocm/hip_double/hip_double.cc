@@ -1,22 +1,8 @@
-// Stands in for libamdhip64.so.7. Each call goes to a Python callback, in hip_double.py.
+// Stands in for libamdhip64.so.7. Each call goes to a method of `Hip`, in hip_double.py.
 
-#include <cstdint>
-
-namespace {
-
-int (*answer)(const char* name, const uintptr_t* arguments, int count);
-
-template <typename... Arguments>
-int Forward(const char* name, Arguments... arguments) {
-  const uintptr_t values[] = {(uintptr_t)arguments..., 0};
-  return answer(name, values, sizeof...(arguments));
-}
-
-}  // namespace
+#include "forward.h"
 
 extern "C" {
-
-void SetAnswer(decltype(answer) callback) { answer = callback; }
 
 const char* hipGetErrorString(int) { return "what HIP calls it"; }
 

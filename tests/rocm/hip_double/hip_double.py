@@ -1,15 +1,12 @@
 """A HIP runtime that keeps HIP's rules, and runs kernels as Python functions on host memory."""
 
-import collections
 import ctypes
 import dataclasses
 import struct
 
 import numpy as np
+from launcher import doubles
 
-ANSWER = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_size_t), ctypes.c_int
-)
 INVALID_VALUE, INVALID_HANDLE, NOT_FOUND, CAPTURE_UNSUPPORTED = 1, 400, 500, 900
 
 
@@ -34,35 +31,21 @@ class Launch:
         ]
 
 
-class Hip:
-    def __init__(self, path):
-        self._callback = ANSWER(self._answer)
-        ctypes.CDLL(path).SetAnswer(self._callback)
-        self._objects = {}
+class Hip(doubles.Double):
+    def __init__(self):
+        super().__init__("libamdhip64.so.7")
 
-    def reset(self, capturing, run):
-        self.device = 0
-        self.capturing = capturing
-        self.last_error = 0
-        self.calls = collections.Counter()
-        self.failing = {}
-        self.launches = []
-        self.run = run
+    def reset(self, host, run):
+        super().reset(host)
+        self.last_error, self.run = 0, run
 
     def _answer(self, name, arguments, count):
-        name = name.decode()
-        self.calls[name] += 1
-        if name == "hipGetLastError":
+        if name == b"hipGetLastError":
             error, self.last_error = self.last_error, 0
             return error
-        status = self.failing.get(name) or getattr(self, name)(*arguments[:count]) or 0
+        status = super()._answer(name, arguments, count)
         self.last_error = status or self.last_error
         return status
-
-    def _make(self, result, *value):
-        handle = max(self._objects, default=0) + 1
-        self._objects[handle] = value
-        ctypes.c_void_p.from_address(result).value = handle
 
     def hipGetDevice(self, result):
         ctypes.c_int.from_address(result).value = self.device

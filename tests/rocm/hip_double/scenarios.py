@@ -1,35 +1,29 @@
-"""The real handler, called by XLA, against the double. test_handler.py runs this file.
-
-It needs a process of its own, since the double takes the name of the real HIP library.
-"""
+"""The real handler, called by XLA, against the double. test_handler.py runs this file."""
 
 import concurrent.futures
 import ctypes
 import dataclasses
 import functools
 import itertools
-import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hip_double import Hip
+from launcher import doubles
 from reference import assert_product, random_buffers
 
-from jax_mxmma._backends import extension, rocm, table
+from jax_mxmma._backends import extension, table
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernel import Kernel
 from jax_mxmma._rocm.kernels.gemm import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
-BUILD = Path(os.environ["HIP_DOUBLE_BUILD"])
-STREAM = 0x5712EA0
 SOURCE = "gpu.module @m { gpu.func @add(%a: memref<8xi8>) kernel { gpu.return } }"
 SIZES = {"a": 8, "empty": 0, "b": 8, "sum": 8, "difference": 8}
 BUFFERS = tuple(Buffer(name, (size,), np.dtype(np.uint8)) for name, size in SIZES.items())
@@ -39,47 +33,12 @@ EXPECTED = OPERANDS[0] + OPERANDS[2].view(np.uint8)
 SERIAL = itertools.count()
 
 
-def address_in(capsule):
-    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-
-
-def handler():
-    """The capsules of the handler's stages and state: the sanitised build's, or those we ship."""
-    if not (BUILD / "sanitised.so").exists():
-        return extension.native.rocm_stages(), extension.native.rocm_state_type()
-    library = ctypes.CDLL(BUILD / "sanitised.so")
-    stages = {
-        stage: jax.ffi.pycapsule(library[f"MxmmaRocm{stage.title()}"])
-        for stage in ("instantiate", "initialize", "execute")
-    }
-    state = {
-        name: jax.ffi.pycapsule(ctypes.c_void_p.in_dll(library, name))
-        for name in ("type_id", "type_info")
-    }
-    return stages, state
-
-
-@functools.cache
-def load_hip():
-    return Hip(BUILD / "libamdhip64.so.7")
+load_hip = functools.cache(Hip)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def host():
-    host = ctypes.CDLL(BUILD / "host.so")
-    stages, state = handler()
-    for stage in ("initialize", "execute"):
-        ctypes.c_void_p.in_dll(host, stage).value = address_in(stages[stage])
-    ctypes.c_void_p.in_dll(host, "stream").value = STREAM
-    jax.devices()
-    jax.ffi.register_ffi_type("double_state", state, platform="cpu")
-    on_cpu = {
-        "instantiate": stages["instantiate"],
-        "execute": jax.ffi.pycapsule(host.InitializeAndExecute),
-    }
-    jax.ffi.register_ffi_target(extension.ROCM_TARGET, on_cpu, platform="cpu")
-    return host
+    return doubles.register_on_cpu("rocm")
 
 
 @pytest.fixture
@@ -89,14 +48,18 @@ def hip(host):
         total[:], difference[:] = a + b, a - b
 
     hip = load_hip()
-    hip.reset(capturing=ctypes.c_bool.in_dll(host, "capturing"), run=add)
+    hip.reset(host, run=add)
     return hip
+
+
+def attributes_of(kernel):
+    return extension.kernel_attributes(kernel, compile_kernel(kernel).code_object)
 
 
 @pytest.fixture
 def attributes():
     """Those of a kernel that no other test has loaded: the bytes after the ELF file differ."""
-    attributes = rocm.attributes(KERNEL)
+    attributes = attributes_of(KERNEL)
     attributes["code_object"] += b"%d" % next(SERIAL)
     return attributes
 
@@ -121,7 +84,7 @@ def test_launches_the_code_object_on_xlas_stream(hip, attributes):
     np.testing.assert_array_equal(call(attributes), EXPECTED)
     (launch,) = hip.launches
     assert (launch.code_object, launch.name) == (compile_kernel(KERNEL).code_object, "add")
-    assert (launch.grid, launch.block, launch.stream) == ((5, 3, 2), (128, 1, 1), STREAM)
+    assert (launch.grid, launch.block, launch.stream) == ((5, 3, 2), (128, 1, 1), doubles.STREAM)
 
 
 def test_every_result_reaches_the_kernel(hip, attributes):
@@ -146,7 +109,7 @@ def test_loads_once_for_each_device_and_code_object(hip, attributes):
     assert hip.calls["hipModuleLoadData"] == 2
 
     other = dataclasses.replace(KERNEL, chip="gfx942")
-    call(rocm.attributes(other)).block_until_ready()
+    call(attributes_of(other)).block_until_ready()
     assert hip.launches[-1].code_object == compile_kernel(other).code_object
 
 

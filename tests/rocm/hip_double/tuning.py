@@ -11,11 +11,12 @@ from scenarios import hip, host  # noqa: F401
 
 import jax_mxmma as mx
 from jax_mxmma.__main__ import main
-from jax_mxmma._backends import rocm
+from jax_mxmma._backends import extension
 from jax_mxmma._commands import tune
+from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.kernels.selecting import TUNED
 from jax_mxmma._rocm.simulator import simulate
-from jax_mxmma._rocm.toolchain import tuned
 
 CHIP = CHIPS["gfx950"]
 
@@ -48,16 +49,15 @@ class Gpu:
 
 @pytest.fixture
 def gpu(hip, monkeypatch, tmp_path):  # noqa: F811
-    gpu, attributes = Gpu(), rocm.attributes
+    gpu, attributes = Gpu(), extension.kernel_attributes
 
-    def noted(kernel):
-        found = attributes(kernel)
-        gpu.kernels[found["code_object"], kernel.grid] = kernel
-        return found
+    def noted(kernel, code_object):
+        gpu.kernels[code_object, kernel.grid] = kernel
+        return attributes(kernel, code_object)
 
     hip.run = gpu.run
-    monkeypatch.setattr(rocm, "attributes", noted)
-    monkeypatch.setattr(tune, "_gpu", lambda: jax.devices()[0])
+    monkeypatch.setattr(extension, "kernel_attributes", noted)
+    monkeypatch.setattr(tune, "_amd_gpu", lambda: jax.devices()[0])
     monkeypatch.setattr(tune, "perf_counter", lambda: gpu.clock)
     monkeypatch.setattr(tune, "_MOST_COPIES", 2)
     monkeypatch.setattr(tuned, "path", lambda chip: tmp_path / f"{chip.name}.json")
@@ -102,7 +102,7 @@ def test_one_wrong_bit_rules_out_the_fastest(gpu, capsys):
     gpu.spoiled = (1,)
     assert run_tune("--shape 3,40,128") == 1
     assert capsys.readouterr().out.count("WRONG") == 2
-    assert len(tuned.read(CHIP)) == 1
+    assert len(TUNED.read(CHIP)) == 1
     assert code_objects(gpu, mx.scaled_matmul, *mxfp4(3), *mxfp4(40)) == gpu.launched[:1]
 
 

@@ -16,7 +16,7 @@ def _digest_sources(package: Path) -> bytes:
 
 
 # As they were when the package was imported: it is that code which fills the cache.
-_SOURCES = _digest_sources(Path(__file__).parents[2])
+_SOURCES = _digest_sources(Path(__file__).parents[1])
 
 
 def make_key(*parts: object) -> str:

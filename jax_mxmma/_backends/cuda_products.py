@@ -1,0 +1,102 @@
+"""The launches and plain operations that make up a product on an NVIDIA GPU."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_mxmma._backends import matrix_units, xla, xla_grouped
+from jax_mxmma._backends.backend import Arrays, LeftToXlaError
+from jax_mxmma._backends.matrix_units import Expanded
+from jax_mxmma._core import segments
+from jax_mxmma._core.formats import Format
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._cuda import expansion, selecting
+from jax_mxmma._cuda.chips import NvidiaChip
+from jax_mxmma._cuda.product import Choice
+from jax_mxmma._cuda.selecting import ByLibrary, Sorted, Swapped
+from jax_mxmma._gpu.kernel import Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaProducts:
+    """Each public method is a lowering. Its `config` counts only if it is the name of a choice."""
+
+    chip: Callable[[], NvidiaChip]
+    launch: Callable[[Kernel, Arrays], Arrays]
+
+    def dense(self, problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
+        if isinstance(choice := self._select(problem, config), Swapped):
+            sums = self.dense(*_swapped(problem.sums, buffers))["out"].mT
+            return {"out": xla.finish(sums, problem, buffers)}
+        return {"out": self._multiply(problem, choice, buffers)}
+
+    def ragged(self, problem: RaggedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+        if isinstance(choice := self._select(problem, config), ByLibrary):
+            return xla_grouped.ragged(self._in_a_loop, problem, buffers)
+        return {"out": self._multiply(problem, choice, buffers)}
+
+    def indexed(self, problem: IndexedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+        if isinstance(choice := self._select(problem, config), ByLibrary):
+            return xla_grouped.indexed(self._in_a_loop, problem, buffers)
+        if isinstance(choice, Sorted):
+            return segments.by_sorting(problem, buffers, self.ragged)
+        return {"out": self._multiply(problem, choice, buffers)}
+
+    def contraction(self, problem: RaggedContraction, buffers: Arrays, config: object) -> Arrays:
+        _require_work(problem)
+        return xla_grouped.contraction(self._in_a_loop, problem, buffers)
+
+    @property
+    def _in_a_loop(self) -> xla_grouped.DenseProducts:
+        return dataclasses.replace(matrix_units.DENSE, matmul=self.dense)
+
+    def _select(self, problem: Matmul, config: object) -> Choice:
+        _require_work(problem)
+        return selecting.select(problem, self.chip(), config if isinstance(config, str) else None)
+
+    def _multiply(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
+        if isinstance(choice, ByLibrary):
+            out = matrix_units.multiply(problem, self._expand, buffers)
+        else:
+            out = self._by_kernel(problem, choice, buffers)
+        mender = selecting.mender(problem, choice, self.chip())
+        return self.launch(mender, buffers | {"result": out})["out"] if mender else out
+
+    def _by_kernel(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
+        kernel = selecting.generate(problem, choice, self.chip())
+        given = selecting.for_kernel(problem, type(choice))
+        if given == problem:
+            return self.launch(kernel, buffers)["out"]
+        # Each row's terms become neighbouring rows.
+        terms = self._expand(buffers, "a", problem.a).terms
+        parts = buffers | {"a": jnp.stack(terms, -2).reshape(given.inputs["a"].shape)}
+        if len(terms) == 1:
+            return self.launch(kernel, parts)["out"]
+        if "ends" in parts:
+            parts["ends"] *= len(terms)
+        sums = self.launch(kernel, parts)["out"].reshape(*problem.out_shape[:-1], -1, problem.n)
+        return xla.finish(matrix_units.add_terms([*jnp.unstack(sums, axis=-2)]), problem, buffers)
+
+    def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
+        if not expansion.can_expand(format):
+            return matrix_units.expand(buffers, name, format)
+        parts = {"x": buffers[name]} | (
+            {"x_scale": buffers[f"{name}_scale"]} if format.scale else {}
+        )
+        kernel = expansion.expand(format, parts["x"].shape, self.chip())
+        return Expanded([self.launch(kernel, parts)["values"]])
+
+
+def _require_work(problem: Matmul) -> None:
+    """Wide, integer and sparse operands have nothing for the kernels to decode."""
+    if not (selecting.is_narrow(problem, "a") or selecting.is_narrow(problem, "b")):
+        raise LeftToXlaError
+
+
+def _swapped(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:
+    swapped = {{"a": "b", "b": "a"}[x[0]] + x[1:]: buffers[x] for x in problem.inputs}
+    shapes = {name: x.shape for name, x in swapped.items()}
+    return Matmul(problem.b, problem.a, problem.out).resized(shapes), swapped

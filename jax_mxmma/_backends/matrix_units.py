@@ -1,0 +1,170 @@
+"""Products in plain JAX operations for TPUs and NVIDIA GPUs: one expansion, and one product.
+
+Their matrix units multiply bfloat16. An operand that is not exact in it becomes a sum of terms that
+are. FP8 is expanded too, since XLA may keep only 14 bits of a sum of FP8 products, whatever
+precision is asked for.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_mxmma._backends import xla, xla_blocks, xla_grouped
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core import packing
+from jax_mxmma._core.formats import BF16, E8M0, E8M0_BIAS, E8M0_NAN, U8, Format
+from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
+
+# Weights are expanded this many at a time, which is 512 MiB for each term.
+PANEL_ELEMENTS = 1 << 28
+# Scales within so many powers of two of 1 leave every value, and every product, a normal number.
+_ORDINARY_EXPONENT = 48
+# A library may split a sum with few results, and add its parts in the result's type.
+_NEVER_SPLIT = 1 << 22
+# Each term stands for 2^-8 times as much as the one before.
+_TERM_BITS = 8
+# No sum of so many products of 8-bit integers overflows, which some units would saturate.
+_INTEGER_CHAIN = 1 << 16
+
+
+class Expanded(NamedTuple):
+    """An operand is the sum of `terms[i] * 2**(-8 * i)`, times `2**shift` if there is one."""
+
+    terms: list[jax.Array]
+    shift: jax.Array | None = None
+
+
+Expand = Callable[[Arrays, str, Format], Expanded]
+
+
+def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
+    if problem.a.is_plain_integer:
+        return {"out": xla.by_panels(problem, buffers, PANEL_ELEMENTS, _integer_sums(problem))}
+    formats = {"a": problem.a, "b": problem.b}
+    doubts = [_has_extreme_scale(buffers, *x) for x in formats.items() if x[1].has_wide_range]
+    as_they_are, shifted = (functools.partial(multiply, problem, x) for x in (expand, _shifted))
+    if not doubts:
+        return {"out": as_they_are(buffers)}
+    return {"out": lax.cond(jnp.stack(doubts).any(), shifted, as_they_are, buffers)}
+
+
+def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object = None) -> Arrays:
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        b_terms = lax.optimization_barrier(terms(b, problem.b))
+        return _sums(terms(a, problem.a), [x.mT for x in b_terms])
+
+    return {"out": xla.across_panels(problem, buffers, PANEL_ELEMENTS, product)}
+
+
+def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
+    def stored(buffers: Arrays, name: str, format: Format) -> Expanded:
+        """Fused into the product, an expansion would be repeated for each tile of the result."""
+        expanded = expand(buffers, name, format)
+        is_as_given = expanded.terms[0] is buffers[name]
+        return expanded if is_as_given else lax.optimization_barrier(expanded)
+
+    a = stored(buffers, "a", problem.a)
+    is_bare = problem.epilogue == Epilogue() and problem.out == BF16 and a.shift is None
+    is_large = math.prod(problem.out_shape) >= _NEVER_SPLIT
+
+    def sums(panel: Arrays) -> jax.Array:
+        b = stored(panel, "b", problem.b)
+        if is_bare and is_large and len(a.terms) == len(b.terms) == 1:
+            return jnp.matmul(a.terms[0], b.terms[0].mT, precision=lax.Precision.DEFAULT)
+        out = _sums(a.terms, b.terms)
+        return (
+            out if a.shift is None or b.shift is None else packing.ldexp(out, a.shift + b.shift.mT)
+        )
+
+    return xla.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
+
+
+def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
+    """It is right unless the operand has an extreme scale."""
+    if format.scale:
+        parts = buffers[name], buffers[f"{name}_scale"]
+        blocks, exponents = xla_blocks.factor_blocks(*parts, format)
+        values = packing.merge_last(blocks * packing.power_of_two(jnp.clip(exponents, -127, 127)))
+    else:
+        values = xla_blocks.values(buffers[name], None, format)
+    if (index := buffers.get(f"{name}_index")) is not None:
+        values = xla_blocks.densify(values, index)
+    elif format.element == BF16:
+        return Expanded([buffers[name]])
+    return Expanded(terms(values, format))
+
+
+def terms(values: jax.Array, format: Format) -> list[jax.Array]:
+    """They add up to a plain operand exactly, and to FP8 times a float32 scale within 2^-16."""
+    found = []
+    for _ in range(format.bfloat16_terms - 1):
+        bits = values.astype(jnp.float32).view(jnp.int32)
+        is_finite = packing.magnitude_bits(bits) < packing.INFINITY_BITS
+        found.append(jnp.where(is_finite, packing.from_bits(bits & -(1 << 16)), values))
+        # What is left is worked out in integers, since it may be subnormal before it is raised.
+        binade = packing.from_bits(bits & -(1 << packing.MANTISSA_BITS))
+        fraction = (bits & 0xFFFF).astype(jnp.float32) * 2.0 ** (_TERM_BITS - packing.MANTISSA_BITS)
+        values = jnp.where(is_finite, fraction * binade, 0)
+    return [x.astype(jnp.bfloat16) for x in (*found, values)]
+
+
+def add_terms(sums: list[jax.Array]) -> jax.Array:
+    """From the products of each term. Later ones may be zeros, which an infinity made NaN."""
+    total = functools.reduce(lambda rest, x: x + rest * 2.0**-_TERM_BITS, reversed(sums))
+    return total if len(sums) == 1 else jnp.where(jnp.isinf(sums[0]), sums[0], total)
+
+
+def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
+    """`a @ b.mT` in float32, less the products of terms that are below 2^-21 of it."""
+
+    def times(a: list[jax.Array], b: jax.Array) -> jax.Array:
+        options = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
+        return add_terms([*jnp.unstack(jnp.matmul(jnp.stack(a), b.mT[None], **options))])
+
+    return add_terms([times(a[: 3 - i], term) for i, term in enumerate(b)])
+
+
+def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
+    rows, shift = xla.shifted_rows(buffers, name, format)
+    return Expanded(terms(rows, format), shift)
+
+
+def _has_extreme_scale(buffers: Arrays, name: str, format: Format) -> jax.Array:
+    """That of a block of zeros does not count."""
+    scale = buffers[f"{name}_scale"]
+    if format.scale == E8M0:
+        byte, data = scale.view(jnp.uint8), buffers[name].view(jnp.uint8)
+        exponent = byte.astype(jnp.int32) - E8M0_BIAS
+        counts = (byte != E8M0_NAN) & packing.split_last(data, format.row_bytes(32)).any(-1)
+    else:
+        bits = packing.magnitude_bits(scale)
+        exponent = (bits >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+        counts = (bits > 0) & (bits < packing.INFINITY_BITS)
+    return jnp.any(counts & (abs(exponent) > _ORDINARY_EXPONENT))
+
+
+def _integer_sums(problem: Matmul) -> Callable[[Arrays], jax.Array]:
+    """The units multiply int8, so uint8 is 128 less, and that share is added afterwards."""
+    a_offset, b_offset = (128 * (x.element == U8) for x in (problem.a, problem.b))
+
+    def sums(panel: Arrays) -> jax.Array:
+        a = packing.decode(panel["a"], problem.a.element) - a_offset
+        b = packing.decode(panel["b"], problem.b.element)
+        b = xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b
+        left, right = lax.optimization_barrier((jnp.int8(a), jnp.int8(b - b_offset)))
+        total = a_offset * b.sum(-1, jnp.int32)[..., None, :]
+        total += b_offset * a.sum(-1, jnp.int32)[..., None]
+        for start in range(0, problem.k, _INTEGER_CHAIN):
+            x, y = (each[..., start : start + _INTEGER_CHAIN] for each in (left, right))
+            total += jnp.matmul(x, y.mT, preferred_element_type=jnp.int32)
+        return total
+
+    return sums
+
+
+DENSE = xla_grouped.DenseProducts(matmul, transposed_matmul, tile_rows=4096, is_on_a_device=True)

@@ -1,0 +1,1 @@
+"""Chooses, compiles and simulates the NVIDIA kernels of csrc/cuda. It imports no JAX."""

@@ -1,0 +1,117 @@
+"""Plans for csrc/cuda/few_rows.cuh, which serves every chip."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jax_mxmma._core.formats import E2M1, Format
+from jax_mxmma._core.grouped import RaggedMatmul
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._cuda import product, source
+from jax_mxmma._cuda.chips import NvidiaChip
+from jax_mxmma._cuda.source import ceil_div
+from jax_mxmma._gpu.kernel import Kernel
+
+MOST_TOKENS = 64
+_COPIERS, _WARPS_K = 128, 4
+_MOST_TASKS_ALONG_Y = 65535
+
+
+@dataclasses.dataclass(frozen=True)
+class FewRows(product.Choice):
+    """
+    Attributes:
+      tokens: the rows of `a` in a block.
+      tiles: how many times 16 columns a warp has.
+      warps_n: how many warps divide the block's columns.
+      run: the neighbouring weights that a lane takes in a step.
+      steps: those of each warp in a stage.
+      slots: the stages in the ring.
+    """
+
+    route = "few_rows"
+
+    tokens: int
+    tiles: int
+    warps_n: int
+    run: int
+    steps: int
+    slots: int
+
+    @property
+    def columns(self) -> int:
+        return 16 * self.tiles * self.warps_n
+
+    def shared_bytes(self, format: Format) -> int:
+        """No less than the kernel needs, which it asserts."""
+        stage_k = 4 * self.run * self.steps * _WARPS_K
+        weights = format.row_bytes(stage_k) + 32 * (format.element.bits == 6)
+        slot = self.tokens * stage_k * 2 + self.columns * weights
+        span = max(64, format.blocks(stage_k) * format.scale.bits // 2) if format.scale else 0
+        sums = _WARPS_K * self.tokens * (self.columns + 4) * 4
+        return max(self.slots * slot + 2 * self.columns * (span + 32), sums) + 256
+
+
+def candidates(problem: Matmul, chip: NvidiaChip) -> list[FewRows]:
+    """First the narrowest blocks that cover the result in the fewest waves of one to a unit."""
+    tokens = _tokens(problem, chip)
+    tasks = product.most_pieces(problem, tokens)
+    if isinstance(problem, RaggedMatmul):
+        tasks = max(min(problem.m, problem.groups), ceil_div(problem.m, tokens))
+    fitting = (x for x in _plans(problem, tokens) if x.shared_bytes(problem.b) <= chip.shared_bytes)
+    return sorted(
+        fitting, key=lambda x: ceil_div(ceil_div(problem.n, x.columns) * tasks, chip.units)
+    )
+
+
+def _tokens(problem: Matmul, chip: NvidiaChip) -> int:
+    if isinstance(problem, RaggedMatmul):
+        # There is room for twice the mean group, but more than 32 pay only if they are used.
+        mean = product.typical_rows(problem)
+        return min(problem.m, 8 * ceil_div(mean, 4), MOST_TOKENS if mean > 32 else 32)
+    # A result too narrow to occupy the chip is divided by rows too, down to 16.
+    spare = chip.units // (ceil_div(problem.n, 16) * product.segments(problem))
+    return ceil_div(problem.m, max(ceil_div(problem.m, MOST_TOKENS), min(spare, problem.m // 16)))
+
+
+def _plans(problem: Matmul, tokens: int) -> Iterator[FewRows]:
+    format, is_dense = problem.b, product.segments(problem) == 1
+    # FP4 is decoded with its scale. For the rest, the four lanes of a row must share one.
+    longest_run = format.block if format.element == E2M1 else 8 if format.block == 32 else 16
+    for width in range(1, (4 if tokens > 32 else 8 if is_dense else 6) + 1):
+        warps_n = 2 if width == 4 and is_dense else 1
+        # More bytes in flight than about 64 KiB are slower. Experts' blocks share multiprocessors.
+        most_slots = 2 if not is_dense else 4 if width <= 4 else 3
+        for stage_k in (256,) if format.element.bits == 8 else (512, 256):
+            run = min(longest_run, stage_k // 16, 16 if tokens > 32 and width == 4 else 32)
+            for slots in range(most_slots, 1, -1):
+                yield FewRows(tokens, width // warps_n, warps_n, run, stage_k // (16 * run), slots)
+
+
+def generate(problem: Matmul, plan: FewRows, chip: NvidiaChip) -> Kernel:
+    """`a` is in bfloat16."""
+    tasks, shared_bytes = product.most_pieces(problem, plan.tokens), plan.shared_bytes(problem.b)
+    constants = {
+        "kTokens": plan.tokens,
+        "kTiles": plan.tiles,
+        "kWarpsN": plan.warps_n,
+        "kWarpsK": _WARPS_K,
+        "kRun": plan.run,
+        "kSteps": plan.steps,
+        "kSlots": plan.slots,
+        "kSharedBytes": shared_bytes,
+        "kTasks": tasks,
+        "kMostTasksAlongY": _MOST_TASKS_ALONG_Y,
+    }
+    along_y = min(tasks, _MOST_TASKS_ALONG_Y)
+    return source.make_kernel(
+        plan.route,
+        chip,
+        product.declarations(problem) + source.constants(constants),
+        ["few_rows.cuh"],
+        [*problem.inputs.values()],
+        [*problem.outputs.values()],
+        grid=(ceil_div(problem.n, plan.columns), along_y, ceil_div(tasks, along_y)),
+        threads=_COPIERS + 32 * plan.warps_n * _WARPS_K,
+        fills_a_unit=True,
+        shared_bytes=shared_bytes,
+    )

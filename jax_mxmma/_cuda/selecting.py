@@ -1,0 +1,143 @@
+"""Settles how a product is done: by one of two kernels, by an expansion and cuBLAS, or as another.
+
+A choice that the caller names comes first, then one that `tune` has kept, then the rule.
+"""
+
+import dataclasses
+
+from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product
+from jax_mxmma._cuda.chips import NvidiaChip
+from jax_mxmma._cuda.few_rows import FewRows
+from jax_mxmma._cuda.many_rows import ManyRows
+from jax_mxmma._cuda.product import Choice
+from jax_mxmma._gpu import tuned
+from jax_mxmma._gpu.kernel import Kernel
+
+TUNED = tuned.Tables(nvrtc.version, str)
+
+# These count the rows that meet one matrix. docs/nvidia-kernels.md has the times behind them.
+_FEW_IN_A_GROUP = 4
+# Up to here, reading the weights once for each 64 rows is quicker than expanding them.
+_SOME_ROWS, _SOME_IN_A_GROUP = 128, 1024
+# From here on, an expansion costs less than decoding 8-bit MX weights in the main loop does.
+_PAYS_FOR_EXPANSION = 1536
+
+
+@dataclasses.dataclass(frozen=True)
+class ByLibrary(Choice):
+    """Narrow operands are expanded to bfloat16, and XLA multiplies."""
+
+    route = "expanded"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sorted(Choice):
+    """A gathered product is done as a grouped one, in which each matrix is read once."""
+
+    route = "sorted"
+
+
+@dataclasses.dataclass(frozen=True)
+class Swapped(Choice):
+    """The weights are on the left, so the operands change places."""
+
+    route = "swapped"
+
+
+def is_narrow(problem: Matmul, side: str) -> bool:
+    """Whether the kernels decode that operand."""
+    format = getattr(problem, side)
+    return format.element.bits <= 8 and not (format.is_plain_integer or problem.sparse)
+
+
+def select(problem: Matmul, chip: NvidiaChip, name: str | None = None) -> Choice:
+    choices = candidates(problem, chip)
+    if name:
+        if name not in choices:
+            raise ValueError(f"the configuration is {name!r}; expected one of {' '.join(choices)}")
+        return choices[name]
+    if kept := TUNED.find(problem, chip):
+        if kept in choices:
+            return choices[kept]
+        tuned.ignore_entry(problem, chip)
+    return next(iter(choices.values()))
+
+
+def candidates(problem: Matmul, chip: NvidiaChip) -> dict[str, Choice]:
+    """By their names. The rule's comes first, and then the best of each other route."""
+    routes: dict[type, list] = {ByLibrary: [ByLibrary()]}
+    if is_narrow(problem, "b"):
+        routes[FewRows] = few_rows.candidates(in_bfloat16(problem), chip)
+        if many_rows.serves(problem, chip):
+            routes[ManyRows] = many_rows.candidates(for_kernel(problem, ManyRows), chip)
+        if isinstance(problem, IndexedMatmul):
+            routes[Sorted] = [Sorted()]
+    elif _can_swap(problem):
+        routes[Swapped] = [Swapped()]
+    ranked = [routes.pop(_route(problem, chip)), *routes.values()]
+    choices = [*(x[0] for x in ranked), *(plan for x in ranked for plan in x[1:])]
+    return {str(choice): choice for choice in choices}
+
+
+def _route(problem: Matmul, chip: NvidiaChip) -> type:
+    if not is_narrow(problem, "b"):
+        is_tall = problem.n <= _SOME_ROWS < problem.m
+        return Swapped if is_tall and _can_swap(problem) else ByLibrary
+    wide = in_bfloat16(problem)
+    rows, b = product.typical_rows(wide), problem.b
+    is_ragged = isinstance(problem, RaggedMatmul)
+    if isinstance(problem, IndexedMatmul) and wide.m <= few_rows.MOST_TOKENS < product.rows(wide):
+        # Reading its matrix is most of a short product's cost, and many of them share matrices.
+        return Sorted if 2 * product.segments(problem) > problem.groups else FewRows
+    if wide.m <= few_rows.MOST_TOKENS or (is_ragged and rows <= _FEW_IN_A_GROUP):
+        return FewRows
+    if many_rows.serves(problem, chip):
+        is_slow = b.scale == E8M0 and b.element != E2M1 and rows >= _PAYS_FOR_EXPANSION
+        return ByLibrary if is_slow and not is_ragged else ManyRows
+    most = _SOME_IN_A_GROUP if is_ragged else _SOME_ROWS
+    return FewRows if rows <= most * b.bfloat16_terms else ByLibrary
+
+
+def _can_swap(problem: Matmul) -> bool:
+    return type(problem) is Matmul and is_narrow(problem, "a")
+
+
+def in_bfloat16(problem: Matmul) -> Matmul:
+    """With each row of `a` as its terms. The sums of several are finished afterwards."""
+    terms = problem.a.bfloat16_terms
+    problem = problem if terms == 1 else problem.sums
+    return dataclasses.replace(problem, a=PLAIN_FORMATS["bfloat16"], m=problem.m * terms)
+
+
+def for_kernel(problem: Matmul, route: type) -> Matmul:
+    """What a kernel is given."""
+    return problem if _is_in_float8(problem, route) else in_bfloat16(problem)
+
+
+def _is_in_float8(problem: Matmul, route: type) -> bool:
+    return route is ManyRows and many_rows.is_float8(problem.a, problem.b)
+
+
+def generate(problem: Matmul, choice: Choice, chip: NvidiaChip) -> Kernel:
+    """The kernel that multiplies."""
+    given = for_kernel(problem, type(choice))
+    if isinstance(choice, FewRows):
+        return few_rows.generate(given, choice, chip)
+    assert isinstance(choice, ManyRows)
+    return many_rows.generate(given, choice, chip)
+
+
+def mender(problem: Matmul, choice: Choice, chip: NvidiaChip) -> Kernel | None:
+    """The kernel that follows, unless the product is right under every scale."""
+    route, formats = type(choice), {"a": problem.a, "b": problem.b}
+    # FP4 fits bfloat16 as the kernels decode it, and these others multiply a sum by b's scale.
+    keeps_b = route is FewRows or _is_in_float8(problem, route)
+    keeps_b |= route is ManyRows and problem.b.element == E2M1
+    doubted = [x for x in ("a" if keeps_b else "ab") if formats[x].has_wide_range]
+    expanded = [
+        x for x in ("ab" if route is ByLibrary else "a") if expansion.can_expand(formats[x])
+    ]
+    return expansion.mend(problem, doubted, expanded, chip) if doubted else None

@@ -1,0 +1,105 @@
+"""Writes the few lines of CUDA C++ that make one kernel of the headers in csrc/cuda."""
+
+import functools
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax_mxmma._core.formats import Format
+from jax_mxmma._core.problem import Buffer, UnsupportedError
+from jax_mxmma._cuda.chips import NvidiaChip
+from jax_mxmma._gpu.kernel import Kernel, TensorMap
+
+# The kernels count rows, blocks and the bytes of a row in 32 bits.
+MOST_ROWS, MOST_K = 2**31 - 1024, 2**28
+
+
+@functools.cache
+def folder() -> Path:
+    """The build puts the headers beside the extension."""
+    spec = importlib.util.find_spec("jax_mxmma._native")
+    assert spec and spec.origin
+    return Path(spec.origin).with_name("cuda_sources")
+
+
+@functools.cache
+def headers() -> dict[str, str]:
+    files = sorted(path for path in folder().rglob("*") if path.is_file())
+    return {str(path.relative_to(folder())): path.read_text() for path in files}
+
+
+def check_size(name: str, size: int, most: int = MOST_ROWS) -> None:
+    if size > most:
+        raise UnsupportedError(f"{name} is {size}; the NVIDIA kernels take at most {most}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def format_type(format: Format, element: str | None = None) -> str:
+    """A `Format` of formats.cuh."""
+    scale = f", {format.scale.name.upper()}Scale, {format.block}" if format.scale else ""
+    return f"Format<{element or format.element.name.upper()}{scale}>"
+
+
+def constants(values: Mapping[str, bool | int | float | np.integer]) -> str:
+    """They may stand in a namespace or in a struct."""
+
+    def declare(name: str, value: bool | int | float | np.integer) -> str:
+        if isinstance(value, bool):
+            return f"bool {name} = {str(value).lower()}"
+        if isinstance(value, float):
+            return f"float {name} = {float(np.float32(value)).hex()}f"
+        kind = {np.uint32: "u32", np.uint64: "u64"}.get(type(value), "int")
+        return f"{kind} {name} = {value}"
+
+    return "".join(f"static constexpr {declare(*item)};\n" for item in values.items())
+
+
+def make_kernel(
+    name: str,
+    chip: NvidiaChip,
+    declarations: str,
+    includes: Sequence[str],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    *,
+    grid: tuple[int, int, int],
+    threads: int,
+    fills_a_unit: bool = False,
+    is_in_place: bool = False,
+    shared_bytes: int = 0,
+    tensor_maps: tuple[TensorMap, ...] = (),
+    cluster: int = 1,
+) -> Kernel:
+    """It puts its arguments in a `Buffers`, by their names, and calls `Main`.
+
+    Args:
+      declarations: what the `includes` expect to come before them.
+      fills_a_unit: whether one block may take all of a multiprocessor's registers.
+    """
+    check_size("the number of blocks", grid[0])
+    names, mapped = [x.name for x in (*inputs, *outputs)], len(tensor_maps)
+    parameters = [f"const __grid_constant__ TensorMap {x}" for x in names[:mapped]]
+    parameters += [f"decltype(Buffers::{x}) {x}" for x in names[mapped:]]
+    clusters = f" __cluster_dims__({cluster}, 1, 1)" if tensor_maps else ""
+    lines = [
+        '#include "primitives.cuh"',
+        '#include "formats.cuh"',
+        f"namespace mxmma {{\n{declarations}}}",
+        *(f'#include "{x}"' for x in includes),
+        "using namespace mxmma;",
+        f'extern "C" __global__ void __launch_bounds__({threads}{", 1" * fills_a_unit}){clusters}',
+        f"mxmma_{name}({', '.join(parameters)}) {{",
+        "  Buffers buffers = {};",
+        *(f"  buffers.{x} = {x};" for x in names[mapped:]),
+        f"  Main({', '.join([*names[:mapped], 'buffers'])});",
+        "}\n",
+    ]
+    return Kernel(
+        "\n".join(lines), f"mxmma_{name}", chip.name, 32, grid, threads, (*inputs,), (*outputs,),
+        is_in_place, shared_bytes, tensor_maps, cluster,
+    )  # fmt: skip

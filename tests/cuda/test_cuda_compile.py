@@ -1,0 +1,86 @@
+"""NVRTC compiles every kernel for every chip, with no spills and with wgmma left asynchronous."""
+
+import dataclasses
+import itertools
+import re
+
+import pytest
+from quantizing import random_problem
+
+from jax_mxmma._commands.nvidia_kernels import launches
+from jax_mxmma._core.formats import BF16, FORMATS, SCALED_FORMATS, WHOLE
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul
+from jax_mxmma._cuda import nvrtc, source
+from jax_mxmma._cuda.chips import CHIPS
+from jax_mxmma._gpu.kernel import CompileError
+
+WEIGHTS = [name for name, x in SCALED_FORMATS.items() if x.block_rows == 1]
+PAIRS = [("bfloat16", x) for x in WEIGHTS]
+PAIRS += [(x, x) for x in ("mxfp8_e4m3", "nvfp4", "fp8_1x128", "fp8_row")] + [("float32", "mxfp4")]
+# The experts, if any, and M, N and K.
+SHAPES = [
+    *((0, m, 8192, 8192) for m in (1, 16, 64, 128, 256, 8192)),
+    (0, 32, 28672, 8192),
+    (0, 45, 5761, 2880),
+    (0, 700, 1536, 576),
+    *((32, m, 5760, 2880) for m in (4, 128, 2048, 32768)),
+]
+
+
+def product(pair, shape):
+    (a, b), (groups, m, n, k) = (FORMATS[name] for name in pair), shape
+    scales = (x.has_global_scale or x.block == WHOLE for x in (a, b))
+    epilogue = Epilogue(*scales, BF16, (groups,)) if groups else Epilogue(*scales)
+    types = a.in_products, b.in_products, BF16
+    if not groups:
+        return Matmul(*types, m, n, k, epilogue=epilogue)
+    if m < groups:
+        return IndexedMatmul(*types, 1, n, k, (m,), (groups,), epilogue=epilogue, index_batch=(m,))
+    return RaggedMatmul(*types, m, n, k, (), (groups,), epilogue=epilogue, segments=groups + 2)
+
+
+def assert_clean(problem, chip):
+    kernels = launches(problem, CHIPS[chip])
+    assert kernels
+    for kernel in kernels:
+        cubin = nvrtc.compile_kernel(kernel)
+        assert kernel.shared_bytes <= CHIPS[chip].shared_bytes
+        assert 0 < cubin.registers * kernel.threads <= 1 << 16
+        assert cubin.spilled_bytes == 0, kernel.name
+        assert not re.search(r"warning|Performance Loss", cubin.log), cubin.log
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("pair", "shape"), [*itertools.product(PAIRS, SHAPES)], ids=str)
+def test_products(chip, pair, shape):
+    assert_clean(product(pair, shape), chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("seed", range(33))
+def test_quantising(chip, seed):
+    problem = random_problem(seed, [*SCALED_FORMATS.values()], [(8192, 8192), (3, 517, 2881)])
+    for each in filter(None, (problem, problem.first_pass)):
+        assert_clean(each, chip)
+
+
+@pytest.fixture
+def kernel():
+    return launches(product(PAIRS[0], SHAPES[0]), CHIPS["sm_90"])[0]
+
+
+def test_spills_are_seen(kernel):
+    cramped = kernel.source.replace(f"({kernel.threads}, 1)", "(1024, 2)")
+    assert nvrtc.compile_kernel(dataclasses.replace(kernel, source=cramped)).spilled_bytes > 0
+
+
+def test_a_kernel_is_compiled_once_until_a_header_changes(kernel, monkeypatch):
+    first = nvrtc.compile_kernel(kernel)
+    with monkeypatch.context() as patch:
+        patch.setattr(nvrtc, "_compile", None)
+        assert nvrtc.compile_kernel(kernel) == first
+    edited = source.headers() | {"window.cuh": "no C++"}
+    monkeypatch.setattr(source, "headers", lambda: edited)
+    with pytest.raises(CompileError, match=r"(?s)mxmma_few_rows for sm_90.*window\.cuh"):
+        nvrtc.compile_kernel(kernel)

@@ -1,0 +1,8 @@
+// One vendor's handler as one translation unit, which halves its build.
+
+#include DRIVER_SOURCE
+#include "release.cc"
+
+extern "C" {
+mxmma::gpu::Handler handler = mxmma::gpu::MAKE_HANDLER();
+}
