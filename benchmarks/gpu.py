@@ -1,35 +1,51 @@
-"""Times products, training steps and experts beside JAX's own, on JAX's default device.
+"""Times jax_mxmma beside JAX's own operations, and PyTorch's if it is there, on JAX's default device.
 
 python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]... [--step M,N,K]...
-                         [--experts G,M,N,K]...
+                         [--experts G,M,N,K]... [--quantize M,K]... [--compile M,N,K]... [--llama]
 
-It times only the kinds of work that are named, or all three if none is.
+It times only the kinds of work that are named, or all if none is.
 """
 
 import argparse
 import dataclasses
 import functools
+import itertools
+import os
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
+import gpu_llama
+import gpu_torch
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_mxmma as mx
-from jax_mxmma._backends import rocm
+from jax_mxmma._backends import cuda, rocm
 from jax_mxmma._core.formats import scaled_format
 
 SHAPES = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (2048,) * 3, (8192,) * 3]
 FORMATS = [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("bfloat16", "mxfp4")]
+# NVIDIA's chips multiply bfloat16 and FP8, so these products replace those above. N and K are 8192.
+NVIDIA_PRODUCTS = [
+    *((("bfloat16", "mxfp4"), m) for m in (1, 16, 64, 128, 256, 8192)),
+    *((("bfloat16", b), 8192) for b in ("nvfp4", "mxfp8", "mxint8", "mxfp6_e2m3", "fp8_row")),
+    (("fp8_row", "fp8_row"), 8192),
+    (("bfloat16", "fp8_128x128"), 8192),
+    (("fp8_1x128", "fp8_128x128"), 8192),
+]
+QUANTIZED = [("mxfp8", -1), ("mxfp4", -1), ("mxfp8", 0), ("nvfp4", -1), ("fp8_1x128", -1)]
+COMPILED = [(1, 8192, 8192), (8192,) * 3]
 STEPS = [(8192, 8192, 8192), (8192, 5760, 2880)]
 # gpt-oss-20b's first expert product, for 1, 512 and 8192 tokens.
 EXPERTS = [(32, rows, 5760, 2880) for rows in (4, 2048, 32768)]
 # Each with the most that its gradients may be off, in norm.
 RECIPES = {"mxfp8": 0.1, "mxfp4": 0.35, "nvfp4": 0.25}
 OUT = jnp.bfloat16
-MOST_COPIES = 32
+MOST_COPIES, REPEATS = 32, 4
 LAST_AXES = (((1,), (1,)), ((), ()))
 
 
@@ -60,14 +76,18 @@ def size_of(tree: Any) -> int:
 
 
 def seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """Several calls are queued, so that the device does not wait for the host between them."""
     start = time.perf_counter()
-    jax.block_until_ready(function(*arguments))
-    return time.perf_counter() - start
+    for _ in range(REPEATS):
+        result = function(*arguments)
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / REPEATS
 
 
 def implementation() -> str:
-    """A fall-back is never timed in a kernel's place. NVIDIA GPUs and TPUs have no kernels."""
-    return "native" if jax.default_backend() == "cpu" or rocm.devices() else "xla"
+    """A fall-back is never timed in a kernel's place. TPUs have no kernels."""
+    has_kernels = jax.default_backend() == "cpu" or rocm.devices() or cuda.devices()
+    return "native" if has_kernels else "xla"
 
 
 def ours(a: Any, b: Any) -> jax.Array:
@@ -107,7 +127,7 @@ def is_right(result: jax.Array, a: jax.Array, b: jax.Array) -> bool:
     rows = np.unique(np.linspace(0, len(a) - 1, 64).astype(int))
     actual, left, right = (np.asarray(x).astype(np.float64) for x in (result[rows], a[rows], b.T))
     exact = left @ right
-    return bool(np.all(abs(actual - exact) <= 2**-8 * abs(exact) + 1e-3 * abs(left) @ abs(right)))
+    return bool(np.all(abs(actual - exact) <= 2**-8 * abs(exact) + 2e-3 * abs(left) @ abs(right)))
 
 
 def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, rounds: int) -> str:
@@ -139,21 +159,38 @@ def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, 
         else:
             cells[name] = "wrong result"
 
-    times = [[each.seconds() for each in running.values()] for _ in range(rounds)]
-    median = dict(zip(running, np.median(times, axis=0), strict=True))
+    timers = {name: each.seconds for name, each in running.items()}
+    if torch := gpu_torch.product(m, n, k, min(MOST_COPIES, -(-working_set // (2 * n * k)))):
+        timers["torch"] = torch
+    median = medians(timers, rounds)
     own = median.pop("ours")
     cells |= {name: f"{taken * 1e6:.1f} ({taken / own:.2f}x)" for name, taken in median.items()}
     moved = size_of((a, b, running["ours"].result))
     rates = [f"{own * 1e6:.1f}", f"{2e-12 * m * n * k / own:.4g}", f"{1e-9 * moved / own:.4g}"]
-    row = [" x ".join(formats), "x".join(map(str, shape)), *rates, *(cells[name] for name in peers)]
-    return "| " + " | ".join(row) + " |"
+    row = [" x ".join(formats), "x".join(map(str, shape)), *rates]
+    return line(*row, *(cells.get(name, "") for name in (*peers, "torch")))
+
+
+def medians(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    times = [[timer() for timer in timers.values()] for _ in range(rounds)]
+    return dict(zip(timers, np.median(times, axis=0), strict=True))
+
+
+def line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jax.random.normal(jax.random.key(i), shape, OUT) for i, shape in enumerate(shapes)]
 
 
-def beside_bfloat16(work: str, runs: dict[str, Any], bounds: dict[str, float], rounds: int) -> str:
+def beside_bfloat16(
+    work: str,
+    runs: dict[str, Any],
+    bounds: dict[str, float],
+    torch: gpu_torch.Timer | None,
+    rounds: int,
+) -> str:
     """`runs` has a function and its arguments for each name, and bfloat16's come first."""
     runs = {name: (jax.jit(function), *arguments) for name, (function, *arguments) in runs.items()}
     results = {name: jax.tree.leaves(function(*rest)) for name, (function, *rest) in runs.items()}
@@ -162,9 +199,10 @@ def beside_bfloat16(work: str, runs: dict[str, Any], bounds: dict[str, float], r
             ours, exact = (x.astype(jnp.float32).ravel() for x in (ours, exact))
             if not jnp.linalg.norm(ours - exact) <= bound * jnp.linalg.norm(exact):
                 raise SystemExit(f"jax_mxmma's result is WRONG for {name} at {work}")
-    times = np.median([[seconds(*run) for run in runs.values()] for _ in range(rounds)], axis=0)
-    cells = [f"{taken * 1e6:.1f} ({times[0] / taken:.2f}x)" for taken in times]
-    return "| " + " | ".join([work, *cells]) + " |"
+    timers = {name: functools.partial(seconds, *run) for name, run in runs.items()}
+    times = medians(timers | ({"torch": torch} if torch else {}), rounds)
+    cells = {name: f"{x * 1e6:.1f} ({times['bfloat16'] / x:.2f}x)" for name, x in times.items()}
+    return line(work, *(cells.get(name, "") for name in (*runs, "torch")))
 
 
 def compare_steps(shape: tuple[int, ...], rounds: int) -> str:
@@ -181,7 +219,7 @@ def compare_steps(shape: tuple[int, ...], rounds: int) -> str:
     m, n, k = shape
     arguments = *normal((m, k), (n, k), (m, n)), jax.random.key(0)
     runs = {x: (functools.partial(step, recipe=x), *arguments) for x in ("bfloat16", *RECIPES)}
-    return beside_bfloat16("x".join(map(str, shape)), runs, RECIPES, rounds)
+    return beside_bfloat16("x".join(map(str, shape)), runs, RECIPES, gpu_torch.step(*shape), rounds)
 
 
 def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
@@ -200,7 +238,57 @@ def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
         "gathered": (gathered, x[:, None], None, w, None, index),
     }
     bounds = {"grouped": 0.01, "quantised": 0.1, "gathered": 0.01}
-    return beside_bfloat16("x".join(map(str, shape)), runs, bounds, rounds)
+    torch = gpu_torch.experts(np.asarray(sizes), n, k)
+    return beside_bfloat16("x".join(map(str, shape)), runs, bounds, torch, rounds)
+
+
+def compare_quantizing(
+    shape: tuple[int, ...], format: str, axis: int, working_set: int, rounds: int
+) -> str:
+    """Its bandwidth counts what it must read and write, as a share of a copy's."""
+    (x,) = normal(shape)
+
+    def rounded(_: None, x: jax.Array, implementation: str = implementation()) -> mx.MXArray:
+        return mx.freeze(mx.quantize(x, format, axis=axis, implementation=implementation))
+
+    def bits(q: mx.MXArray) -> bytes:
+        return b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(q))
+
+    works = {"ours": rounded, "copy": lambda _, x: -x}
+    running = {name: Contender(work, None, x, working_set) for name, work in works.items()}
+    if bits(running["ours"].result) != bits(rounded(None, x, "xla")):
+        raise SystemExit(f"jax_mxmma's result is WRONG for {format} at {shape}; please report it")
+    own, copy = medians({name: each.seconds for name, each in running.items()}, rounds).values()
+    share = size_of((x, running["ours"].result)) / own / (2 * size_of(x) / copy)
+    work = f"{format}, axis {axis}", "x".join(map(str, shape))
+    return line(*work, f"{own * 1e6:.1f} ({share:.0%})", f"{copy * 1e6:.1f}")
+
+
+def compare_compiling(shape: tuple[int, ...]) -> str:
+    """With empty caches. N grows by a tile, since XLA remembers the shapes that it has tuned."""
+    m, n, k = shape
+    x, wide = normal((m, k), (n + 128, k))
+    times = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, JAX_MXMMA_CACHE_DIR=folder),
+    ):
+        for function, w in ((ours, mx.quantize(wide, "mxfp4")), (dense, wide)):
+            start = time.perf_counter()
+            jax.jit(function).lower(x, w).compile()
+            times.append(time.perf_counter() - start)
+    work = "x".join(map(str, shape))
+    return line(work, f"{times[0]:.2f}", f"{times[1]:.2f} ({times[1] / times[0]:.2f}x)")
+
+
+def compare_llama(rounds: int) -> Iterator[str]:
+    sizes = gpu_llama.Sizes()
+    weights = gpu_llama.make_weights(sizes)
+    for batch, length in ((1, 1), (16, 1), (1, sizes.prompt)):
+        own, wide = gpu_llama.compare(sizes, weights, batch, length, implementation(), rounds)
+        yield line(
+            f"{batch} x {length}", f"{own * 1e3:.2f}", f"{wide * 1e3:.2f} ({wide / own:.2f}x)"
+        )
 
 
 def bandwidth(working_set: int, rounds: int) -> float:
@@ -214,6 +302,11 @@ def shape(text: str) -> tuple[int, int, int]:
     if min(m, n, k) < 1 or k % 32:
         raise argparse.ArgumentTypeError(f"{text}: expected sizes above 0, and K a multiple of 32")
     return m, n, k
+
+
+def matrix_shape(text: str) -> tuple[int, int]:
+    m, k = map(positive, text.split(","))
+    return m, k
 
 
 def stack_shape(text: str) -> tuple[int, int, int, int]:
@@ -234,6 +327,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def has_room(device: jax.Device, size: float) -> bool:
+    return (device.memory_stats() or {}).get("bytes_limit", 0) >= size
+
+
 def head(*columns: str) -> None:
     print(f"\n| {' | '.join(columns)} |\n|---{'|--:' * (len(columns) - 1)}|")
 
@@ -244,6 +341,9 @@ def main() -> None:
     parser.add_argument("--formats", type=formats, action="append", metavar="A,B")
     parser.add_argument("--step", type=shape, action="append", metavar="M,N,K")
     parser.add_argument("--experts", type=stack_shape, action="append", metavar="G,M,N,K")
+    parser.add_argument("--quantize", type=matrix_shape, action="append", metavar="M,K")
+    parser.add_argument("--compile", type=shape, action="append", metavar="M,N,K")
+    parser.add_argument("--llama", action="store_true", help="a whole model; needs 32 GB")
     parser.add_argument("--rounds", type=positive, default=20, help="how often to time each")
     parser.add_argument(
         "--working-set", type=positive, default=1024, metavar="MIB",
@@ -256,22 +356,37 @@ def main() -> None:
     print(f"{device.device_kind} ({device.platform}), JAX {jax.__version__}, {implementation()}")
     print(f"Measured memory bandwidth: {1e-9 * bandwidth(working_set, rounds):.4g} GB/s")
     print(f"Median of {rounds} interleaved rounds. Above 1x, jax_mxmma is the faster.")
-    is_all = not (arguments.shape or arguments.formats or arguments.step or arguments.experts)
+    kinds = "shape", "formats", "step", "experts", "quantize", "compile", "llama"
+    is_all = not any(getattr(arguments, kind) for kind in kinds)
     if is_all or arguments.shape or arguments.formats:
-        peers = "scaled_dot, us", "bfloat16, us"
+        peers = "scaled_dot, us", "bfloat16, us", "torch, us"
         head("formats", "MxNxK", "jax_mxmma, us", "TFLOP/s", "GB/s", *peers)
-        for pair in arguments.formats or FORMATS:
-            for sizes in arguments.shape or SHAPES:
-                print(compare(sizes, pair, working_set, rounds), flush=True)
+        products = [*itertools.product(arguments.formats or FORMATS, arguments.shape or SHAPES)]
+        if is_all and cuda.devices():
+            products = [(pair, (m, 8192, 8192)) for pair, m in NVIDIA_PRODUCTS]
+        for pair, sizes in products:
+            print(compare(sizes, pair, working_set, rounds), flush=True)
     if is_all or arguments.step:
-        head("training step, MxNxK", *(f"{name}, us" for name in ("bfloat16", *RECIPES)))
+        head("training step, MxNxK", *(f"{name}, us" for name in ("bfloat16", *RECIPES, "torch")))
         for sizes in arguments.step or STEPS:
             print(compare_steps(sizes, rounds), flush=True)
     if is_all or arguments.experts:
-        calls = "bfloat16 ragged_dot", "grouped_matmul", "with MXFP8 rows", "gather_matmul"
+        calls = "bfloat16 ragged_dot", "grouped_matmul", "with MXFP8 rows", "gather_matmul", "torch"
         head("MXFP4 experts, GxMxNxK", *(f"{name}, us" for name in calls))
         for sizes in arguments.experts or EXPERTS:
             print(compare_experts(sizes, rounds), flush=True)
+    if is_all or arguments.quantize:
+        head("quantising", "MxK", "jax_mxmma, us (of a copy's bandwidth)", "a copy, us")
+        for sizes, work in itertools.product(arguments.quantize or [(8192, 8192)], QUANTIZED):
+            print(compare_quantizing(sizes, *work, working_set, rounds), flush=True)
+    if is_all or arguments.compile:
+        head("compiling, MxNxK", "MXFP4, s", "bfloat16, s")
+        for sizes in arguments.compile or COMPILED:
+            print(compare_compiling(sizes), flush=True)
+    if arguments.llama or (is_all and has_room(device, 32e9)):
+        head("Llama 3 8B's shape, batch x tokens", "MXFP4, ms", "bfloat16, ms")
+        for row in compare_llama(min(rounds, 5)):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

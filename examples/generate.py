@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import huggingface_hub
+import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
@@ -49,6 +50,7 @@ def parse_arguments():
     add("--text-tokens", type=int, default=1024, help="how many of its tokens to score")
     add("--save", type=Path, help="keep the quantised weights in this folder, a file a format")
     add("--simulate", action="store_true", help="run one layer through the gfx950 kernel too")
+    add("--implementation", help="of the products: simulate:sm_90 runs NVIDIA's kernels on a CPU")
     arguments = parser.parse_args()
     if min(arguments.tokens, arguments.text_tokens) < 2:
         parser.error("--tokens and --text-tokens must be at least 2")
@@ -104,6 +106,17 @@ def simulate_layer(config, weights, prompt):
     )
 
 
+def compare_with_the_cpu(model, weights, prompt, reply):
+    """The model's logits after the prompt and two more tokens, beside those of the CPU kernels."""
+    ours = model.logits(prompt, reply[:2])
+    with jax.default_device(cpu := jax.devices("cpu")[0]):
+        theirs = llama.Model(model.config, jax.device_put(weights, cpu)).logits(prompt, reply[:2])
+    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    if not error <= 1e-3:
+        sys.exit(f"The logits differ from the CPU's by {error:.1e} of the largest")
+    return f"the logits agree with the CPU's to {error:.1e} of the largest."
+
+
 def main():
     arguments = parse_arguments()
     files = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -119,7 +132,7 @@ def main():
         sys.exit(f"The model's context holds {config.max_position_embeddings} tokens")
 
     original = mx.load(folder)
-    replies, simulations = {}, []
+    replies, checks = {}, []
     print(f"Perplexity is over {len(text) - 1} tokens of {arguments.text.name}.\n")
     print(f"{'weights':12}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}{'dequantised':>13}")
     for name in ("float32", "bfloat16", *arguments.formats):
@@ -127,7 +140,7 @@ def main():
             weights = quantize_through_file(original, name, arguments)
         else:
             weights = {key: weight.astype(name) for key, weight in original.items()}
-        model = llama.Model(config, weights, arguments.a_format)
+        model = llama.Model(config, weights, arguments.a_format, arguments.implementation)
         replies[name], rate = generate(model, prompt, arguments.tokens)
         perplexity = model.perplexity(text)
         megabytes = sum(weight.nbytes for weight in weights.values()) / 1e6
@@ -138,14 +151,19 @@ def main():
             if not arguments.a_format and not math.isclose(perplexity, reference, rel_tol=1e-3):
                 sys.exit(f"{row}\nThe two perplexities should agree to three digits")
             if arguments.simulate:
-                simulations.append(simulate_layer(config, weights, prompt))
+                checks.append(simulate_layer(config, weights, prompt))
+            is_elsewhere = arguments.implementation or jax.default_backend() != "cpu"
+            if is_elsewhere and not arguments.a_format:
+                checks.append(
+                    f"{name}: {compare_with_the_cpu(model, weights, prompt, replies[name])}"
+                )
         print(row, flush=True)
 
     print(f"\n> {arguments.prompt}")
     for name in ("float32", *arguments.formats):
         print(f"\n{name}: {tokenizer.decode(replies[name])}")
-    if simulations:
-        print("", *simulations, sep="\n")
+    if checks:
+        print("", *checks, sep="\n")
 
 
 if __name__ == "__main__":

@@ -216,7 +216,7 @@ def mean_loss(config, weights, tokens):
 class Model:
     """A token is one compiled program, in which one layer's code serves all the layers."""
 
-    def __init__(self, config, weights, a_format=None):
+    def __init__(self, config, weights, a_format=None, implementation=None):
         # JAX converts float8 leaves when it joins them. Frozen ones move as bytes.
         weights = mx.freeze(weights)
         layers = [Layer.pick(weights, n).joined() for n in range(config.num_hidden_layers)]
@@ -226,7 +226,8 @@ class Model:
 
         def serve(function):
             function = functools.partial(function, config)
-            return mx.quantized(function, a_format=a_format, dtype=jnp.float32)
+            options = {"a_format": a_format, "implementation": implementation}
+            return mx.quantized(function, dtype=jnp.float32, **options)
 
         def greedy(function):
             def choose(*arguments):
@@ -237,6 +238,7 @@ class Model:
 
         self._start = jax.jit(greedy(start), static_argnums=2)
         self._step = jax.jit(greedy(step), donate_argnums=3)
+        self._scores = jax.jit(serve(start), static_argnums=2), jax.jit(serve(step))
         self._mean_loss = jax.jit(serve(mean_loss))
 
     def generate(self, prompt, count):
@@ -246,6 +248,16 @@ class Model:
         for position in range(len(prompt), len(prompt) + count - 1):
             token, cache = self._step(self.weights, token, np.int32(position), cache)
             yield token.item()
+
+    def logits(self, prompt, reply):
+        """Those after the prompt, and after each token of the reply."""
+        start, step = self._scores
+        scores, cache = start(self.weights, prompt, len(prompt) + len(reply))
+        rows = [scores]
+        for position, token in enumerate(reply, len(prompt)):
+            scores, cache = step(self.weights, np.int32([token]), np.int32(position), cache)
+            rows.append(scores)
+        return np.concatenate(rows)
 
     def perplexity(self, tokens):
         return math.exp(self._mean_loss(self.weights, tokens))

@@ -3,7 +3,7 @@
 import collections
 import random
 
-# How many cases of one test are kept, by its name or else its file. With a `backend`, for each.
+# How many cases of one test are kept, by its name or else its file. For each `backend` or `gpu`.
 CASES = {
     "test_conformance.py": 1,
     "test_conformance.py::test_pairs_of_formats": 16,
@@ -31,9 +31,15 @@ CASES = {
     "test_quantize_kernel.py": 8,
     "test_quantize_kernels.py": 12,
     "test_kernels.py": 40,
+    "test_cuda_products.py": 5,
+    "test_cuda_products.py::test_every_format_on_every_route": 28,
+    "test_cuda_quantize.py": 4,
+    "test_cuda_quantize.py::test_a_sample_of_problems": 22,
+    "test_cuda_compile.py": 3,
+    "test_cuda_compile.py::test_products": 16,
 }
-# These compile slowly, and tests/rocm covers each of their instructions. They share a sample.
-SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250")
+# These compile slowly, and tests/rocm and tests/cuda cover what is their own. They share a sample.
+SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250", "simulate:sm_80")
 # These differ only in a type, and share a sample too, except in tests of its range.
 XLA_BACKENDS, RANGE_TESTS = ("xla", "xla:bfloat16"), ("extreme", "nan_")
 # Without `--sweep`, XLA optimises its CPU code only for these: tests that run for longer than they
@@ -49,9 +55,14 @@ def left_out(items, seed, most):
     """`most`, if given, bounds the cases of any test in those files."""
     tests = collections.defaultdict(list)
     for item in items:
-        is_whole = item.get_closest_marker("device") or item.get_closest_marker("unsampled")
+        # An AMD GPU runs every case, since none has ever been run on one.
+        is_on_amd = getattr(item.get_closest_marker("device"), "args", None) == ()
+        is_whole = is_on_amd or item.get_closest_marker("unsampled")
         if item.path.name in CASES and hasattr(item, "callspec") and not is_whole:
-            backend = item.callspec.params.get("backend")
+            params = item.callspec.params
+            backend = params.get("backend") or params.get("gpu")
+            if item.path.name == "test_cuda_compile.py":
+                backend = params["chip"]
             backend = SLOW_BACKENDS if backend in SLOW_BACKENDS else backend
             if backend in XLA_BACKENDS and not any(x in item.originalname for x in RANGE_TESTS):
                 backend = XLA_BACKENDS

@@ -23,7 +23,8 @@ ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE = ROOT / "jax_mxmma"
 LAYERS = [
     ("_core",),
-    ("_rocm.hardware", "_rocm.kernel", "_native"),
+    ("_gpu",),
+    ("_rocm.hardware", "_cuda", "_native"),
     ("_rocm.config", "_rocm.ir"),
     ("_rocm.toolchain", "_rocm.simulator"),
     ("_rocm.kernels",),
@@ -84,7 +85,7 @@ def test_no_imports_form_a_circle():
 
 
 def test_the_generator_and_the_simulator_import_no_jax():
-    reached = {name for name in MODULES if name.startswith("_rocm")}
+    reached = {name for name in MODULES if name.startswith(("_rocm", "_cuda"))}
     while more := set().union(*(GRAPH[name] for name in reached)) - reached:
         reached |= more
     for name in reached:
@@ -93,7 +94,7 @@ def test_the_generator_and_the_simulator_import_no_jax():
 
 def test_the_simulator_shares_no_table_with_the_generator():
     used = set().union(*(GRAPH[name] for name in MODULES if name.startswith("_rocm.simulator")))
-    assert {x for x in used if "simulator" not in x} == {"_rocm.kernel", "_rocm.ir.mlir"}
+    assert {x for x in used if "simulator" not in x} == {"_gpu.kernel", "_rocm.ir.mlir"}
 
 
 def test_a_class_name_means_one_thing():
@@ -178,8 +179,8 @@ def test_a_platform_with_no_kernels_gets_plain_operations():
     def lower(implementation):
         product = lambda x: mx.scaled_matmul(x, None, x, None, implementation=implementation)  # noqa: E731
         traced = jax.jit(product).trace(np.ones((2, 32), np.float32))
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
+        return traced.lower(lowering_platforms=("tpu",)).as_text()
 
     assert "dot_general" in lower(None) and "custom_call" not in lower(None)
-    with pytest.raises(mx.UnsupportedError, match="CPUs and AMD GPUs only"):
+    with pytest.raises(mx.UnsupportedError, match="AMD and NVIDIA GPUs only"):
         lower("native")

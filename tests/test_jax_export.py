@@ -68,7 +68,7 @@ def test_programs_run_in_a_new_process(x_and_w, tmp_path):
         jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
         for kind in (AxisType.Auto, AxisType.Explicit)
     )
-    save("frozen", linear, mx.freeze(w), platforms=("cuda", "cpu", "tpu"))
+    save("frozen", linear, mx.freeze(w), platforms=("cpu", "tpu"))
     save("rounded", lambda x, w: mx.quantize(x, "nvfp4") @ w, w.T)
     mapped = jax.shard_map(linear, mesh=auto, in_specs=(P(), P("x")), out_specs=P(None, "x"))
     with warnings.catch_warnings(action="error", category=UserWarning):

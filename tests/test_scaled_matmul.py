@@ -158,9 +158,9 @@ def lower_for(platform, **kwargs):
 
 
 def test_other_platforms_use_xla_unless_native_is_demanded():
-    assert "custom_call" not in lower_for("cuda")
-    with pytest.raises(mx.UnsupportedError, match="CPUs and AMD GPUs only"):
-        lower_for("cuda", implementation="native")
+    assert "custom_call" not in lower_for("tpu")
+    with pytest.raises(mx.UnsupportedError, match="AMD and NVIDIA GPUs only"):
+        lower_for("tpu", implementation="native")
 
 
 @pytest.mark.parametrize("implementation", ["native", "xla"])

@@ -97,6 +97,10 @@ class FewRows {
   static_assert(kBlock % (Decoder::kScalesSums ? 4 * kRun : kRun) == 0, "scales would be mixed");
   static_assert(kStageK % kBlock == 0);
 
+  // Left to itself, ptxas starts all of a stage's products before it scales any. With this many
+  // that would spill registers, so steps and tiles are kept apart.
+  static constexpr bool kIsCramped = Decoder::kScalesSums && kTiles * kTokenTiles > 9;
+
   struct alignas(Alignment(kRunBytes)) Run {
     B::Codes eights[kRun / 8];
   };
@@ -227,7 +231,7 @@ class FewRows {
     for (u32 stage = 0; stage < kStages; ++stage) {
       const u32 i = stage % kSlots, round = stage / kSlots;
       AwaitRound(shared_.filled[i], round % 2);
-#pragma unroll
+#pragma unroll(kIsCramped ? 1 : kSteps)
       for (int step = 0; step < kSteps; ++step) {
         Step(shared_.ring.slots[i], stage, (WarpK() * kSteps + step) * 4 + LaneInRow());
       }
@@ -250,6 +254,7 @@ class FewRows {
     const u8* weights = weights_.Find(slot.weights, stage, LaneColumn(), run * kRunBytes);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
+      if (kIsCramped && tile > 0 && InRegister<false>(tile) >= kTiles) break;  // It never is.
       Values w[2];
       float sum_scales[2];
 #pragma unroll

@@ -1,4 +1,4 @@
-"""Compiles the GPU kernels for one job, prints their resources and writes their files. Needs no GPU."""
+"""Compiles one job's GPU kernels, prints their resources and writes their files. Needs no GPU."""
 
 import argparse
 from pathlib import Path

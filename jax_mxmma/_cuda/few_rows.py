@@ -77,6 +77,8 @@ def _plans(problem: Matmul, tokens: int) -> Iterator[FewRows]:
     format, is_dense = problem.b, product.segments(problem) == 1
     # FP4 is decoded with its scale. For the rest, the four lanes of a row must share one.
     longest_run = format.block if format.element == E2M1 else 8 if format.block == 32 else 16
+    if format.element != E2M1 and tokens > 32:
+        longest_run = 8  # Or the registers could not hold a run of every token.
     for width in range(1, (4 if tokens > 32 else 8 if is_dense else 6) + 1):
         warps_n = 2 if width == 4 and is_dense else 1
         # More bytes in flight than about 64 KiB are slower. Experts' blocks share multiprocessors.

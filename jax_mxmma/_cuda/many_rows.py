@@ -61,6 +61,8 @@ def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
     heights = [m for m in range(256, 0, -32) if not (as_float8 and m > 128 and m % 64)]
     whole = [ManyRows(m, 128, m, 1, 2 if is_fp4 else 4) for m in heights]
     halved = [dataclasses.replace(x, split=2) for x in whole]
+    if problem.a.scale:
+        halved = halved[1:]  # The tallest would spill registers.
     return sorted(whole + [x for x in halved if 2 * _tiles(problem, x) <= chip.units], key=cost)
 
 

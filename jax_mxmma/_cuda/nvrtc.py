@@ -15,7 +15,9 @@ from jax_mxmma._cuda import source
 from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import CompileError, Kernel
 
-_OLDEST = (12, 1)
+_OLDEST, _HAS_OWN_CACHE = (12, 1), (12, 9)
+# A kernel need not use every constant that it is given (177). Fast math would change results.
+_OPTIONS = ("--std=c++17", "--diag-suppress=177", "--ptxas-options=--verbose")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,9 @@ def compile_kernel(kernel: Kernel) -> Cubin:
     check_chip(kernel.chip)
     # Only the target with an "a" has wgmma.
     target = kernel.chip + "a" * bool(kernel.tensor_maps)
-    options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=--verbose"]
+    options = [f"--gpu-architecture={target}", *_OPTIONS]
+    if _version(_library()) >= _HAS_OWN_CACHE:
+        options.append("--no-cache")  # From that cache, ptxas would say nothing.
     key = cache.make_key(version(), options, source.headers(), kernel.source)
     if entry := cache.read(key):
         log, _, code_object = entry.partition(b"\0")

@@ -70,8 +70,9 @@ def kernel():
     return launches(product(PAIRS[0], SHAPES[0]), CHIPS["sm_90"])[0]
 
 
-def test_spills_are_seen(kernel):
-    cramped = kernel.source.replace(f"({kernel.threads}, 1)", "(1024, 2)")
+def test_spills_are_seen():
+    kernel = launches(product(PAIRS[0], SHAPES[2]), CHIPS["sm_90"])[0]
+    cramped = kernel.source.replace(f"({kernel.threads}, 1)", f"({kernel.threads}, 5)")
     assert nvrtc.compile_kernel(dataclasses.replace(kernel, source=cramped)).spilled_bytes > 0
 
 

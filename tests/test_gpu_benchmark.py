@@ -7,8 +7,14 @@ import pytest
 
 import jax_mxmma as mx
 
-SCRIPT = str(Path(__file__).parents[2] / "benchmarks/gpu.py")
+SCRIPT = str(Path(__file__).parents[1] / "benchmarks/gpu.py")
 SMALL = ["--shape", "3,2048,512", "--formats", "mxfp8,mxfp4", "--rounds", "1", "--working-set", "1"]
+
+
+@pytest.fixture(autouse=True)
+def beside_its_modules(monkeypatch):
+    monkeypatch.syspath_prepend(Path(SCRIPT).parent)
+    monkeypatch.setattr("gpu_torch._torch", lambda: None)
 
 
 def test_the_benchmark_times_all_three_on_the_default_device(monkeypatch, capsys):
@@ -39,3 +45,16 @@ def test_steps_and_experts_are_checked_and_timed(monkeypatch, capsys, option, sh
     monkeypatch.setattr(mx, call, lambda *a, **k: right(*a, **k) * 1.2)
     with pytest.raises(SystemExit, match="WRONG"):
         runpy.run_path(SCRIPT, run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [("--quantize 64,96", 5), ("--compile 3,40,64", 1), ("--llama", 3)]
+)
+def test_the_other_tables(monkeypatch, capsys, options, rows):
+    import gpu_llama
+
+    tiny = gpu_llama.Sizes(2, 64, 96, 16, 2, 50, 8, 12)
+    monkeypatch.setattr(gpu_llama, "Sizes", lambda: tiny)
+    monkeypatch.setattr(sys, "argv", [SCRIPT, *options.split(), *SMALL[-4:]])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    assert len(re.findall(r"\([\d.]+(x|%)\)", capsys.readouterr().out)) == rows
