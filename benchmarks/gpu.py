@@ -1,4 +1,4 @@
-"""Times jax_mxmma beside JAX's own operations, and PyTorch's if it is there, on JAX's default device.
+"""Times jax_mxmma beside JAX, and beside PyTorch if that is there, on JAX's default device.
 
 python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]... [--step M,N,K]...
                          [--experts G,M,N,K]... [--quantize M,K]... [--compile M,N,K]... [--llama]
@@ -65,7 +65,7 @@ class Contender:
         copies = min(MOST_COPIES, -(-self.working_set // size_of(self.b)))
         self.weights = [jax.tree.map(jnp.copy, self.b) for _ in range(copies)]
         self.run = jax.jit(lambda a, weights: [self.product(a, b) for b in weights])
-        self.result = self.run(self.a, self.weights)[-1].block_until_ready()
+        self.result = jax.block_until_ready(self.run(self.a, self.weights))[-1]
 
     def seconds(self) -> float:
         return seconds(self.run, self.a, self.weights) / len(self.weights)

@@ -22,7 +22,7 @@ nb::dict CpuStages(XLA_FFI_Handler* instantiate) {
   return stages;
 }
 
-nb::tuple GpuStagesAndState(const mxmma::gpu::Handler& handler) {
+nb::tuple GpuStagesAndState(const mxmma::gpu::HandlerParts& handler) {
   nb::dict stages, state;
   stages["instantiate"] = Capsule(handler.instantiate);
   stages["initialize"] = Capsule(handler.initialize);

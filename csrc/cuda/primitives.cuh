@@ -44,7 +44,10 @@ MXMMA_DEVICE u32 PickBytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 // `start` plus the products of the four bytes of `a` with those of `b`.
-MXMMA_DEVICE u32 DotBytes(u32 a, u32 b, u32 start) { return __dp4a(a, b, start); }
+MXMMA_DEVICE u32 DotBytes(u32 a, u32 b, u32 start) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(start) : "r"(a), "r"(b));
+  return start;
+}
 
 // a * b + c on pairs of bfloat16, rounded once.
 MXMMA_DEVICE u32 FmaPairs(u32 a, u32 b, u32 c) {

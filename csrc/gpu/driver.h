@@ -9,9 +9,9 @@
 //   kAlignment                 what its kernels need of a buffer's address
 //   MostBlocks(threads)        the largest grid
 //   CurrentDevice(&device)     the calling thread's, which XLA sets before it calls a handler
-//   Load(program, &function)   loads it on the current device for good: a launch may still be
+//   Load(routine, &function)   loads it on the current device for good: a launch may still be
 //                              queued, or recorded in a graph, when its executable goes
-//   Encode(tiling, at, &map)   makes a tensor map, on the host alone
+//   Encode(boxing, at, &map)   makes a tensor map, on the host alone
 //   Launch(function, geometry, stream, arguments)   `arguments` has the address of each value
 
 #pragma once
@@ -37,11 +37,11 @@ using Stream = struct OpaqueStream*;
 using Status = int;  // Success is 0.
 
 // A kernel of a code object.
-struct Program {
+struct Routine {
   std::string code_object, name;
   uint32_t shared_bytes;
 
-  bool operator<(const Program& other) const {
+  bool operator<(const Routine& other) const {
     return std::tie(code_object, name, shared_bytes) <
            std::tie(other.code_object, other.name, other.shared_bytes);
   }
@@ -53,7 +53,7 @@ struct Geometry {
 };
 
 // A buffer as a row-major matrix of bytes, and the box that a kernel copies from it.
-struct Tiling {
+struct Boxing {
   int64_t rows, row_bytes, box_rows, box_bytes;
 };
 

@@ -16,14 +16,14 @@
 
 namespace mxmma::gpu {
 
-struct Handler {
+struct HandlerParts {
   XLA_FFI_Handler *instantiate, *initialize, *execute;
   // Of a call site's state, to be registered before the stages.
   XLA_FFI_TypeId* type_id;
   const XLA_FFI_TypeInfo* type_info;
 };
 
-Handler RocmHandler();
-Handler CudaHandler();
+HandlerParts RocmHandler();
+HandlerParts CudaHandler();
 
 }  // namespace mxmma::gpu

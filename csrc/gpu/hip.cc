@@ -37,18 +37,18 @@ struct Hip {
     return error;
   }
 
-  static ffi::Error Load(const Program& program, Function* function) {
+  static ffi::Error Load(const Routine& routine, Function* function) {
     static Call<Module*, const void*> load("hipModuleLoadData");
     static Call<Function*, Module, const char*> find("hipModuleGetFunction");
     static Call<Module> unload("hipModuleUnload");
     Module module = nullptr;
-    if (ffi::Error error = load(&module, program.code_object.data()); error.failure()) return error;
-    ffi::Error error = find(function, module, program.name.c_str());
+    if (ffi::Error error = load(&module, routine.code_object.data()); error.failure()) return error;
+    ffi::Error error = find(function, module, routine.name.c_str());
     if (error.failure()) unload(module);
     return error;
   }
 
-  static ffi::Error Encode(const Tiling&, void*, TensorMap*) {
+  static ffi::Error Encode(const Boxing&, void*, TensorMap*) {
     return ffi::Error::InvalidArgument("AMD kernels take no tensor maps");
   }
 
@@ -61,6 +61,6 @@ struct Hip {
 
 }  // namespace
 
-Handler RocmHandler() { return CallSite<Hip>::MakeHandler(); }
+HandlerParts RocmHandler() { return CallSite<Hip>::MakeHandler(); }
 
 }  // namespace mxmma::gpu

@@ -32,22 +32,22 @@ inline bool IsWholeElf(std::string_view bytes, int machine) {
          fits(header.e_phoff, header.e_phnum, header.e_phentsize);
 }
 
-inline bool Describes(const Tiling& x, int64_t bytes) {
+inline bool Describes(const Boxing& x, int64_t bytes) {
   return x.row_bytes > 0 && bytes % x.row_bytes == 0 && bytes / x.row_bytes == x.rows &&
          x.box_rows > 0 && x.box_rows <= 256 && (x.box_bytes == 64 || x.box_bytes == 128);
 }
 
-// A program and its function on each device. Call sites that carry the same one share it.
+// A routine and its function on each device. Call sites that carry the same one share it.
 template <class Driver>
 class Loaded {
  public:
-  static Loaded& Get(Program program) {
+  static Loaded& Get(Routine routine) {
     static std::mutex mutex;
     // Never destroyed: XLA's threads may outlive static destructors.
-    static auto& all = *new std::map<Program, Loaded>;
+    static auto& all = *new std::map<Routine, Loaded>;
     std::lock_guard lock(mutex);
-    auto [entry, is_new] = all.try_emplace(std::move(program));
-    if (is_new) entry->second.program_ = &entry->first;
+    auto [entry, is_new] = all.try_emplace(std::move(routine));
+    if (is_new) entry->second.routine_ = &entry->first;
     return entry->second;
   }
 
@@ -60,13 +60,13 @@ class Loaded {
       *function = found->second;
       return ffi::Error::Success();
     }
-    ffi::Error error = Driver::Load(*program_, function);
+    ffi::Error error = Driver::Load(*routine_, function);
     if (error.success()) functions_[device] = *function;
     return error;
   }
 
  private:
-  const Program* program_ = nullptr;
+  const Routine* routine_ = nullptr;
   std::mutex mutex_;
   std::map<Device, Function> functions_;
 };
@@ -76,7 +76,7 @@ class CallSite {
  public:
   static inline ffi::TypeId id = {};
 
-  static Handler MakeHandler() {
+  static HandlerParts MakeHandler() {
     XLA_FFI_DEFINE_HANDLER(instantiate, Instantiate,
                            ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
     XLA_FFI_DEFINE_HANDLER(initialize, Initialize,
@@ -110,7 +110,7 @@ class CallSite {
   static ffi::Error Initialize(CallSite* site, ffi::RemainingArgs, ffi::RemainingRets,
                                ffi::Dictionary) {
     Function function;
-    return site->Labelled(site->program_->OnCurrentDevice(&function));
+    return site->Labelled(site->routine_->OnCurrentDevice(&function));
   }
 
   // Only enqueues, which is what makes it safe to capture in a command buffer. A launch copies its
@@ -155,11 +155,11 @@ class CallSite {
     for (size_t i = 0; 4 * i < maps.size(); ++i) {
       const int64_t* x = maps.begin() + 4 * i;
       if (maps.size() % 4 || i >= buffers_.size() ||
-          !Describes(tilings_.emplace_back(Tiling{x[0], x[1], x[2], x[3]}), buffers_[i].bytes)) {
+          !Describes(boxings_.emplace_back(Boxing{x[0], x[1], x[2], x[3]}), buffers_[i].bytes)) {
         return refuse("tensor map " + std::to_string(i) + " does not describe its buffer");
       }
     }
-    program_ = &Loaded<Driver>::Get({std::string(code_object), name, geometry_.shared_bytes});
+    routine_ = &Loaded<Driver>::Get({std::string(code_object), name, geometry_.shared_bytes});
     return ffi::Error::Success();
   }
 
@@ -167,7 +167,7 @@ class CallSite {
     // The kernel's bounds are compiled in, so a buffer of another size must never reach it.
     ffi::ErrorOr<std::vector<void*>> addresses = Locate(buffers_, operands, results);
     if (addresses.has_error()) return addresses.error();
-    std::vector<TensorMap> maps(tilings_.size());
+    std::vector<TensorMap> maps(boxings_.size());
     std::vector<void*> arguments(buffers_.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
       void*& address = (*addresses)[i];
@@ -179,12 +179,12 @@ class CallSite {
       if (i >= maps.size()) continue;
       // A map holds the address, so it serves only this launch.
       arguments[i] = &maps[i];
-      if (ffi::Error error = Driver::Encode(tilings_[i], address, &maps[i]); error.failure()) {
+      if (ffi::Error error = Driver::Encode(boxings_[i], address, &maps[i]); error.failure()) {
         return error;
       }
     }
     Function function;
-    if (ffi::Error error = program_->OnCurrentDevice(&function); error.failure()) return error;
+    if (ffi::Error error = routine_->OnCurrentDevice(&function); error.failure()) return error;
     return Driver::Launch(function, geometry_, stream, arguments.data());
   }
 
@@ -192,11 +192,11 @@ class CallSite {
     return error.success() ? error : ffi::Error(*error.errc(), label_ + ": " + error.message());
   }
 
-  Loaded<Driver>* program_;
+  Loaded<Driver>* routine_;
   std::string label_;
   Geometry geometry_;
   std::vector<Buffer> buffers_;
-  std::vector<Tiling> tilings_;
+  std::vector<Boxing> boxings_;
 };
 
 }  // namespace mxmma::gpu

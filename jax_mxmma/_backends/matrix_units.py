@@ -40,6 +40,8 @@ class Expanded(NamedTuple):
 
 
 Expand = Callable[[Arrays, str, Format], Expanded]
+# A higher precision, which a caller may have made the default, would add nothing to bfloat16.
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
@@ -75,7 +77,7 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
     def sums(panel: Arrays) -> jax.Array:
         b = stored(panel, "b", problem.b)
         if is_bare and is_large and len(a.terms) == len(b.terms) == 1:
-            return jnp.matmul(a.terms[0], b.terms[0].mT, precision=lax.Precision.DEFAULT)
+            return _matmul(a.terms[0], b.terms[0].mT)
         out = _sums(a.terms, b.terms)
         return (
             out if a.shift is None or b.shift is None else packing.ldexp(out, a.shift + b.shift.mT)
@@ -123,8 +125,8 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
     """`a @ b.mT` in float32, less the products of terms that are below 2^-21 of it."""
 
     def times(a: list[jax.Array], b: jax.Array) -> jax.Array:
-        options = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
-        return add_terms([*jnp.unstack(jnp.matmul(jnp.stack(a), b.mT[None], **options))])
+        sums = _matmul(jnp.stack(a), b.mT[None], preferred_element_type=jnp.float32)
+        return add_terms([*jnp.unstack(sums)])
 
     return add_terms([times(a[: 3 - i], term) for i, term in enumerate(b)])
 
@@ -161,7 +163,7 @@ def _integer_sums(problem: Matmul) -> Callable[[Arrays], jax.Array]:
         total += b_offset * a.sum(-1, jnp.int32)[..., None]
         for start in range(0, problem.k, _INTEGER_CHAIN):
             x, y = (each[..., start : start + _INTEGER_CHAIN] for each in (left, right))
-            total += jnp.matmul(x, y.mT, preferred_element_type=jnp.int32)
+            total += _matmul(x, y.mT, preferred_element_type=jnp.int32)
         return total
 
     return sums

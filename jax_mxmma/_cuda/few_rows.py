@@ -114,6 +114,6 @@ def generate(problem: Matmul, plan: FewRows, chip: NvidiaChip) -> Kernel:
         [*problem.outputs.values()],
         grid=(ceil_div(problem.n, plan.columns), along_y, ceil_div(tasks, along_y)),
         threads=_COPIERS + 32 * plan.warps_n * _WARPS_K,
-        fills_a_unit=True,
+        blocks_in_a_unit=1,
         shared_bytes=shared_bytes,
     )

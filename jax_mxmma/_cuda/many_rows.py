@@ -90,7 +90,7 @@ def generate(problem: Matmul, plan: ManyRows, chip: NvidiaChip) -> Kernel:
         [*problem.outputs.values()],
         grid=(2 * tiles if plan.split == 2 else min(tiles, chip.units), 1, 1),
         threads=2 * plan.tile_n + _PRODUCERS,
-        fills_a_unit=True,
+        blocks_in_a_unit=1,
         shared_bytes=chip.shared_bytes,
         tensor_maps=(
             TensorMap(math.prod(a.shape[:-1]), a.row_bytes, plan.row_unit, 128),

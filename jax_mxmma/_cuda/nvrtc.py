@@ -67,10 +67,10 @@ def check_chip(chip: str) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    from cuda import pathfinder
+    import cuda.pathfinder
 
     try:
-        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+        library = ctypes.CDLL(cuda.pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     except RuntimeError as error:
         raise UnsupportedError(
             "NVRTC was not found; jax[cuda12] and jax[cuda13] bring it, as does the package "

@@ -58,9 +58,15 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
         outputs,
         grid=(batch * tiles, 1, 1),
         threads=_THREADS,
-        fills_a_unit=True,
+        blocks_in_a_unit=_blocks_in_a_unit(problem),
         shared_bytes=_SHARED_BYTES,
     )
+
+
+def _blocks_in_a_unit(problem: Quantize | Peaks) -> int:
+    """With two, one loads while the other computes. The longest kernels would then spill."""
+    is_long = problem.shape[-1] % 8 or any(x.rotation for x in problem.roundings.values())
+    return 1 if is_long and problem.rows and problem.columns else 2
 
 
 def _is_in_pairs(problem: Quantize, chip: NvidiaChip) -> bool:

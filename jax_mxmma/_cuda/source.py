@@ -45,10 +45,10 @@ def format_type(format: Format, element: str | None = None) -> str:
     return f"Format<{element or format.element.name.upper()}{scale}>"
 
 
-def constants(values: Mapping[str, bool | int | float | np.integer]) -> str:
+def constants(values: Mapping[str, object]) -> str:
     """They may stand in a namespace or in a struct."""
 
-    def declare(name: str, value: bool | int | float | np.integer) -> str:
+    def declare(name: str, value: object) -> str:
         if isinstance(value, bool):
             return f"bool {name} = {str(value).lower()}"
         if isinstance(value, float):
@@ -69,7 +69,7 @@ def make_kernel(
     *,
     grid: tuple[int, int, int],
     threads: int,
-    fills_a_unit: bool = False,
+    blocks_in_a_unit: int | None = None,
     is_in_place: bool = False,
     shared_bytes: int = 0,
     tensor_maps: tuple[TensorMap, ...] = (),
@@ -79,12 +79,13 @@ def make_kernel(
 
     Args:
       declarations: what the `includes` expect to come before them.
-      fills_a_unit: whether one block may take all of a multiprocessor's registers.
+      blocks_in_a_unit: how many must fit a multiprocessor's registers, if not left to ptxas.
     """
     check_size("the number of blocks", grid[0])
     names, mapped = [x.name for x in (*inputs, *outputs)], len(tensor_maps)
     parameters = [f"const __grid_constant__ TensorMap {x}" for x in names[:mapped]]
     parameters += [f"decltype(Buffers::{x}) {x}" for x in names[mapped:]]
+    bounds = f"{threads}, {blocks_in_a_unit}" if blocks_in_a_unit else threads
     clusters = f" __cluster_dims__({cluster}, 1, 1)" if tensor_maps else ""
     lines = [
         '#include "primitives.cuh"',
@@ -92,7 +93,7 @@ def make_kernel(
         f"namespace mxmma {{\n{declarations}}}",
         *(f'#include "{x}"' for x in includes),
         "using namespace mxmma;",
-        f'extern "C" __global__ void __launch_bounds__({threads}{", 1" * fills_a_unit}){clusters}',
+        f'extern "C" __global__ void __launch_bounds__({bounds}){clusters}',
         f"mxmma_{name}({', '.join(parameters)}) {{",
         "  Buffers buffers = {};",
         *(f"  buffers.{x} = {x};" for x in names[mapped:]),

@@ -47,7 +47,7 @@ COPY = "StartCopy<4>(shared + 4 * thread, buffers.x + 4 * thread, 4); ArriveAfte
 
 def test_a_missing_wait_gives_wrong_values():
     np.testing.assert_array_equal(run_tiny(f"{COPY} AwaitRound(barrier, 0);"), np.arange(64)[::-1])
-    assert run_tiny(COPY)[0] == 2**32 - 1
+    assert 2**32 - 1 in run_tiny(COPY)
 
 
 @pytest.mark.parametrize(

@@ -4,5 +4,5 @@
 #include "release.cc"
 
 extern "C" {
-mxmma::gpu::Handler handler = mxmma::gpu::MAKE_HANDLER();
+mxmma::gpu::HandlerParts handler = mxmma::gpu::MAKE_HANDLER();
 }

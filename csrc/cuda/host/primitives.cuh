@@ -12,7 +12,6 @@
 // Declared here, because the C++ library's headers take longer to compile than a kernel.
 extern "C" {
 float ceilf(float) noexcept;
-float copysignf(float, float) noexcept;
 float fabsf(float) noexcept;
 float fmaf(float, float, float) noexcept;
 float fmaxf(float, float) noexcept;

@@ -8,7 +8,7 @@
 
 namespace mxmma {
 
-// Divides magnitudes by a number from 2^-126 to 2^126. With the nearest reciprocal, one correction
+// Divides by a number from 2^-126 to 2^126. With the nearest reciprocal, one correction
 // by the exact remainder gives the nearest quotient. One below 2^-100 may be a step off, and one
 // below 2^-126 is zero.
 class Divider {
@@ -18,54 +18,59 @@ class Divider {
         significand_(Significand(divisor)),
         inverse_(NearestReciprocal(significand_)) {}
 
-  MXMMA_DEVICE float operator()(float magnitude) const {
-    const float x = MultiplyFlushing(magnitude, power_), rough = MultiplyFlushing(x, inverse_);
-    return fmaf(fmaf(-rough, significand_, x), inverse_, rough);
+  // The signs are arranged so that a zero keeps its own.
+  MXMMA_DEVICE float operator()(float value) const {
+    const float x = MultiplyFlushing(value, power_), rough = MultiplyFlushing(x, inverse_);
+    return fmaf(-fmaf(rough, significand_, -x), inverse_, rough);
   }
 
  private:
   float power_, significand_, inverse_;
 };
 
-// A saturated magnitude, and the power of two at which its steps' size begins.
+// The magnitude of `value`, saturated.
 template <class Grid>
-struct Binade {
-  static constexpr u32 kLeastBits = (127 + Grid::kMinExponent) << 23;
-  static constexpr int kSpareBits = 23 - Grid::kMantissaBits;
+MXMMA_DEVICE float Saturate(float value) {
+  return fminf(fabsf(value), Grid::kLargest + (Grid::kIsInteger && value < 0));
+}
 
-  float magnitude;
-  u32 bits;
-  bool is_negative;
+// The power of two from which a magnitude's steps have their size.
+template <class Grid>
+MXMMA_DEVICE float Binade(float magnitude) {
+  const float least = PowerOfTwo(Grid::kMinExponent);
+  if (Grid::kIsInteger) return least;
+  return fmaxf(FloatWithBits(BitsOfFloat(magnitude) & kInfinityBits), least);
+}
 
-  MXMMA_DEVICE explicit Binade(float value) : is_negative(BitsOfFloat(value) >> 31) {
-    magnitude = fminf(fabsf(value), Grid::kLargest + (Grid::kIsInteger && is_negative));
-    bits = Grid::kIsInteger ? kLeastBits : Max(BitsOfFloat(magnitude) & kInfinityBits, kLeastBits);
-  }
-
-  // A count of steps that reaches the next power of two carries into the exponent's field.
-  MXMMA_DEVICE u32 Code(u32 steps) const {
-    const u32 code = steps + ((bits - kLeastBits) >> kSpareBits);
-    if (Grid::kIsInteger) return (is_negative ? -code : code) & ((1 << Grid::kBits) - 1);
-    return code | u32{is_negative} << (Grid::kBits - 1);
-  }
-};
+// The code of so many steps of a binade, with the sign of `value`. A count that reaches the next
+// power of two carries into the exponent's field.
+template <class Grid>
+MXMMA_DEVICE u32 Code(float value, float binade, u32 steps) {
+  const u32 sign = BitsOfFloat(value) >> 31;
+  if (Grid::kIsInteger) return (sign ? -steps : steps) & ((1 << Grid::kBits) - 1);
+  constexpr u32 kLeastField = (127 + Grid::kMinExponent) << Grid::kMantissaBits;
+  const u32 field = (BitsOfFloat(binade) >> (23 - Grid::kMantissaBits)) - kLeastField;
+  return (sign << (Grid::kBits - 1)) + field + steps;
+}
 
 // To nearest even.
 template <class Grid>
 MXMMA_DEVICE u32 Encode(float value) {
-  const Binade<Grid> binade(value);
-  // The last bit of this number is worth one step, so the sum does the rounding.
-  const float large = FloatWithBits(binade.bits + (Binade<Grid>::kSpareBits << 23));
-  return binade.Code(BitsOfFloat(AddFlushing(binade.magnitude, large)) & 0xFF);
+  const float magnitude = Saturate<Grid>(value), binade = Binade<Grid>(magnitude);
+  // The last bit of this sum is worth one step, so the addition does the rounding.
+  const float sum = fmaf(binade, PowerOfTwo(23 - Grid::kMantissaBits), magnitude);
+  return Code<Grid>(value, binade, BitsOfFloat(sum) & 0xFF);
 }
 
 // Away from zero where the fraction of a step exceeds `threshold` / 2^24.
 template <class Grid>
 MXMMA_DEVICE u32 Encode(float value, u32 threshold) {
-  const Binade<Grid> binade(value);
-  const int exponent = 24 + Grid::kMantissaBits + 127 - int(binade.bits >> 23);
-  const u32 fine_steps = ceilf(MultiplyFlushing(binade.magnitude, PowerOfTwo(exponent)));
-  return binade.Code((fine_steps + (0xFFFFFF - threshold)) >> 24);
+  const float magnitude = Saturate<Grid>(value), binade = Binade<Grid>(magnitude);
+  // This is 2^24 over the size of a step.
+  constexpr u32 kExponents = u32(2 * 127 + 24 + Grid::kMantissaBits) << 23;
+  const float fineness = FloatWithBits(kExponents - BitsOfFloat(binade));
+  const u32 fine_steps = ceilf(MultiplyFlushing(magnitude, fineness));
+  return Code<Grid>(value, binade, (fine_steps + (0xFFFFFF - threshold)) >> 24);
 }
 
 // The draws of stochastic rounding.

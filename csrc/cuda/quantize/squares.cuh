@@ -90,14 +90,18 @@ class Direction {
     for (int i = 0; i < 8; ++i) {
       Piece x;
       Read(i, x);
+      const u32 peak = R::kScaling != Scaling::kFloat32 ? RunPeak(x)
+                       : R::kBlock                      ? peaks[i]
+                                                        : BitsOfFloat(KnownPeak(i));
       if constexpr (R::kScaling == Scaling::kPowers) {
-        ScaleByPower(i, x);
+        ScaleByPower(i, x, peak);
       } else if constexpr (R::kScaling == Scaling::kFloat8) {
-        ScaleTwice(i, x);
+        ScaleTwice(i, x, peak);
       } else {
-        ScaleByFloat(i, x, R::kBlock ? peaks[i] : BitsOfFloat(KnownPeak(i)));
+        ScaleByFloat(i, x, peak);
       }
-      if (IsInside(i)) Write(i, x);
+      // The codes under a scale of NaN are zeros.
+      if (IsInside(i)) WriteCodes(i, Codes(i, x) & -u64{peak < kInfinityBits});
     }
   }
 
@@ -185,34 +189,29 @@ class Direction {
     }
   }
 
-  // The next three write a scale, and leave `x` in units of it, or zeros if that is NaN.
+  // The next three write a scale, and leave `x` in units of it.
 
-  MXMMA_DEVICE void ScaleByPower(int i, Piece& x) const {
-    const u32 peak = RunPeak(x);
+  MXMMA_DEVICE void ScaleByPower(int i, Piece& x, u32 peak) const {
     const int field = (Min(peak, kInfinityBits) + R::kScaleCarry) >> 23;
     const int scale = Min(Max(field - R::kTopExponent, 0), 254), exponent = 127 - R::kShift - scale;
     for (float& value : x) {
       value *= PowerOfTwo(Min(exponent, 127));
       if (R::kShift) value *= PowerOfTwo(Max(exponent - 127, 0));
-      if (peak >= kInfinityBits) value = 0;
     }
     WriteScale<u8>(i, peak < kInfinityBits ? scale : 255);
   }
 
-  MXMMA_DEVICE void ScaleTwice(int i, Piece& x) const {
+  MXMMA_DEVICE void ScaleTwice(int i, Piece& x, u32 peak) const {
     using ScaleGrid = typename R::ScaleGrid;
     const float top = KnownPeak(i), ratio = top * R::kGlobalScaleOfOne;
     const float global_scale = top > 0 ? fmaxf(ratio, 0x1p-126f) : 1;
     const Divider by_global_scale(global_scale);
 
-    const u32 peak = RunPeak(x);
     const float wanted = MultiplyFlushing(by_global_scale(FloatWithBits(peak)), R::kScaleOfOne);
     const u32 code = R::kRoundsScalesUp ? Encode<ScaleGrid>(wanted, 0) : Encode<ScaleGrid>(wanted);
     const u8 scale = Max(code & 0x7F, 1u);
     const Divider by_scale(E4M3Scale::Widen(scale));
-    for (float& value : x) {
-      value = peak < kInfinityBits ? copysignf(by_scale(by_global_scale(fabsf(value))), value) : 0;
-    }
+    for (float& value : x) value = by_scale(by_global_scale(value));
     WriteScale<u8>(i, peak >= kInfinityBits ? 0x7F : peak ? scale : 0);
     float* global_scales = kIsRows ? buffers_.rows_global_scale : buffers_.columns_global_scale;
     if (start_ == 0 && IsInside(i)) global_scales[Line(i)] = global_scale;
@@ -221,9 +220,7 @@ class Direction {
   MXMMA_DEVICE void ScaleByFloat(int i, Piece& x, u32 peak) const {
     const float scale = fmaxf(FloatWithBits(peak) / Grid::kLargest, 0x1p-126f);
     const Divider by_scale(scale);
-    for (float& value : x) {
-      value = peak < kInfinityBits ? copysignf(by_scale(fabsf(value)), value) : 0;
-    }
+    for (float& value : x) value = by_scale(value);
     WriteScale<u32>(i, peak >= kInfinityBits ? 0x7FC00000 : peak ? BitsOfFloat(scale) : 0);
   }
 
@@ -246,24 +243,28 @@ class Direction {
     return Hash(Hash(StreamState(Key(), R::kStream) + origin[0] + row) + origin[1] + column);
   }
 
-  MXMMA_DEVICE void Write(int i, const Piece& x) const {
-    u64 codes = 0;
-    if constexpr (R::kIsSeeded || R::kStream >= 0) {
-      const u32 first = Seed(i) + start_ % R::kRun * kGolden;
+  // Four at a time, since arithmetic on 64 bits costs twice as much.
+  MXMMA_DEVICE u64 Codes(int i, const Piece& x) const {
+    constexpr bool kIsRandom = R::kIsSeeded || R::kStream >= 0;
+    const u32 first = kIsRandom ? Seed(i) + start_ % R::kRun * kGolden : 0;
+    u32 fours[2] = {};
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
+    for (int j = 0; j < 8; ++j) {
+      u32 code = 0;
+      if constexpr (kIsRandom) {
         const u32 bits = first + j * kGolden;
-        codes |= u64{Encode<Grid>(x[j], (R::kIsSeeded ? Mix(bits) : bits) >> 8)} << j * Grid::kBits;
+        code = Encode<Grid>(x[j], (R::kIsSeeded ? Mix(bits) : bits) >> 8);
+      } else if constexpr (kRoundsToFloat8 && Grid::kBits == 8 && !Grid::kIsInteger) {
+        if (j % 2 == 0) code = RoundToFloat8s<Grid::kMantissaBits>(x[j], x[j | 1]);
+      } else {
+        code = Encode<Grid>(x[j]);
       }
-    } else if constexpr (kRoundsToFloat8 && Grid::kBits == 8 && !Grid::kIsInteger) {
-#pragma unroll
-      for (int j = 0; j < 8; j += 2) {
-        codes |= u64{RoundToFloat8s<Grid::kMantissaBits>(x[j], x[j + 1])} << 8 * j;
-      }
-    } else {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) codes |= u64{Encode<Grid>(x[j])} << j * Grid::kBits;
+      fours[j / 4] += code << j % 4 * Grid::kBits;
     }
+    return fours[0] | u64{fours[1]} << 4 * Grid::kBits;
+  }
+
+  MXMMA_DEVICE void WriteCodes(int i, u64 codes) const {
     u8* out = kIsRows ? buffers_.rows : buffers_.columns;
     out += (Line(i) * (kLength / 8) + start_ / 8) * Grid::kBits;
     if (Grid::kBits == 8) *reinterpret_cast<u64*>(out) = codes;
