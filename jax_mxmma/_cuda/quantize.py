@@ -65,8 +65,13 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
 
 def _blocks_in_a_unit(problem: Quantize | Peaks) -> int:
     """With two, one loads while the other computes. The longest kernels would then spill."""
-    is_long = problem.shape[-1] % 8 or any(x.rotation for x in problem.roundings.values())
-    return 1 if is_long and problem.rows and problem.columns else 2
+    roundings = problem.roundings.values()
+    extras = [len(roundings) > 1, problem.shape[-1] % 8 != 0]
+    extras += [
+        any(x.rotation for x in roundings),
+        any(x.needs_key or x.is_seeded for x in roundings),
+    ]
+    return 1 if sum(extras) > 1 else 2
 
 
 def _is_in_pairs(problem: Quantize, chip: NvidiaChip) -> bool:
