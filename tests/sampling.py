@@ -69,6 +69,6 @@ def left_out(items, seed, most):
             tests[item.path.name, item.originalname, backend].append(item)
     for (file, name, backend), cases in tests.items():
         count = CASES.get(f"{file}::{name}", CASES[file])
-        count = min(count, most or count) // (1 + (backend == SLOW_BACKENDS))
+        count = min(count, most or count) // (1 + (backend in (SLOW_BACKENDS, "card")))
         random.Random(f"{seed} {name} {backend}").shuffle(cases)
         yield from cases[max(count, 1) :]

@@ -63,6 +63,17 @@ def test_selftest_passes(capsys, monkeypatch, sweep):
     assert "FAILED" not in text
 
 
+def test_selftest_holds_nvidias_kernels_to_their_own_bounds(capsys, monkeypatch):
+    def some(checks):
+        names = ("bfloat16 x mxfp4", "fp8_row x fp8_row", "quantize to nvfp4")
+        return lambda *other: (check for check in checks(*other) if check.name in names)
+
+    for checks in ("against", "against_float64"):
+        monkeypatch.setattr(selftest, checks, some(getattr(selftest, checks)))
+    assert main(["selftest", "--implementation", "simulate:sm_90"]) == 0
+    assert capsys.readouterr().out.count(" ok\n") >= 3
+
+
 @pytest.mark.parametrize(
     ("name", "call", "spoil"),
     [

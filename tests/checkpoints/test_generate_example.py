@@ -49,6 +49,30 @@ def test_smollm2_runs_from_its_saved_weights(run, tmp_path):
     assert [w.format for w in saved.values() if w.ndim == 2] == ["mxfp4"] * (30 * 7 + 1)
 
 
+@pytest.mark.parametrize(
+    "implementation", ["simulate:sm_90", pytest.param("native", marks=pytest.mark.device("cuda"))]
+)
+def test_a_small_llama_has_the_cpus_logits_on_nvidias_kernels(monkeypatch, rng, implementation):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import generate
+    import llama
+
+    shapes = {f"self_attn.{x}_proj": (64 if x in "qo" else 32, 64) for x in "qkvo"}
+    shapes |= {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64, 96)}
+    shapes |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
+    shapes = {f"model.layers.{i}.{name}.weight": x for i in range(2) for name, x in shapes.items()}
+    shapes |= {llama.EMBEDDING: (50, 64), llama.GAIN: (64,)}
+    weights = {name: rng.standard_normal(shape, "f") / 4 for name, shape in shapes.items()}
+    weights, _ = mx.quantize_tree(weights, "mxfp4")
+    config = llama.Config(64, 2, 2, 1, 64, 1e-5, 1e4, 0)
+    model, prompt = llama.Model(config, weights, None, implementation), rng.integers(0, 50, 30, "i")
+    assert "agree with the CPU's" in generate.compare_with_the_cpu(model, weights, prompt, [3, 4])
+
+    model.weights[llama.GAIN] *= 1.01
+    with pytest.raises(SystemExit, match="differ from the CPU's"):
+        generate.compare_with_the_cpu(model, weights, prompt, [3, 4])
+
+
 @pytest.mark.parametrize("option", ["--tokens=1", "--text=absent.txt", f"--save={__file__}"])
 def test_a_bad_option_is_named(option, run, capsys):
     with pytest.raises(SystemExit):

@@ -161,7 +161,7 @@ def test_ragged_contraction(rng, chip):
         [(0, 96), (96, 96), (96, 224)],
     )
     config = mx.KernelConfig(expand="both", tile_n=16)
-    lower = functools.partial(simulating.lowerings(chip)[RaggedContraction].function, problem)
+    lower = functools.partial(simulating.amd(chip)[RaggedContraction].function, problem)
     out = jax.jit(lambda x: lower(x, config))(buffers | {"spans": np.int32(spans)})["out"]
     for each, (start, end) in zip(out, spans, strict=True):
         assert_product(each, a[:, start:end], b[:, start:end])
