@@ -68,7 +68,7 @@ def test_a_small_llama_has_the_cpus_logits_on_nvidias_kernels(monkeypatch, rng, 
     model, prompt = llama.Model(config, weights, None, implementation), rng.integers(0, 50, 30, "i")
     assert "agree with the CPU's" in generate.compare_with_the_cpu(model, weights, prompt, [3, 4])
 
-    model.weights[llama.GAIN] *= 1.01
+    model.weights[llama.GAIN] = 1.01 * weights[llama.GAIN]
     with pytest.raises(SystemExit, match="differ from the CPU's"):
         generate.compare_with_the_cpu(model, weights, prompt, [3, 4])
 
