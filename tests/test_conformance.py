@@ -126,6 +126,12 @@ def test_plain_operand_against_extreme_scales(backend, rng, dtype, magnitude, sc
     assert np.isfinite(out).all() and out.any()
 
 
+def test_a_result_near_the_largest_float(backend):
+    a, b = np.zeros((1, 32), np.float32), mx.quantize(np.full((1, 32), 1.5, np.float32), "mxfp4")
+    a[0, 0] = 1.0078 * 2.0**127
+    assert np.isfinite(backend.check("float32", (a, None), "mxfp4", tuple(b))).all()
+
+
 @pytest.mark.parametrize(("format", "k"), [("mxfp4", 160), ("mxfp8_e4m3", 100), ("nvfp4", 48)])
 def test_nan_scale_next_to_a_tail_stays_in_its_row(backend, rng, format, k):
     a, b = random_operand(rng, format, (4, k)), random_operand(rng, format, (5, k))

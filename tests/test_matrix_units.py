@@ -130,7 +130,7 @@ def test_terms_add_up_to_their_value(rng, format):
     x = rng.integers(least, largest, 10_000, bits).view(format)
     x[::2] *= -1
     terms = np.float64(matrix_units.terms(jnp.asarray(x), FORMATS[format]))
-    np.testing.assert_array_equal(2.0 ** (-8 * np.arange(len(terms))) @ terms, np.float64(x))
+    np.testing.assert_array_equal(2.0 ** (-7 * np.arange(len(terms))) @ terms, np.float64(x))
 
 
 @pytest.mark.parametrize("backend", ["xla:bfloat16"], indirect=True)

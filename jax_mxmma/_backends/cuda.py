@@ -37,7 +37,7 @@ def target() -> NvidiaChip:
     names = sorted({chip.name for chip in chips})
     if len(names) == 1:
         return chips[0]
-    if (name := nvidia_name(os.environ.get("JAX_MXMMA_CHIP", ""))).startswith("sm_"):
+    if (name := nvidia_name(os.environ.get("JAX_MXMMA_CHIP", ""))) and "gfx" not in name:
         return next((chip for chip in chips if chip.name == name), None) or find_chip(name)
     seen = f"several kinds of NVIDIA GPU ({', '.join(names)})" if names else "no NVIDIA GPU"
     raise UnsupportedError(

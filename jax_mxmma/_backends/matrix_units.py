@@ -26,14 +26,15 @@ PANEL_ELEMENTS = 1 << 28
 _ORDINARY_EXPONENT = 48
 # A library may split a sum with few results, and add its parts in the result's type.
 _NEVER_SPLIT = 1 << 22
-# Each term stands for 2^-8 times as much as the one before.
-_TERM_BITS = 8
+# Each term is raised by so many more bits than the one before. It stays below its value, and a
+# small one keeps its bits.
+_TERM_BITS = 7
 # No sum of so many products of 8-bit integers overflows, which some units would saturate.
 _INTEGER_CHAIN = 1 << 16
 
 
 class Expanded(NamedTuple):
-    """An operand is the sum of `terms[i] * 2**(-8 * i)`, times `2**shift` if there is one."""
+    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one."""
 
     terms: list[jax.Array]
     shift: jax.Array | None = None

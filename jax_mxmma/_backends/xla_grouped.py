@@ -70,13 +70,10 @@ def indexed(
         return segments.by_sorting(problem, buffers, functools.partial(ragged, dense))
     # A copy of the chosen matrices is no larger than the stack, and needs no loop.
     index, sums = buffers["index"], problem.sums
-    parts = {
-        name: move_bits(lambda x: x[index[..., 0]], buffers[name])
-        if x.operand == "b"
-        else buffers[name]
-        for name, x in sums.inputs.items()
-        if name != "index"
-    }
+    parts = {name: buffers[name] for name in sums.inputs if name != "index"}
+    for name in parts:
+        if sums.inputs[name].operand == "b":
+            parts[name] = move_bits(lambda x: x[index[..., 0]], parts[name])
     is_live = segments.is_within(index, problem.groups)[..., None]
     return {"out": xla.finish(jnp.where(is_live, _dense(dense, sums, parts), 0), problem, buffers)}
 

@@ -52,7 +52,9 @@ CHIPS = {
         NvidiaChip(89, 142, 99 << 10),  # L40S
         NvidiaChip(90, 132, 227 << 10),  # H100 SXM and H200
         NvidiaChip(100, 148, 227 << 10),  # B200
+        NvidiaChip(103, 148, 227 << 10),  # B300
         NvidiaChip(120, 170, 99 << 10),  # RTX 5090
+        NvidiaChip(121, 48, 99 << 10),  # GB10
     )
 }
 
@@ -65,4 +67,4 @@ def nvidia_name(text: str) -> str:
 def find_chip(name: str) -> NvidiaChip:
     if chip := CHIPS.get(name):
         return chip
-    raise UnsupportedError(f"the chip is {name!r}; expected {either([*CHIPS])}")
+    raise UnsupportedError(f"JAX_MXMMA_CHIP is {name!r}; expected {either([*CHIPS])}")

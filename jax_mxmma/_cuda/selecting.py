@@ -54,11 +54,14 @@ def is_narrow(problem: Matmul, side: str) -> bool:
 
 
 def select(problem: Matmul, chip: NvidiaChip, name: str | None = None) -> Choice:
+    """`name` may leave out any of its parts, such as all but `tile_m=64`."""
     choices = candidates(problem, chip)
     if name:
-        if name not in choices:
-            raise ValueError(f"the configuration is {name!r}; expected one of {' '.join(choices)}")
-        return choices[name]
+        for each, choice in choices.items():
+            if {*name.split(",")} <= {*each.split(",")}:
+                return choice
+        listed = "".join(f"\n  {each}" for each in choices)
+        raise ValueError(f"the configuration is {name!r}; expected parts of one of these:{listed}")
     if kept := TUNED.find(problem, chip):
         if kept in choices:
             return choices[kept]

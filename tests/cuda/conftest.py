@@ -33,11 +33,8 @@ class Gpu:
         if "many_rows" in words and not self.chip.is_hopper:
             pytest.skip("the kernel for many rows needs Hopper")
 
-        def select(problem, chip, name=None):
-            choices = selecting.candidates(problem, chip)
-            return next(x for name, x in choices.items() if {*words} <= {*name.split(",")})
-
-        self._patch.setattr(selecting, "select", select)
+        select = functools.partial(selecting.select, name=",".join(words))
+        self._patch.setattr(selecting, "select", lambda problem, chip, _: select(problem, chip))
         jax.clear_caches()
 
 

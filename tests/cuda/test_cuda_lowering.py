@@ -132,7 +132,10 @@ def no_nvrtc(gpus, monkeypatch):
         (lambda gpus, _: gpus.append(device(compute_capability="7.5")), "sm_75; expected sm_80"),
         (lambda gpus, _: gpus.append(device(compute_capability="99.0")), "compile for sm_990"),
         (lambda _, patch: patch.setenv("JAX_MXMMA_CHIP", "gfx950"), "no NVIDIA GPU; set JAX_"),
-        (lambda _, patch: patch.setenv("JAX_MXMMA_CHIP", "sm_9"), "'sm_9'; expected sm_80, "),
+        (
+            lambda _, patch: patch.setenv("JAX_MXMMA_CHIP", "sm90"),
+            "CHIP is 'sm90'; expected sm_",
+        ),
     ],
 )
 def test_a_call_falls_back_once_with_the_reason(gpus, monkeypatch, capsys, spoil, reason):
@@ -205,6 +208,6 @@ def test_info_and_kernel_know_the_chip(capsys, tmp_path):
     assert main([*options.split(), "--config", "expanded"]) == 0
     assert capsys.readouterr().out.count("mxmma_expand") == 2
     assert main([*options.split(), "--config", "tile_m=3"]) == 2
-    assert "'tile_m=3'; expected one of many_rows," in capsys.readouterr().err
+    assert "'tile_m=3'; expected parts of one of these:\n  many_rows," in capsys.readouterr().err
     assert main(["kernel", "--chip", "sm_80", "--shape", "64,64", "--columns", "nvfp4"]) == 0
     assert "mxmma_quantize" in capsys.readouterr().out
