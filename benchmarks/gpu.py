@@ -25,13 +25,15 @@ import numpy as np
 
 import jax_mxmma as mx
 from jax_mxmma._backends import cuda, rocm
-from jax_mxmma._core.formats import scaled_format
+from jax_mxmma._commands.selftest import error_bound
+from jax_mxmma._core.formats import PLAIN_FORMATS, Format, scaled_format
 
 SHAPES = [(1, 8192, 8192), (16, 8192, 8192), (64, 8192, 8192), (2048,) * 3, (8192,) * 3]
 FORMATS = [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("bfloat16", "mxfp4")]
 # NVIDIA's chips multiply bfloat16 and FP8, so these products replace those above. N and K are 8192.
 NVIDIA_PRODUCTS = [
     *((("bfloat16", "mxfp4"), m) for m in (1, 16, 64, 128, 256, 8192)),
+    (("bfloat16", "mxfp8"), 1),
     *((("bfloat16", b), 8192) for b in ("nvfp4", "mxfp8", "mxint8", "mxfp6_e2m3", "fp8_row")),
     (("fp8_row", "fp8_row"), 8192),
     (("bfloat16", "fp8_128x128"), 8192),
@@ -122,12 +124,16 @@ def values(x: Any) -> jax.Array:
     return mx.dequantize(x) if isinstance(x, mx.MXArray) else x
 
 
-def is_right(result: jax.Array, a: jax.Array, b: jax.Array) -> bool:
+def format_of(name: str) -> Format:
+    return PLAIN_FORMATS.get(name) or scaled_format(name)
+
+
+def is_right(result: jax.Array, a: jax.Array, b: jax.Array, bound: float) -> bool:
     """Compares up to 64 rows with float64, allowing for the result's rounding and the FP8 cut."""
     rows = np.unique(np.linspace(0, len(a) - 1, 64).astype(int))
     actual, left, right = (np.asarray(x).astype(np.float64) for x in (result[rows], a[rows], b.T))
     exact = left @ right
-    return bool(np.all(abs(actual - exact) <= 2**-8 * abs(exact) + 2e-3 * abs(left) @ abs(right)))
+    return bool(np.all(abs(actual - exact) <= 2**-8 * abs(exact) + bound * abs(left) @ abs(right)))
 
 
 def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, rounds: int) -> str:
@@ -140,7 +146,8 @@ def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, 
     )
     contender = functools.partial(Contender, working_set=working_set)
     running = {"ours": contender(ours, a, b)}
-    if not is_right(running["ours"].result, values(a), values(b)):
+    bound = max(1e-3, error_bound(jax.devices()[0], *map(format_of, formats)))
+    if not is_right(running["ours"].result, values(a), values(b), bound):
         raise SystemExit(f"jax_mxmma's result is WRONG for {formats} at {shape}; please report it")
 
     cells = {}
@@ -154,7 +161,7 @@ def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, 
         except (TypeError, ValueError, RuntimeError) as error:
             cells[name] = f"fails: {str(error).splitlines()[0][:60]}"
             continue
-        if is_right(peer.result, *map(values, operands)):
+        if is_right(peer.result, *map(values, operands), bound):
             running[name] = peer
         else:
             cells[name] = "wrong result"

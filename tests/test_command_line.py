@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jax_mxmma.__main__ import main
-from jax_mxmma._backends import cpu, rocm, rocm_plugin
+from jax_mxmma._backends import cpu, cuda, rocm, rocm_plugin
 from jax_mxmma._commands import selftest, selftest_checks
 from jax_mxmma._core.formats import FORMATS
 
@@ -41,12 +41,21 @@ def test_a_chip_may_be_named_with_its_features(capsys, monkeypatch, target):
         for name in (target, "gfx950")
     ]
     assert rocm.target_chip() == "gfx950"
-    assert (
-        selftest.error_bound(
-            selftest_checks.Runner(gpus[0], "native"), FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"]
-        )
-        == 1e-3
+    assert selftest.error_bound(gpus[0], FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"]) == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("chip", "format", "bound"),
+    [("sm_90", "fp8_row", 2e-3), ("sm_80", "fp8_row", 1e-4), ("sm_90", "mxfp8_e4m3", 1e-4)],
+)
+def test_only_hoppers_fp8_has_the_wide_bound(monkeypatch, chip, format, bound):
+    card = types.SimpleNamespace(
+        compute_capability=f"{chip[3]}.0", core_count=100, shared_memory_per_block_optin=1 << 17
     )
+    monkeypatch.setattr(cuda, "devices", lambda: [card])
+    formats, host = [FORMATS[format]] * 2, jax.devices("cpu")[0]
+    assert selftest.error_bound(card, *formats) == bound
+    assert selftest.error_bound(host, *formats, f"simulate:{chip}") == bound
 
 
 def test_selftest_passes(capsys, monkeypatch, sweep):

@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
         for title, checks in groups.items():
             print(f"{device} ({device.device_kind}), {runner.implementation}: {title}")
             for check in checks:
-                bound = error_bound(runner, *check.formats) if check.formats else 0
+                bound = 0.0
+                if check.formats:
+                    bound = error_bound(device, *check.formats, runner.implementation)
                 error = check.error(runner)
                 verdict = "ok" if error <= bound else f"FAILED, above {bound}"
                 print(f"  {check.name:<36} {error:8.1e}  {verdict}")
@@ -44,14 +46,16 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failures > 0)
 
 
-def error_bound(runner: Runner, a: Format, b: Format) -> float:
+def error_bound(device: jax.Device, a: Format, b: Format, implementation: str = "native") -> float:
     """As a fraction of `sum(|a| |b|)`."""
     if a.is_plain_integer:
         return 0
-    device, is_simulated = runner.device, runner.implementation.startswith("simulate:sm_")
-    if is_simulated or device.platform == "tpu" or device in cuda.devices():
-        # Matrix units cut their sums, and those of FP8 to 14 bits.
-        return 2e-3 if is_float8(a, b) else 1e-4
+    chip = cuda.chip_of(device).name if device in cuda.devices() else ""
+    if implementation.startswith("simulate:sm_"):
+        chip = implementation.removeprefix("simulate:")
+    if chip or device.platform == "tpu":
+        # Matrix units cut their sums, and Hopper's cut those of FP8 to 14 bits.
+        return 2e-3 if chip == "sm_90" and is_float8(a, b) else 1e-4
     # gfx950 cuts narrow products to 13 bits below the largest of each eight. The rest of FP6 and
     # FP4 span too few bits to lose any, and against a wider type FP8 is expanded first.
     elements = {a.element, b.element}

@@ -17,9 +17,16 @@ class Gpu:
         self.chip = cuda.target() if is_real else CHIPS["sm_90"]
         self.implementation = "native" if is_real else "simulate:sm_90"
         self.device = cuda.devices()[0] if is_real else jax.devices("cpu")[0]
-        for call in ("scaled_matmul", "grouped_matmul", "gather_matmul", "quantize"):
+        for call in ("scaled_matmul", "grouped_matmul", "gather_matmul"):
             function = functools.partial(getattr(mx, call), implementation=self.implementation)
             setattr(self, call, function)
+        self.routes, select = [], selecting.select
+
+        def recording(*arguments, **options):
+            self.routes.append((choice := select(*arguments, **options)).route)
+            return choice
+
+        patch.setattr(selecting, "select", recording)
 
     def shrink(self, units):
         """Small products then have more tiles than the chip has units."""

@@ -176,9 +176,18 @@ def test_gathering(gpu, rng, route, rows, index):
     assert_by_rows(out, x, values, index[..., None], bias, BOUND)
 
 
+def test_many_short_gathered_products_are_sorted(gpu, rng):
+    x, (w, values) = random_plain(rng, "bfloat16", (90, 1, 160)), random_nvfp4(rng, (6, 35, 160))
+    bias, index = random_plain(rng, "float32", (6, 35)), rng.integers(-1, 7, 90, np.int32)
+    out = gpu.gather_matmul(x, None, w, None, index, bias=bias)
+    assert_by_rows(out, x, values, index[..., None], bias, BOUND)
+    assert "sorted" in gpu.routes
+
+
 def test_weights_on_the_left(gpu, rng):
     (w, values), x = random_nvfp4(rng, (2, 90, 64)), random_plain(rng, "float32", (3, 64))
     assert_product(gpu.scaled_matmul(w, None, x, None), values, np.float64(x), BOUND)
+    assert "swapped" in gpu.routes
 
 
 @pytest.mark.parametrize(("route", "format"), [x for x in CASES if x[1] not in FLOAT_SCALED])
