@@ -8,6 +8,7 @@ namespace {
 struct Cuda {
   static constexpr char kFile[] = "libcuda.so.1";
   static constexpr char kNeeds[] = "NVIDIA kernels need JAX's plugin for CUDA 12 or later";
+  static constexpr char kLaunch[] = "cuLaunchKernel";
   static constexpr char kMachineName[] = "CUDA";
   static constexpr int kMachine = EM_CUDA, kAlignment = 16;
 
@@ -57,12 +58,6 @@ struct Cuda {
     return encode(map, kUint8, /*rank=*/2, address, sizes, /*strides=*/sizes, box, steps,
                   kNoInterleave, boxing.box_bytes == 64 ? kSwizzle64 : kSwizzle128, kPromote128,
                   kFillWithZeros);
-  }
-
-  static ffi::Error Launch(Function function, const Geometry& geometry, Stream stream,
-                           void** arguments) {
-    static LaunchCall<Cuda> launch("cuLaunchKernel");
-    return Enqueue(launch, function, geometry, stream, arguments);
   }
 };
 

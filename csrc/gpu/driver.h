@@ -7,12 +7,12 @@
 //
 //   kMachine, kMachineName     what the ELF header of its code objects says
 //   kAlignment                 what its kernels need of a buffer's address
+//   kLaunch                    the name of its function that launches a kernel
 //   MostBlocks(threads)        the largest grid
 //   CurrentDevice(&device)     the calling thread's, which XLA sets before it calls a handler
 //   Load(routine, &function)   loads it on the current device for good: a launch may still be
 //                              queued, or recorded in a graph, when its executable goes
 //   Encode(boxing, at, &map)   makes a tensor map, on the host alone
-//   Launch(function, geometry, stream, arguments)   `arguments` has the address of each value
 
 #pragma once
 
@@ -93,14 +93,12 @@ class LibraryCall {
   std::atomic<void*> address_{nullptr};
 };
 
-// Both vendors' launches take the same arguments.
-template <class Library>
-using LaunchCall = LibraryCall<Library, Function, unsigned, unsigned, unsigned, unsigned, unsigned,
-                               unsigned, unsigned, Stream, void**, void**>;
-
-template <class Library>
-ffi::Error Enqueue(LaunchCall<Library>& launch, Function function, const Geometry& geometry,
-                   Stream stream, void** arguments) {
+// Both vendors' launches take the same arguments. `arguments` has the address of each value.
+template <class Driver>
+ffi::Error Enqueue(Function function, const Geometry& geometry, Stream stream, void** arguments) {
+  static LibraryCall<Driver, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                     unsigned, Stream, void**, void**>
+      launch(Driver::kLaunch);
   const auto [x, y, z] = geometry.grid;
   return launch(function, x, y, z, geometry.threads, 1, 1, geometry.shared_bytes, stream, arguments,
                 /*extra=*/nullptr);

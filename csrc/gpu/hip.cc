@@ -9,6 +9,7 @@ struct Hip {
   // The ROCm 7 and ROCm 10 plugins both link this.
   static constexpr char kFile[] = "libamdhip64.so.7";
   static constexpr char kNeeds[] = "AMD kernels need JAX's plugin for ROCm 7 or later";
+  static constexpr char kLaunch[] = "hipModuleLaunchKernel";
   static constexpr char kMachineName[] = "AMDGPU";
   static constexpr int kMachine = EM_AMDGPU, kAlignment = 1;
 
@@ -50,12 +51,6 @@ struct Hip {
 
   static ffi::Error Encode(const Boxing&, void*, TensorMap*) {
     return ffi::Error::InvalidArgument("AMD kernels take no tensor maps");
-  }
-
-  static ffi::Error Launch(Function function, const Geometry& geometry, Stream stream,
-                           void** arguments) {
-    static LaunchCall<Hip> launch("hipModuleLaunchKernel");
-    return Enqueue(launch, function, geometry, stream, arguments);
   }
 };
 

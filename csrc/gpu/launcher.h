@@ -185,7 +185,7 @@ class CallSite {
     }
     Function function;
     if (ffi::Error error = routine_->OnCurrentDevice(&function); error.failure()) return error;
-    return Driver::Launch(function, geometry_, stream, arguments.data());
+    return Enqueue<Driver>(function, geometry_, stream, arguments.data());
   }
 
   ffi::Error Labelled(const ffi::Error& error) const {

@@ -11,6 +11,14 @@ from jax_mxmma._core.problem import Problem, UnsupportedError
 Arrays = dict[str, jax.Array]
 
 
+def devices_of(platform: str) -> list[jax.Device]:
+    """This process's own, and none if JAX has no such backend."""
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
 class LeftToXlaError(Exception):
     """By design, plain JAX operations do this part of a backend's work. No warning is due."""
 

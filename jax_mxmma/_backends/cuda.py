@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends import extension
-from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._backends.backend import Arrays, Lowering, devices_of
 from jax_mxmma._backends.cuda_products import CudaProducts
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
@@ -20,10 +20,7 @@ from jax_mxmma._gpu.kernel import Kernel
 
 def devices() -> list[jax.Device]:
     """This process's NVIDIA GPUs."""
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
+    return devices_of("cuda")
 
 
 def chip_of(device: jax.Device) -> NvidiaChip:

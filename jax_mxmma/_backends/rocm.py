@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 
 from jax_mxmma._backends import extension, panels, xla
-from jax_mxmma._backends.backend import Arrays, LeftToXlaError, Lowering
+from jax_mxmma._backends.backend import Arrays, LeftToXlaError, Lowering, devices_of
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
@@ -22,10 +22,7 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 def devices() -> list[jax.Device]:
     """This process's AMD GPUs."""
-    try:
-        return jax.local_devices(backend="rocm")
-    except RuntimeError:
-        return []
+    return devices_of("rocm")
 
 
 def target_chip() -> str:

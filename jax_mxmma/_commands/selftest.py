@@ -1,11 +1,11 @@
 """Checks products, quantising and training on this machine's devices."""
 
 import argparse
-import contextlib
 
 import jax
 
 from jax_mxmma._backends import cuda, rocm, rocm_plugin
+from jax_mxmma._backends.backend import devices_of
 from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._commands.selftest_checks import Runner, against, against_float64
 from jax_mxmma._core.formats import E3M2, E4M3, E5M2, Format
@@ -67,10 +67,8 @@ def error_bound(device: jax.Device, a: Format, b: Format, implementation: str = 
 
 def _devices() -> list[jax.Device]:
     """One CPU and every accelerator. `JAX_PLATFORMS` may omit the CPU, or make it the default."""
-    devices = [device for device in jax.local_devices() if device.platform != "cpu"]
-    with contextlib.suppress(RuntimeError):
-        devices.insert(0, jax.local_devices(backend="cpu")[0])
-    return list(dict.fromkeys(devices + rocm.devices() + cuda.devices()))
+    others = [device for device in jax.local_devices() if device.platform != "cpu"]
+    return list(dict.fromkeys(devices_of("cpu")[:1] + others + rocm.devices() + cuda.devices()))
 
 
 def _other(runner: Runner, first: jax.Device) -> Runner | None:

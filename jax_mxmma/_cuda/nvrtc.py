@@ -5,10 +5,10 @@ its `cuda-pathfinder` finds whichever NVRTC is there, and the few calls go throu
 """
 
 import ctypes
-import dataclasses
 import functools
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._cuda import source
@@ -20,8 +20,7 @@ _OLDEST, _HAS_OWN_CACHE = (12, 1), (12, 9)
 _OPTIONS = ("--std=c++17", "--diag-suppress=177", "--ptxas-options=--verbose")
 
 
-@dataclasses.dataclass(frozen=True)
-class Cubin:
+class Cubin(NamedTuple):
     """`log` has what ptxas says of its registers, spills and lost speed."""
 
     code_object: bytes
@@ -44,12 +43,7 @@ def compile_kernel(kernel: Kernel) -> Cubin:
     if _version(_library()) >= _HAS_OWN_CACHE:
         options.append("--no-cache")  # From that cache, ptxas would say nothing.
     key = cache.make_key(version(), options, source.headers(), kernel.source)
-    if entry := cache.read(key):
-        log, _, code_object = entry.partition(b"\0")
-        return Cubin(code_object, log.decode())
-    cubin = _compile(kernel, options)
-    cache.write(key, cubin.log.encode() + b"\0" + cubin.code_object)
-    return cubin
+    return Cubin(*cache.read_or_compile(key, lambda: _compile(kernel, options)))
 
 
 def version() -> str:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -51,3 +52,20 @@ def write(key: str, value: bytes) -> None:
             entry = Path(staging, key)
             entry.write_bytes(_digest(key, value) + value)
             entry.replace(folder / key)
+
+
+def read_or_make(key: str, make: Callable[[], bytes]) -> bytes:
+    if not (value := read(key)):
+        write(key, value := make())
+    return value
+
+
+def read_or_compile(key: str, compile: Callable[[], tuple[bytes, str]]) -> tuple[bytes, str]:
+    """A code object, and the compiler's text about it."""
+
+    def joined() -> bytes:
+        code_object, text = compile()
+        return text.encode() + b"\0" + code_object
+
+    text, _, code_object = read_or_make(key, joined).partition(b"\0")
+    return code_object, text.decode()

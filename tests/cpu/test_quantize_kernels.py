@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from ties import blocks_of_every_size, near_nvfp4_ties
 
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu, cpu_rounding, extension, xla_rounding
@@ -109,26 +110,16 @@ def test_a_sample_of_problems(rng, seed):
     ids=lambda x: f"{x.format}-{x.scale_rule}",
 )
 def test_blocks_of_every_size_and_of_any_bits(rng, rounding):
-    ties = rng.integers(-64, 65, (290, 32)) * np.exp2(np.arange(-160.0, 130))[:, None] / 64
-    lone = np.where(np.arange(32), 1, np.exp2(np.arange(-149.0, -120))[:, None]) * [[[1]], [[2]]]
-    noise = rng.integers(0, 2**32, (64, 32), np.uint32).view(np.float32)
-    with np.errstate(over="ignore"):
-        x = np.concatenate([np.float32(ties), *np.float32(lone), noise])
+    x = blocks_of_every_size(rng)
     problem = Quantize(F32, x.shape, rounding)
     check(problem, random_inputs(rng, problem) | {"x": x})
 
 
 @pytest.mark.parametrize("rule", ["floor", "rceil"])
 def test_nvfp4_under_every_global_scale(rng, rule):
-    """Values within a few ulps of a tie show whether both divisions are true ones."""
-    shape = (64, 32, 64)
-    peaks = rng.uniform(1, 2, (64, 1, 1)) * np.exp2(np.linspace(-135, 126, 64))[:, None, None]
-    scales = NVFP4.scale.values()[rng.integers(0, 127, (64, 32, 4))].repeat(16, -1)
-    elements = rng.integers(-24, 25, shape) / 4
-    elements[..., ::16], scales[:, 0] = 6, 448
-    x = np.float32(elements * scales * peaks / (6 * 448))
+    x = near_nvfp4_ties(rng, 64)
     x[1] = 0
-    check(Quantize(F32, shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
+    check(Quantize(F32, x.shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import ml_dtypes as md
 import numpy as np
 import pytest
 from quantizing import assert_same_bytes, random_inputs, random_problem
+from ties import blocks_of_every_size, near_nvfp4_ties
 
 from jax_mxmma._backends import table
 from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS
@@ -57,10 +58,7 @@ def test_every_bfloat16_in_pairs(gpu, rng, format, rule):
 
 @pytest.mark.parametrize("format", ["mxint8", "mxfp8_e5m2", "mxfp6_e2m3"])
 def test_blocks_of_every_size_and_of_any_bits(gpu, rng, format):
-    ties = rng.integers(-64, 65, (290, 32)) * np.exp2(np.arange(-160.0, 130))[:, None] / 64
-    noise = rng.integers(0, 2**32, (64, 32), np.uint32).view(np.float32)
-    with np.errstate(over="ignore"):
-        x = np.concatenate([np.float32(ties), noise])
+    x = blocks_of_every_size(rng)
     roundings = (Rounding(SCALED_FORMATS[format], is_seeded=each) for each in (False, True))
     problem = Quantize(F32, x.shape, *roundings)
     check(gpu, problem, random_inputs(rng, problem) | {"x": x})
@@ -68,14 +66,8 @@ def test_blocks_of_every_size_and_of_any_bits(gpu, rng, format):
 
 @pytest.mark.parametrize("rule", ["floor", "rceil"])
 def test_nvfp4_divides_exactly_under_every_global_scale(gpu, rng, rule):
-    """These values lie within a few steps of a tie."""
-    shape = (256, 32, 64)
-    peaks = rng.uniform(1, 2, (256, 1, 1)) * np.exp2(np.linspace(-135, 126, 256))[:, None, None]
-    scales = NVFP4.scale.values()[rng.integers(0, 127, (256, 32, 4))].repeat(16, -1)
-    elements = rng.integers(-24, 25, shape) / 4
-    elements[..., ::16], scales[:, 0] = 6, 448
-    x = np.float32(elements * scales * peaks / (6 * 448))
-    check(gpu, Quantize(F32, shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
+    x = near_nvfp4_ties(rng, 256)
+    check(gpu, Quantize(F32, x.shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
 
 
 def test_float_scales_divide_exactly(gpu, rng):

@@ -31,13 +31,14 @@ def generate(route: ExpandedPlan) -> Kernel:
     if route.is_in_place:
         output = route.problem.outputs["out"]
         inputs += (_CORNER, dataclasses.replace(output, name="result"))
-    key = cache.make_key(toolchain_version(), route)
-    if not (mlir := cache.read(key)):
+
+    def build() -> bytes:
         lds_bytes = max(each.lds_bytes for each in (plan, route.banded) if each)
         sizes = plan.threads, lds_bytes, plan.reserved_registers
         names = [x.name for x in (*inputs, output)]
-        mlir = emit.kernel_module(name, names, *sizes, functools.partial(_kernel, route)).encode()
-        cache.write(key, mlir)
+        return emit.kernel_module(name, names, *sizes, functools.partial(_kernel, route)).encode()
+
+    mlir = cache.read_or_make(cache.make_key(toolchain_version(), route), build)
     launch = plan.wave_size, (plan.workgroups, 1, 1), plan.threads
     return Kernel(
         mlir.decode(), name, plan.chip.name, *launch, inputs, (output,), route.is_in_place

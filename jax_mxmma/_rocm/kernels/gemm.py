@@ -28,11 +28,7 @@ def generate(problem: Matmul, chip: str | Chip, config: KernelConfig | None = No
     plan = make_plan(problem, chip, config)
     # Large kernels take longer to build than to read back, so their text is kept on disk too.
     key = cache.make_key(toolchain_version(), plan)
-    if mlir := cache.read(key):
-        return _launch(plan, mlir.decode())
-    kernel = build(plan)
-    cache.write(key, kernel.source.encode())
-    return kernel
+    return _launch(plan, cache.read_or_make(key, lambda: build(plan).source.encode()).decode())
 
 
 def build(plan: Plan) -> Kernel:

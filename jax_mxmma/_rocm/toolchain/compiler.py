@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -14,6 +13,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import CompileError, Kernel
@@ -25,8 +25,7 @@ _CHILD_SCRIPT = Path(__file__).parents[1] / "ir/mlir.py"
 _ASSEMBLY = re.compile(r"^[ \t]*\.amdgcn_target.*\.end_amdgpu_metadata\n", re.DOTALL | re.MULTILINE)
 
 
-@dataclasses.dataclass(frozen=True)
-class Compiled:
+class Compiled(NamedTuple):
     code_object: bytes
     assembly: str
 
@@ -34,12 +33,8 @@ class Compiled:
 def compile_kernel(kernel: Kernel) -> Compiled:
     pipeline = _pipeline(kernel)
     key = cache.make_key(toolchain_version(), pipeline, _LLVM_OPTIONS, kernel.source)
-    if entry := cache.read(key):
-        assembly, _, code_object = entry.partition(b"\0")
-        return Compiled(code_object, assembly.decode())
-    compiled = _child(os.getpid()).compile(kernel, pipeline)
-    cache.write(key, compiled.assembly.encode() + b"\0" + compiled.code_object)
-    return compiled
+    entry = cache.read_or_compile(key, lambda: _child(os.getpid()).compile(kernel, pipeline))
+    return Compiled(*entry)
 
 
 @functools.cache
