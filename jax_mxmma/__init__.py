@@ -2,13 +2,11 @@
 
 from jax_mxmma import _old_names
 from jax_mxmma._backends.extension import VERSION as _VERSION
+from jax_mxmma._calibration.calibration import quantize_model
+from jax_mxmma._calibration.report import ModelReport, WeightReport
 from jax_mxmma._checkpoints import export, load, save
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
-from jax_mxmma._models.calibration import quantize_model
-from jax_mxmma._models.quantized import TracedProduct, quantized
-from jax_mxmma._models.report import ModelReport, WeightReport
-from jax_mxmma._models.serving import ExpansionWarning, SkippedCastWarning
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul, ragged_dot
 from jax_mxmma._ops.exported import disabled_export_checks
@@ -19,6 +17,8 @@ from jax_mxmma._ops.quantize import dequantize, quantize
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._serving.quantized import TracedProduct, quantized
+from jax_mxmma._serving.serving import ExpansionWarning, SkippedCastWarning
 
 __version__ = _VERSION
 __all__ = [

@@ -15,9 +15,9 @@ from reference import QUANTISED
 from served import check, expanded, normal, weight
 
 import jax_mxmma as mx
+from jax_mxmma._calibration import calibration, fitting
+from jax_mxmma._calibration.moments import InputMoments
 from jax_mxmma._core.formats import SCALED_FORMATS
-from jax_mxmma._models import calibration, fitting
-from jax_mxmma._models.moments import InputMoments
 
 # Tests share these sizes, and so the programs that quantise.
 N, K = 24, 64

@@ -8,9 +8,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_mxmma._core.compat import ad
-from jax_mxmma._models.roles import NO_ROLE
-from jax_mxmma._models.scope import Scope
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter.roles import NO_ROLE
+from jax_mxmma._interpreter.scope import Scope
+from jax_mxmma._interpreter.views import View
 
 _RETURNED = "a function with a custom derivative returns it"
 

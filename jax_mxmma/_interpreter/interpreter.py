@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._core import compat
-from jax_mxmma._models.control import CONTROL
-from jax_mxmma._models.derivatives import DERIVATIVES
-from jax_mxmma._models.moves import MOVES
-from jax_mxmma._models.roles import PRODUCTS, Role, Roles, products_in
-from jax_mxmma._models.scope import Scope, typed
-from jax_mxmma._models.views import MustExpand, View
+from jax_mxmma._interpreter.control import CONTROL
+from jax_mxmma._interpreter.derivatives import DERIVATIVES
+from jax_mxmma._interpreter.moves import MOVES
+from jax_mxmma._interpreter.roles import PRODUCTS, Role, Roles, products_in
+from jax_mxmma._interpreter.scope import Scope, typed
+from jax_mxmma._interpreter.views import MustExpand, View
 
 _NESTED = CONTROL | DERIVATIVES
 

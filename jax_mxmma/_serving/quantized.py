@@ -13,12 +13,11 @@ from jax.typing import DTypeLike
 
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.recipes import Recipe, read_recipe
-from jax_mxmma._models import tracing
-from jax_mxmma._models.handler import Site
-from jax_mxmma._models.roles import Role
-from jax_mxmma._models.scope import typed
-from jax_mxmma._models.serving import WIDE_DTYPES, Serving
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter import tracing
+from jax_mxmma._interpreter.handler import Site
+from jax_mxmma._interpreter.roles import Role
+from jax_mxmma._interpreter.scope import typed
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._ops.dot_general import dot_general
@@ -26,6 +25,7 @@ from jax_mxmma._ops.experts import ragged_dot
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import dequantize
 from jax_mxmma._rules.operand import refuse_gradient
+from jax_mxmma._serving.serving import WIDE_DTYPES, Serving
 
 _Result = TypeVar("_Result")
 _SIDES = ("lhs", "rhs")

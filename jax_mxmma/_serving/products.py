@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._models import packed
-from jax_mxmma._models.views import Digits, MustExpand, View, count, in_stored_order, sizes_of
+from jax_mxmma._interpreter.views import Digits, MustExpand, View, count, in_stored_order, sizes_of
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._rules import sharding
+from jax_mxmma._serving import packed
 
 _SUM_BYTES = 4
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
-from jax_mxmma._models.handler import Handler, Site
-from jax_mxmma._models.interpreter import evaluate
-from jax_mxmma._models.roles import Role
-from jax_mxmma._models.scope import Scope
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter.handler import Handler, Site
+from jax_mxmma._interpreter.interpreter import evaluate
+from jax_mxmma._interpreter.roles import Role
+from jax_mxmma._interpreter.scope import Scope
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.mxarray import MXArray
 
 

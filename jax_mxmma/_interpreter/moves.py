@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._models.views import MustExpand, View
+from jax_mxmma._interpreter.views import MustExpand, View
 
 
 def _cast(w: View, *, new_dtype: Any, **_: Any) -> View:

@@ -11,7 +11,7 @@ from jax import lax
 from jax_mxmma._core.formats import SCALED_FORMATS
 from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._models.views import (
+from jax_mxmma._interpreter.views import (
     Digit,
     Digits,
     MustExpand,

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._models.handler import Handler, Site
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter.handler import Handler, Site
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.mxarray import MXArray
 
 # Heads are joined into one contraction, but not experts whose outputs a product sums.

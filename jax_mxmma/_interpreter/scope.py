@@ -8,9 +8,9 @@ import jax
 from jax import lax
 
 from jax_mxmma._core import compat
-from jax_mxmma._models.handler import Handler, Site
-from jax_mxmma._models.roles import Role
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter.handler import Handler, Site
+from jax_mxmma._interpreter.roles import Role
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._rules import sharding
 
 

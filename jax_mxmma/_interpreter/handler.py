@@ -12,8 +12,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_mxmma._core import compat
-from jax_mxmma._models.roles import Role
-from jax_mxmma._models.views import View
+from jax_mxmma._interpreter.roles import Role
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._rules.sharding import vary_together
 

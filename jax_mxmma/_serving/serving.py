@@ -12,12 +12,12 @@ from jax.sharding import PartitionSpec
 
 from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._models import packed
-from jax_mxmma._models.handler import Handler, Site, count_parts
-from jax_mxmma._models.products import PackedProduct
-from jax_mxmma._models.views import MustExpand, View, count, in_stored_order
+from jax_mxmma._interpreter.handler import Handler, Site, count_parts
+from jax_mxmma._interpreter.views import MustExpand, View, count, in_stored_order
 from jax_mxmma._ops.mxarray import MXArray, join_blocked, split_blocked
 from jax_mxmma._ops.quantize import dequantize
+from jax_mxmma._serving import packed
+from jax_mxmma._serving.products import PackedProduct
 
 WIDE_DTYPES = [element.dtype for element in WIDE_FLOATS]
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._models.handler import Handler, Site
-from jax_mxmma._models.moments import InputMoments
-from jax_mxmma._models.survey import Matrices, blocked_axes, weight_side
-from jax_mxmma._models.views import Digits, View, count, sizes_of
+from jax_mxmma._calibration.moments import InputMoments
+from jax_mxmma._calibration.survey import Matrices, blocked_axes, weight_side
+from jax_mxmma._interpreter.handler import Handler, Site
+from jax_mxmma._interpreter.views import Digits, View, count, sizes_of
 
 # The products of longer inputs would take over 4 GiB, and several times that to factor.
 _LONGEST_FOR_PRODUCTS = 1 << 15

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mxmma._core import compat
-from jax_mxmma._models.handler import Site
-from jax_mxmma._models.roles import Role, later, products_in
-from jax_mxmma._models.scope import Scope, forwarded
-from jax_mxmma._models.views import MustExpand, View
+from jax_mxmma._interpreter.handler import Site
+from jax_mxmma._interpreter.roles import Role, later, products_in
+from jax_mxmma._interpreter.scope import Scope, forwarded
+from jax_mxmma._interpreter.views import MustExpand, View
 
 
 def _jit(scope: Scope, *inputs: Any, jaxpr: Any, **params: Any) -> list[Any]:

@@ -13,20 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
+from jax_mxmma._calibration.recording import Recorder
+from jax_mxmma._calibration.report import ModelReport
+from jax_mxmma._calibration.survey import Matrices, Survey
+from jax_mxmma._calibration.weight import quantize_weight
 from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._core.messages import one_of
-from jax_mxmma._models import tracing
-from jax_mxmma._models.handler import Handler
-from jax_mxmma._models.quantized import quantized
-from jax_mxmma._models.recording import Recorder
-from jax_mxmma._models.report import ModelReport
-from jax_mxmma._models.serving import WIDE_DTYPES
-from jax_mxmma._models.survey import Matrices, Survey
-from jax_mxmma._models.views import View
-from jax_mxmma._models.weight import quantize_weight
+from jax_mxmma._interpreter import tracing
+from jax_mxmma._interpreter.handler import Handler
+from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.tree import Match, find_weights, matching, named_leaves
+from jax_mxmma._serving.quantized import quantized
+from jax_mxmma._serving.serving import WIDE_DTYPES
 
 _Params = TypeVar("_Params")
 METHODS = ("nearest", "search", "gptq")

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mxmma._calibration import fitting
+from jax_mxmma._calibration.moments import InputMoments
+from jax_mxmma._calibration.report import WeightReport
+from jax_mxmma._calibration.survey import Matrices
 from jax_mxmma._core.formats import Format
-from jax_mxmma._models import fitting
-from jax_mxmma._models.moments import InputMoments
-from jax_mxmma._models.report import WeightReport
-from jax_mxmma._models.survey import Matrices
 from jax_mxmma._ops.freeze import freeze
 from jax_mxmma._ops.mxarray import MXArray, split_blocked
 from jax_mxmma._ops.quantize import dequantize, quantize

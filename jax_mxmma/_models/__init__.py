@@ -1,1 +1,0 @@
-"""Whole models: their weights followed through a trace."""

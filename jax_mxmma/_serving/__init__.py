@@ -1,0 +1,1 @@
+"""`quantized`: runs an unedited model on packed weights, or under a training recipe."""
