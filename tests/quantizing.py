@@ -7,7 +7,7 @@ import jax
 import ml_dtypes as md
 import numpy as np
 
-from jax_mxmma._backends import xla_rounding
+from jax_mxmma._backends.xla import quantizing
 from jax_mxmma._core.formats import SCALED_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
 from jax_mxmma._rocm.kernels.quantize import generate
@@ -86,8 +86,8 @@ def random_inputs(rng, problem):
 
 @functools.partial(jax.jit, static_argnums=0)
 def on_xla(problem, inputs):
-    peaks = xla_rounding.peaks(problem.first_pass, inputs) if problem.first_pass else {}
-    return xla_rounding.quantize(problem, inputs | peaks)
+    peaks = quantizing.peaks(problem.first_pass, inputs) if problem.first_pass else {}
+    return quantizing.quantize(problem, inputs | peaks)
 
 
 def simulated(kernel, inputs):

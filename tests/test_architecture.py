@@ -121,7 +121,9 @@ def classes(path, pattern):
 def test_an_edit_to_any_module_changes_the_kernel_caches_key(tmp_path, monkeypatch):
     assert cache._digest_sources(pathlib.Path(mx.__file__).parent) == cache._SOURCES
     copy = shutil.copytree(
-        PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "*.pyc", "py.typed")
+        PACKAGE,
+        tmp_path / "copy",
+        ignore=shutil.ignore_patterns("*.so", "*.pyc", "py.typed", "*_sources"),
     )
     keys = set()
     for path in (files := [path for path in copy.rglob("*") if path.is_file()]):

@@ -9,7 +9,7 @@ import pytest
 from reference import assert_by_rows, assert_product, decode, random_buffers, random_operand
 
 import jax_mxmma as mx
-from jax_mxmma._backends import matrix_units
+from jax_mxmma._backends.xla import matrix_units
 from jax_mxmma._core.formats import BF16, F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from reference import SCALED, decode, unpack
 
 import jax_mxmma as mx
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
 
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")

@@ -1,4 +1,4 @@
-// What quantising is, apart from XLA and from any instruction set. _backends/xla_rounding.py
+// What quantising is, apart from XLA and from any instruction set. _backends/xla/quantizing.py
 // defines every bit.
 //
 // A line is a row or a column of the input, and becomes a row of the result.

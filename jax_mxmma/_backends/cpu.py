@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_mxmma._backends import extension
 from jax_mxmma._backends.backend import Arrays, Lowering
-from jax_mxmma._core import segments
+from jax_mxmma._backends.xla import segments
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
 from jax_mxmma._core.problem import Problem

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends import matrix_units, xla, xla_grouped
 from jax_mxmma._backends.backend import Arrays, LeftToXlaError
-from jax_mxmma._backends.matrix_units import Expanded
-from jax_mxmma._core import segments
+from jax_mxmma._backends.xla import grouped, matrix_units, products, segments
+from jax_mxmma._backends.xla.matrix_units import Expanded
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.products import Matmul
@@ -30,27 +29,27 @@ class CudaProducts:
     def dense(self, problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
         if isinstance(choice := self._select(problem, config), Swapped):
             sums = self.dense(*_swapped(problem.sums, buffers))["out"].mT
-            return {"out": xla.finish(sums, problem, buffers)}
+            return {"out": products.finish(sums, problem, buffers)}
         return {"out": self._multiply(problem, choice, buffers)}
 
     def ragged(self, problem: RaggedMatmul, buffers: Arrays, config: object = None) -> Arrays:
         if isinstance(choice := self._select(problem, config), ByLibrary):
-            return xla_grouped.ragged(self._in_a_loop, problem, buffers)
+            return grouped.ragged(self._in_a_loop, problem, buffers)
         return {"out": self._multiply(problem, choice, buffers)}
 
     def indexed(self, problem: IndexedMatmul, buffers: Arrays, config: object = None) -> Arrays:
         if isinstance(choice := self._select(problem, config), ByLibrary):
-            return xla_grouped.indexed(self._in_a_loop, problem, buffers)
+            return grouped.indexed(self._in_a_loop, problem, buffers)
         if isinstance(choice, Sorted):
             return segments.by_sorting(problem, buffers, self.ragged)
         return {"out": self._multiply(problem, choice, buffers)}
 
     def contraction(self, problem: RaggedContraction, buffers: Arrays, config: object) -> Arrays:
         _require_work(problem)
-        return xla_grouped.contraction(self._in_a_loop, problem, buffers)
+        return grouped.contraction(self._in_a_loop, problem, buffers)
 
     @property
-    def _in_a_loop(self) -> xla_grouped.DenseProducts:
+    def _in_a_loop(self) -> grouped.DenseProducts:
         return dataclasses.replace(matrix_units.DENSE, matmul=self.dense)
 
     def _select(self, problem: Matmul, config: object) -> Choice:
@@ -78,7 +77,9 @@ class CudaProducts:
         if "ends" in parts:
             parts["ends"] *= len(terms)
         sums = self.launch(kernel, parts)["out"].reshape(*problem.out_shape[:-1], -1, problem.n)
-        return xla.finish(matrix_units.add_terms([*jnp.unstack(sums, axis=-2)]), problem, buffers)
+        return products.finish(
+            matrix_units.add_terms([*jnp.unstack(sums, axis=-2)]), problem, buffers
+        )
 
     def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
         if not expansion.can_expand(format):

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import jax
 
-from jax_mxmma._backends import extension, panels, xla
+from jax_mxmma._backends import extension, panels
 from jax_mxmma._backends.backend import Arrays, LeftToXlaError, Lowering, devices_of
+from jax_mxmma._backends.xla import products
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
@@ -70,7 +71,7 @@ def lowerings(
             return outputs["out"]
         # One by one, because XLA may reorder a reduction from one compilation to the next.
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
-        return xla.finish(total, problem, buffers)
+        return products.finish(total, problem, buffers)
 
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
         from jax_mxmma._rocm.kernels import quantize

@@ -3,18 +3,9 @@
 import functools
 import warnings
 
-from jax_mxmma._backends import (
-    cpu,
-    cpu_rounding,
-    cuda,
-    matrix_units,
-    rocm,
-    simulate,
-    xla,
-    xla_grouped,
-    xla_rounding,
-)
+from jax_mxmma._backends import cpu, cpu_rounding, cuda, rocm, simulate
 from jax_mxmma._backends.backend import Arrays, Backend, LeftToXlaError
+from jax_mxmma._backends.xla import grouped, matrix_units, products, quantizing
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
@@ -24,8 +15,8 @@ _AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=Tr
 _NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
 
 
-def _plain(platform: str | None, dense: xla_grouped.DenseProducts) -> Backend:
-    lowerings = xla_grouped.lowerings(dense) | xla_rounding.LOWERINGS
+def _plain(platform: str | None, dense: grouped.DenseProducts) -> Backend:
+    lowerings = grouped.lowerings(dense) | quantizing.LOWERINGS
     return Backend("plain JAX operations", "xla", platform, lowerings)
 
 
@@ -34,7 +25,7 @@ BACKENDS = (
     _AMD("native", "rocm", rocm.LOWERINGS),
     _NVIDIA("native", "cuda", cuda.LOWERINGS),
     *(_plain(platform, matrix_units.DENSE) for platform in ("cuda", "tpu")),
-    _plain(None, xla_grouped.DenseProducts(xla.matmul, xla.transposed_matmul)),
+    _plain(None, grouped.DenseProducts(products.matmul, products.transposed_matmul)),
     *(_AMD(f"simulate:{x}", None, simulate.amd(x), is_default=False) for x in AMD_CHIPS),
     *(_NVIDIA(f"simulate:{x}", None, simulate.nvidia(x), is_default=False) for x in NVIDIA_CHIPS),
 )

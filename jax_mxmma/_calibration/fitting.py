@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_mxmma._backends.xla import packing
 from jax_mxmma._calibration import gptq
-from jax_mxmma._core import packing
 from jax_mxmma._core.formats import WHOLE, Format
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._ops import scales

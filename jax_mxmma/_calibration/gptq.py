@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._core.rounding import run_of

@@ -1,4 +1,4 @@
-"""How plain values become quantised ones. `_backends/xla_rounding.py` defines every bit."""
+"""How plain values become quantised ones. `_backends/xla/quantizing.py` defines every bit."""
 
 import dataclasses
 import math

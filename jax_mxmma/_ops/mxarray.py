@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
 from jax_mxmma._core.formats import SCALED_FORMATS, Format, scaled_format
 from jax_mxmma._core.problem import Shape, pieces_of
 from jax_mxmma._ops import checks, float_scales, operands

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jax_mxmma._backends.xla_blocks import unfused
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.decoding import unfused
 from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._core.messages import one_of

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends.xla_blocks import unfused
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.decoding import unfused
+from jax_mxmma._backends.xla.packing import divide
 from jax_mxmma._core.formats import E4M3, E8M0, E8M0_BIAS, E8M0_NAN, F32, Element, Format
-from jax_mxmma._core.packing import divide
 from jax_mxmma._core.problem import round_up
 
 # What a search adds to the bits of the `floor` rule's scale. That comes first, and so wins ties.

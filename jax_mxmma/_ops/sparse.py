@@ -11,8 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._backends import xla_blocks
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import decoding, packing
 from jax_mxmma._core.formats import PLAIN_FORMATS
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 from jax_mxmma._ops import checks
@@ -45,7 +44,7 @@ def sparsify(w: ArrayLike) -> tuple[jax.Array, jax.Array]:
 def densify(values: ArrayLike, index: ArrayLike) -> jax.Array:
     """The `[..., K]` array that the results of `sparsify` stand for."""
     return _along_rows(
-        xla_blocks.densify, *_read_sparse("values", values, "index", index, min_ndim=1)
+        decoding.densify, *_read_sparse("values", values, "index", index, min_ndim=1)
     )
 
 
@@ -136,7 +135,7 @@ def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     pairs = (first | second << 2).astype(jnp.uint8)
     pairs = packing.pad_last(pairs, round_up(pairs.shape[-1], 2), _PADDING_INDEX & 0x0F)
     index = packing.pack(pairs, 4)
-    return xla_blocks.select_kept(w, index), index
+    return decoding.select_kept(w, index), index
 
 
 def _read_sparse(

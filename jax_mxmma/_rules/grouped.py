@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import segments
+from jax_mxmma._backends.xla import segments
 from jax_mxmma._core.compat import Primitive, ad, batching
 from jax_mxmma._core.formats import F32
 from jax_mxmma._core.grouped import (

@@ -10,10 +10,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._backends import xla_rounding
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import segments
-from jax_mxmma._core.packing import move_bits
+from jax_mxmma._backends.xla import quantizing, segments
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
@@ -44,7 +43,7 @@ class Factor:
         if isinstance(treatment, Rounding):
             assert quantised is not None
             return Factor(quantised, x, key, treatment.rotation)
-        return Factor(Operand.plain(xla_rounding.rotate(x, treatment, key) if treatment else x))
+        return Factor(Operand.plain(quantizing.rotate(x, treatment, key) if treatment else x))
 
 
 def factors(

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends import xla_blocks
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import decoding, packing
 from jax_mxmma._core.formats import PLAIN_FORMATS, WHOLE, Format
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
@@ -60,7 +59,7 @@ class Operand:
     def values(self) -> jax.Array:
         """What a dense operand stands for, in float32, perhaps with padding."""
         x = self.padded() if self.format.has_float_scale else self
-        values = xla_blocks.values(x.data, x.scale, x.format)
+        values = decoding.values(x.data, x.scale, x.format)
         return values if x.global_scale is None else values * x.global_scale
 
     def padded(self, k: int | None = None) -> "Operand":

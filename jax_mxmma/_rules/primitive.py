@@ -12,9 +12,9 @@ from jax import lax
 
 from jax_mxmma._backends import table
 from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core import compat
 from jax_mxmma._core.compat import Primitive, ShapedArray, batching, mlir
-from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.partitioning import Split, partitioned

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends import xla, xla_blocks
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import segments
+from jax_mxmma._backends.xla import decoding, products, segments
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.compat import Primitive, ad
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
-from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 from jax_mxmma._rules import sharding
@@ -100,7 +99,7 @@ def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
     """A kernel can finish only sums that it has whole, and its bias would wrap."""
     if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
         sums = call.run(problem.sums, {name: buffers[name] for name in problem.sums.inputs})["out"]
-        return xla.finish(lax.psum(sums, call.axes("k")), problem, buffers)
+        return products.finish(lax.psum(sums, call.axes("k")), problem, buffers)
     return call.run(problem, buffers)["out"]
 
 
@@ -149,10 +148,10 @@ def _matmul_transpose(
     shape, dtype = problem.inputs[name].shape, problem.inputs[name].dtype
     if name == "b":
         gradient = _pull_back(g.mT, a, shape, implementation)
-        gradient = gradient if b.index is None else xla_blocks.select_kept(gradient, b.index)
+        gradient = gradient if b.index is None else decoding.select_kept(gradient, b.index)
     else:
         if b.index is not None:
-            b = Operand.plain(xla_blocks.densify(widened(b.data), b.index))
+            b = Operand.plain(decoding.densify(widened(b.data), b.index))
         gradient = _pull_back(g, b, shape, implementation)
     return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 

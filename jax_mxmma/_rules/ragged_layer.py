@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import compat, packing, segments
+from jax_mxmma._backends.xla import packing, segments
+from jax_mxmma._core import compat
 from jax_mxmma._core.compat import Primitive, ShapedArray, ad, batching, mlir
 from jax_mxmma._core.formats import F32, PLAIN_FORMATS
 from jax_mxmma._core.problem import K_MULTIPLE

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.formats import SCALED_FORMATS
-from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.views import (
     Digit,

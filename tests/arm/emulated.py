@@ -15,7 +15,8 @@ from backends import Backend
 from cpu import test_kernels as kernels
 from cpu import test_quantize_kernels as quantiser
 
-from jax_mxmma._backends import cpu, cpu_rounding, xla_rounding
+from jax_mxmma._backends import cpu, cpu_rounding
+from jax_mxmma._backends.xla import quantizing
 from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
 from jax_mxmma._core.rounding import Quantize, Rotation, Rounding
 
@@ -82,7 +83,7 @@ def check_quantiser(name, rng):
     def run(inputs):
         cases = [*zip(problems, inputs, strict=True)]
         expected = [native("portable", *case) for case in cases[1:]]
-        first = quantiser.both_passes(xla_rounding.peaks, xla_rounding.quantize, *cases[0])
+        first = quantiser.both_passes(quantizing.peaks, quantizing.quantize, *cases[0])
         return [native(name, *case) for case in cases], [first, *expected]
 
     results = run([quantiser.random_inputs(rng, problem) for problem in problems])

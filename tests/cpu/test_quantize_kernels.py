@@ -11,7 +11,8 @@ import pytest
 from ties import blocks_of_every_size, near_nvfp4_ties
 
 import jax_mxmma as mx
-from jax_mxmma._backends import cpu, cpu_rounding, extension, xla_rounding
+from jax_mxmma._backends import cpu, cpu_rounding, extension
+from jax_mxmma._backends.xla import quantizing
 from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 
@@ -71,7 +72,7 @@ def check(problem, *cases):
         for name in cpu.instruction_sets():
             with mock.patch.dict(os.environ, JAX_MXMMA_CPU_ISA=name):
                 results[name] = both_passes(cpu_rounding.run, cpu_rounding.run, problem, buffers)
-        return results, both_passes(xla_rounding.peaks, xla_rounding.quantize, problem, buffers)
+        return results, both_passes(quantizing.peaks, quantizing.quantize, problem, buffers)
 
     for buffers in cases:
         results, expected = jax.tree.map(lambda x: np.asarray(x).view(np.uint8), run(buffers))

@@ -1,4 +1,4 @@
-// Floats to scaled blocks, bit for bit as _backends/xla_rounding.py does it. Like that, it runs
+// Floats to scaled blocks, bit for bit as _backends/xla/quantizing.py does it. Like that, it runs
 // with XLA's treatment of subnormal floats, which is to flush them.
 
 #pragma once

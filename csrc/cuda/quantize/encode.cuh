@@ -1,4 +1,4 @@
-// From float32 to codes, with the bits of jax_mxmma/_backends/xla_rounding.py.
+// From float32 to codes, with the bits of jax_mxmma/_backends/xla/quantizing.py.
 //
 // A Grid has an element's kBits, kMantissaBits, kMinExponent, kLargest and kIsInteger.
 

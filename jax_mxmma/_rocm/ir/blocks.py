@@ -1,4 +1,4 @@
-"""Rotates, scales and rounds the blocks that a lane holds, to the bits of `xla_rounding`."""
+"""Rotates, scales and rounds the blocks that a lane holds, to the bits of `quantizing`."""
 
 import dataclasses
 import functools

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
 from jax_mxmma._core.problem import K_MULTIPLE
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends import xla_blocks
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import packing, segments
+from jax_mxmma._backends.xla import decoding, packing, segments
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Problem
@@ -44,7 +43,7 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
             b, b_shift = shifted_rows(panel, "b", problem.b)
             return packing.ldexp(_long_product(a, b), a_shift + b_shift.mT)
         b = packing.decode(panel["b"], problem.b.element)
-        return _long_product(a, xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b)
+        return _long_product(a, decoding.densify(b, panel["b_index"]) if problem.sparse else b)
 
     return {"out": by_panels(problem, buffers, PANEL_ELEMENTS, sums)}
 
@@ -81,7 +80,7 @@ def across_panels(
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
-        b = xla_blocks.values(panel["b"], panel.get("b_scale"), problem.b)
+        b = decoding.values(panel["b"], panel.get("b_scale"), problem.b)
         return out + product(panel["a"], b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
@@ -142,11 +141,9 @@ def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
 def shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `rows * 2**shift`, so that extreme scales cancel outside the float sum."""
     if format.scale:
-        blocks, exponents = xla_blocks.factor_blocks(
-            buffers[name], buffers[f"{name}_scale"], format
-        )
+        blocks, exponents = decoding.factor_blocks(buffers[name], buffers[f"{name}_scale"], format)
     else:
-        blocks = xla_blocks.values(buffers[name], None, format)[..., None, :]
+        blocks = decoding.values(buffers[name], None, format)[..., None, :]
         exponents = jnp.int32(0)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     peaks = (largest >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS + exponents

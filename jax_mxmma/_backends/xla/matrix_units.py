@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends import xla, xla_blocks, xla_grouped
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import decoding, grouped, packing, products
 from jax_mxmma._core.formats import BF16, E8M0, E8M0_BIAS, E8M0_NAN, U8, Format
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 
@@ -47,7 +46,7 @@ _matmul = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
     if problem.a.is_plain_integer:
-        return {"out": xla.by_panels(problem, buffers, PANEL_ELEMENTS, _integer_sums(problem))}
+        return {"out": products.by_panels(problem, buffers, PANEL_ELEMENTS, _integer_sums(problem))}
     formats = {"a": problem.a, "b": problem.b}
     doubts = [_has_extreme_scale(buffers, *x) for x in formats.items() if x[1].has_wide_range]
     as_they_are, shifted = (functools.partial(multiply, problem, x) for x in (expand, _shifted))
@@ -61,7 +60,7 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
         b_terms = lax.optimization_barrier(terms(b, problem.b))
         return _sums(terms(a, problem.a), [x.mT for x in b_terms])
 
-    return {"out": xla.across_panels(problem, buffers, PANEL_ELEMENTS, product)}
+    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product)}
 
 
 def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
@@ -84,19 +83,19 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
             out if a.shift is None or b.shift is None else packing.ldexp(out, a.shift + b.shift.mT)
         )
 
-    return xla.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
+    return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
 
 def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
     """It is right unless the operand has an extreme scale."""
     if format.scale:
         parts = buffers[name], buffers[f"{name}_scale"]
-        blocks, exponents = xla_blocks.factor_blocks(*parts, format)
+        blocks, exponents = decoding.factor_blocks(*parts, format)
         values = packing.merge_last(blocks * packing.power_of_two(jnp.clip(exponents, -127, 127)))
     else:
-        values = xla_blocks.values(buffers[name], None, format)
+        values = decoding.values(buffers[name], None, format)
     if (index := buffers.get(f"{name}_index")) is not None:
-        values = xla_blocks.densify(values, index)
+        values = decoding.densify(values, index)
     elif format.element == BF16:
         return Expanded([buffers[name]])
     return Expanded(terms(values, format))
@@ -133,7 +132,7 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
 
 
 def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
-    rows, shift = xla.shifted_rows(buffers, name, format)
+    rows, shift = products.shifted_rows(buffers, name, format)
     return Expanded(terms(rows, format), shift)
 
 
@@ -158,7 +157,7 @@ def _integer_sums(problem: Matmul) -> Callable[[Arrays], jax.Array]:
     def sums(panel: Arrays) -> jax.Array:
         a = packing.decode(panel["a"], problem.a.element) - a_offset
         b = packing.decode(panel["b"], problem.b.element)
-        b = xla_blocks.densify(b, panel["b_index"]) if problem.sparse else b
+        b = decoding.densify(b, panel["b_index"]) if problem.sparse else b
         left, right = lax.optimization_barrier((jnp.int8(a), jnp.int8(b - b_offset)))
         total = a_offset * b.sum(-1, jnp.int32)[..., None, :]
         total += b_offset * a.sum(-1, jnp.int32)[..., None]
@@ -170,4 +169,4 @@ def _integer_sums(problem: Matmul) -> Callable[[Arrays], jax.Array]:
     return sums
 
 
-DENSE = xla_grouped.DenseProducts(matmul, transposed_matmul, tile_rows=4096, is_on_a_device=True)
+DENSE = grouped.DenseProducts(matmul, transposed_matmul, tile_rows=4096, is_on_a_device=True)

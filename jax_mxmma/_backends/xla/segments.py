@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
-from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 Arrays = dict[str, jax.Array]

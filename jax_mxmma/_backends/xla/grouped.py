@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends import xla
 from jax_mxmma._backends.backend import Arrays, Lowering
-from jax_mxmma._core import segments
+from jax_mxmma._backends.xla import products, segments
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.grouped import (
     IndexedMatmul,
     Ragged,
@@ -20,7 +20,6 @@ from jax_mxmma._core.grouped import (
     RaggedMatmul,
     RaggedTransposedMatmul,
 )
-from jax_mxmma._core.packing import move_bits
 from jax_mxmma._core.problem import Problem, round_up
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
 
@@ -75,7 +74,9 @@ def indexed(
         if sums.inputs[name].operand == "b":
             parts[name] = move_bits(lambda x: x[index[..., 0]], parts[name])
     is_live = segments.is_within(index, problem.groups)[..., None]
-    return {"out": xla.finish(jnp.where(is_live, _dense(dense, sums, parts), 0), problem, buffers)}
+    return {
+        "out": products.finish(jnp.where(is_live, _dense(dense, sums, parts), 0), problem, buffers)
+    }
 
 
 def contraction(
@@ -97,7 +98,7 @@ def contraction(
     out = _fold_tiles(
         add_tile, jnp.zeros(sums.out_shape, sums.out.dtype), starts, ends, tile, blocks
     )
-    return {"out": xla.finish(out, problem, buffers)}
+    return {"out": products.finish(out, problem, buffers)}
 
 
 def _dense(dense: DenseProducts, problem: Any, buffers: Arrays) -> jax.Array:

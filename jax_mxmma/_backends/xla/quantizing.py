@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays, Lowering
-from jax_mxmma._backends.xla_blocks import unfused
-from jax_mxmma._core import packing
+from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.decoding import unfused
+from jax_mxmma._backends.xla.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK, divide
 from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, WHOLE, Format
-from jax_mxmma._core.packing import INFINITY_BITS, MANTISSA_BITS, MANTISSA_MASK, divide
 from jax_mxmma._core.problem import K_MULTIPLE, Problem, round_up
 from jax_mxmma._core.rounding import (
     GOLDEN,
