@@ -9,11 +9,10 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul, ragged_dot
-from jax_mxmma._ops.exported import disabled_export_checks
-from jax_mxmma._ops.freeze import freeze
 from jax_mxmma._ops.matmul import scaled_matmul
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import dequantize, quantize
+from jax_mxmma._ops.serialization import disabled_export_checks
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
 from jax_mxmma._rocm.config import KernelConfig
@@ -39,7 +38,6 @@ __all__ = [
     "disabled_export_checks",
     "dot_general",
     "export",
-    "freeze",
     "gather_matmul",
     "grouped_matmul",
     "load",
@@ -54,4 +52,7 @@ __all__ = [
     "sparsify",
 ]
 
-_old_names.register()
+_public = {name: globals()[name] for name in __all__}
+for _each in _public.values():
+    _each.__module__ = __name__  # Pickles then name no module that may move.
+_old_names.register(_public)

@@ -1,26 +1,36 @@
 """What a backend is: a lowering for each kind of problem that it knows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 
+from jax_mxmma._core.formats import FORMATS, Format
 from jax_mxmma._core.problem import Problem, UnsupportedError
 
 Arrays = dict[str, jax.Array]
 
 
 def devices_of(platform: str) -> list[jax.Device]:
-    """This process's own, and none if JAX has no such backend."""
+    """This process's devices, or none if JAX has no such platform."""
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
 
 
+# Every kernel reads these. They are named, so that a new row of the table is never misread.
+KERNEL_FORMATS = frozenset(
+    FORMATS[name]
+    for name in """mxfp8_e4m3 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4 fp8_1x128
+        fp8_128x128 fp8_row fp8_tensor float32 bfloat16 float16 float8_e4m3fn float8_e5m2 int8 uint8
+        int4 uint4""".split()  # noqa: SIM905
+)
+
+
 class LeftToXlaError(Exception):
-    """By design, plain JAX operations do this part of a backend's work. No warning is due."""
+    """By design, plain JAX operations do this part of a backend's work. The message says which."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +40,12 @@ class Lowering:
     Attributes:
       fields: those that `function` heeds, with spaces between. A problem that sets any other is
         refused, so a new field is never silently ignored.
+      formats: those that `function` takes, or None if it works from any format's row.
     """
 
     function: Callable[[Any, Arrays, Any], Arrays]
     fields: str
+    formats: Collection[Format] | None = KERNEL_FORMATS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +72,12 @@ class Backend:
         """The kind of `problem` or one of its settings, if this backend does not know that."""
         if (lowering := self.lowerings.get(type(problem))) is None:
             return type(problem).__name__
-        known = lowering.fields.split()
-        return next((f"{x}={value}" for x, value in problem.settings() if x not in known), None)
+        known, formats = lowering.fields.split(), lowering.formats
+        for field, value in problem.settings():
+            is_foreign = isinstance(value, Format) and formats is not None and value not in formats
+            if field not in known or is_foreign:
+                return f"{field}={value}"
+        return None
 
     def lower(self, problem: Problem, buffers: Arrays, config: object) -> Arrays:
         if lacking := self.lacks(problem):

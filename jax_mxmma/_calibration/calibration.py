@@ -60,7 +60,7 @@ def quantize_model(
       progress: whether to show bars on stderr.
 
     Returns:
-      `params` with a frozen `MXArray` for each weight, and a report.
+      `params` with an `MXArray` for each weight, and a report.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function of params and a batch")
@@ -210,9 +210,8 @@ def _obstacle(leaf: Any, matrices: Matrices, format: Format) -> str | None:
     if jax.dtypes.canonicalize_dtype(leaf.dtype) not in WIDE_DTYPES:
         return f"it is {leaf.dtype}"
     k = matrices.length
-    assert format.scale is not None
-    packed = format.row_bytes(format.stored_length(k)) + format.blocks(k) * format.scale.bits // 8
-    if packed + 4 * format.has_global_scale >= k * leaf.dtype.itemsize:
+    packed = sum(x.columns(format.stored_length(k)) * x.dtype.itemsize for x in format.parts)
+    if packed >= k * leaf.dtype.itemsize:
         return f"rows of {k} elements are no smaller in {format}"
     return None if _is_finite(leaf) else "it holds NaN or infinity"
 

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla import packing, scaling, searching
 from jax_mxmma._calibration import gptq
 from jax_mxmma._core.formats import WHOLE, Format
 from jax_mxmma._core.problem import round_up
-from jax_mxmma._ops import scales
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 
@@ -30,8 +29,7 @@ def by_search(rows: jax.Array, format: Format, importance: np.ndarray | None) ->
 
 def by_gptq(rows: jax.Array, format: Format, moments: np.ndarray) -> MXArray:
     """`rows` must be finite, and `moments` positive definite."""
-    # A float32 scale spans many runs, and perhaps many rows, so it is settled first.
-    is_settled = format.has_float_scale
+    is_settled = gptq.is_settled(format)
     start = _search(rows, format, np.diag(moments))[1] if is_settled else _start(rows, format)
     feedback = gptq.factor(moments, format)
     if not jnp.isfinite(feedback.cost).all():
@@ -43,7 +41,7 @@ def by_gptq(rows: jax.Array, format: Format, moments: np.ndarray) -> MXArray:
 
 def _search(
     rows: jax.Array, format: Format, importance: np.ndarray | None
-) -> tuple[jax.Array, scales.BlockScales]:
+) -> tuple[jax.Array, scaling.BlockScales]:
     size = len(rows)
     if format.block_rows != WHOLE:
         size = round_up(max(_SEARCH_ELEMENTS // rows.shape[1], 1), format.block_rows)
@@ -53,34 +51,34 @@ def _search(
 
 @jax.jit
 def _search_panel(
-    rows: jax.Array, start: scales.BlockScales, importance: jax.Array
-) -> tuple[jax.Array, scales.BlockScales]:
-    return scales.round_under(rows, scales.search(rows, start, importance))
+    rows: jax.Array, start: scaling.BlockScales, importance: jax.Array
+) -> tuple[jax.Array, scaling.BlockScales]:
+    return searching.round_under(rows, searching.search(rows, start, importance))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _start(rows: jax.Array, format: Format) -> scales.BlockScales:
+def _start(rows: jax.Array, format: Format) -> scaling.BlockScales:
     """The `floor` rule's scales, but with a global scale that is a power of two.
 
     `export` can then give joined matrices the same one without rounding them again.
     """
     q = quantize(rows, format.name)
-    if q.global_scale is None:
-        return scales.BlockScales.of(format, q.scale, None)
+    if q.global_scale_bits is None:
+        return scaling.of(format, q.scale_bits)
     bits = packing.magnitude_bits(q.global_scale * _HEADROOM) + packing.MANTISSA_MASK
     power = packing.from_bits(bits & ~packing.MANTISSA_MASK)
     wanted = q.scale.astype(jnp.float32) * (q.global_scale / power)
     least = float(jnp.finfo(q.scale.dtype).smallest_subnormal)
     scale = jnp.where(wanted > 0, jnp.maximum(wanted, least), wanted).astype(q.scale.dtype)
-    return scales.BlockScales.of(format, scale, power)
+    return scaling.of(format, scale, power)
 
 
 def _by_panels(
-    run: Callable[..., Any], size: int, rows: jax.Array, start: scales.BlockScales, shared: Any
+    run: Callable[..., Any], size: int, rows: jax.Array, start: scaling.BlockScales, shared: Any
 ) -> Any:
     firsts = range(0, len(rows), size)
     panels = [run(*_panel((rows, start), i, min(size, len(rows) - i)), shared) for i in firsts]
-    return jax.tree.map(join_rows, *panels)
+    return jax.tree.map(_join_rows, *panels)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -88,11 +86,11 @@ def _panel(tree: Any, first: int, size: int) -> Any:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), tree)
 
 
-def join_rows(*parts: jax.Array) -> np.ndarray:
-    """On the host, since XLA would compile for each number of parts, and convert float8."""
+def _join_rows(*parts: jax.Array) -> np.ndarray:
+    """Joins them on the host, since XLA would compile for each number of parts."""
     return np.concatenate(parts)
 
 
-def _array(rows: jax.Array, data: jax.Array, chosen: scales.BlockScales) -> MXArray:
+def _array(rows: jax.Array, data: jax.Array, chosen: scaling.BlockScales) -> MXArray:
     name = chosen.format.name
-    return MXArray(data, chosen.stored, chosen.global_scale, format=name, shape=rows.shape)
+    return MXArray(data, chosen.bits, chosen.global_scale, format=name, shape=rows.shape)

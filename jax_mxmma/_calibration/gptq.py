@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.scaling import BlockScales
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.problem import round_up
-from jax_mxmma._core.rounding import run_of
-from jax_mxmma._ops import scales
 
 
 class Feedback(NamedTuple):
@@ -28,14 +27,19 @@ class Feedback(NamedTuple):
     cost: jax.Array
 
 
+def is_settled(format: Format) -> bool:
+    """Whether a scale spans several runs or rows, so that it has to be chosen beforehand."""
+    return format.block != format.run or format.block_rows != 1
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def factor(moments: jax.Array, format: Format) -> Feedback:
-    """For positive definite `moments`.
+    """Factors the positive definite `moments`.
 
     The strongest inputs go first, while most others are still free to make up for them. A run of
     elements stays together, so that its scale can be chosen when its turn comes.
     """
-    run = run_of(format)
+    run = format.run
     length = round_up(len(moments), run)
     strength = packing.pad_last(jnp.diag(moments), length)
     runs = packing.split_last(strength, run)
@@ -49,12 +53,12 @@ def factor(moments: jax.Array, format: Format) -> Feedback:
 
 @jax.jit
 def round_rows(
-    rows: jax.Array, start: scales.BlockScales, feedback: Feedback
-) -> tuple[jax.Array, scales.BlockScales]:
-    """The stored elements of finite `rows`, and their scales: near `start`, or it if float32."""
+    rows: jax.Array, start: BlockScales, feedback: Feedback
+) -> tuple[jax.Array, BlockScales]:
+    """The stored elements of finite `rows`, and their scales. Settled ones stay at `start`."""
     format, length = start.format, len(feedback.order)
-    run = run_of(format)
-    steps = jnp.int32((0,) if format.has_float_scale else scales.STEPS[start.element])
+    run = format.run
+    steps = jnp.int32((0,) if is_settled(format) else start.neighbours)
     block_of_run = feedback.order[::run] // (format.block or length)
     # Rows lie along the last axis from here on, so that each operation is on whole vectors.
     weights = packing.pad_last(rows.astype(jnp.float32), length).T[feedback.order]
@@ -81,8 +85,9 @@ def round_rows(
     chosen = jnp.take_along_axis(units, best[:, None], 1)
     elements = (by_run(weights - errors) * _inverse(chosen)).reshape(weights.shape)
     elements = elements[jnp.argsort(feedback.order)].T
-    data = scales.stored_elements(elements[:, None], format, rows.shape[-1])
-    if format.has_float_scale:
+    codes = packing.encode(elements[:, : format.stored_length(rows.shape[-1])], format.element)
+    data = packing.pack(codes, format.element.bits)
+    if is_settled(format):
         return data, start
     return data, start.stepped(steps[best][jnp.argsort(block_of_run)].T)
 
@@ -103,7 +108,7 @@ def _try_scales(
         wanted = (weights[k] + earlier[k])[None] + jnp.tensordot(
             carry[k], errors, 1, precision="highest"
         )
-        value = units * scales.nearest(wanted * inverse, element)
+        value = units * packing.nearest(wanted * inverse, element)
         return errors.at[k].set(weights[k][None] - value), losses + cost[k] * (wanted - value) ** 2
 
     empty = jnp.zeros((len(weights), *units.shape), jnp.float32), jnp.zeros_like(units)

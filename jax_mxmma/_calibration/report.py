@@ -24,6 +24,15 @@ class WeightReport(TensorReport):
     inputs: int
     output_error: float
 
+    def _cells(self) -> dict[str, str]:
+        return super()._cells() | {
+            "output error": "" if math.isnan(self.output_error) else f"{self.output_error:.2%}",
+            "inputs": f"{self.inputs:,}",
+            "format": self.format,
+            "method": self.method,
+            "axes": ", ".join(map(str, self.axes)),
+        }
+
 
 class ModelReport(TreeReport):
     """A `WeightReport` under the name of each quantised tensor. It prints as a table.
@@ -36,20 +45,11 @@ class ModelReport(TreeReport):
         self.left_alone: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        head, *lines, total = super().__repr__().split("\n")
-        table = [f"{head}  output error  {'inputs':>9}  {'format':11}  method   axes"]
-        for line, row in zip(lines, self.values(), strict=False):
-            assert isinstance(row, WeightReport)
-            error = "" if math.isnan(row.output_error) else f"{row.output_error:.2%}"
-            axes = ", ".join(map(str, row.axes))
-            table += [
-                f"{line} {error:>13}  {row.inputs:9,}  {row.format:11}  {row.method:7}  {axes}"
-            ]
         names: dict[str, list[str]] = {}
         for name, reason in self.left_alone.items():
             names.setdefault(reason, []).append(name)
         left = [f"Left alone, since {reason}: {_listed(x)}" for reason, x in names.items()]
-        return "\n".join([*table, total, *left])
+        return "\n".join([super().__repr__(), *left])
 
 
 def _listed(names: list[str], most: int = 4) -> str:

@@ -13,8 +13,7 @@ from jax_mxmma._calibration.moments import InputMoments
 from jax_mxmma._calibration.report import WeightReport
 from jax_mxmma._calibration.survey import Matrices
 from jax_mxmma._core.formats import Format
-from jax_mxmma._ops.freeze import freeze
-from jax_mxmma._ops.mxarray import MXArray, split_blocked
+from jax_mxmma._ops.mxarray import MXArray, parts_of, split_blocked
 from jax_mxmma._ops.quantize import dequantize, quantize
 from jax_mxmma._ops.rounding_error import measure_errors
 
@@ -55,7 +54,7 @@ def quantize_weight(
     report = WeightReport(
         leaf.nbytes, q.nbytes, *errors, format.name, matrices.blocked, method, inputs, output_error
     )
-    q = freeze(split_blocked(q, matrices.sizes(matrices.blocked)))
+    q = split_blocked(q, matrices.sizes(matrices.blocked))
     if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding):
         q = jax.device_put(q, q.shardings(leaf.sharding))
     elif isinstance(leaf, jax.Array) and leaf.committed:
@@ -77,7 +76,7 @@ def _fit(
         rows = stack[index].reshape(-1, matrices.length)
         seen = moments[i] if moments and moments[i].count else None
         q, sums = _fit_matrix(rows, format, seen, matrices.is_looked_up)
-        parts.append(jax.tree.map(np.asarray, q._leaves))
+        parts.append(jax.tree.map(np.asarray, parts_of(q)))
         outputs += sums
         advance(rows.size)
 
@@ -86,14 +85,15 @@ def _fit(
         return whole.transpose(*np.argsort(others), -1)
 
     shape, axis = matrices.joined_shape, matrices.blocked[0]
-    q = MXArray(*jax.tree.map(stacked, *parts), format=format.name, shape=shape, axis=axis)
+    whole = jax.tree.map(stacked, *parts)
+    q = MXArray(**whole, format=format.name, shape=shape, axis=axis, dtype=leaf.dtype)
     return q, math.sqrt(max(outputs[0], 0) / outputs[1]) if outputs[1] else math.nan
 
 
 def _fit_matrix(
     rows: np.ndarray, format: Format, seen: InputMoments | None, is_looked_up: bool
 ) -> tuple[MXArray, np.ndarray]:
-    """Also gives the summed squares of the outputs' errors, and of the outputs."""
+    """The quantised matrix; and the summed squares of its outputs' errors, and of its outputs."""
     if seen is None:
         return fitting.by_search(jnp.asarray(rows), format, None), np.zeros(2)
     squares = seen.mean_squares()
@@ -115,7 +115,7 @@ def _fit_matrix(
 
 
 def _damping_levels(median: float) -> np.ndarray:
-    """From the median square up to the mean one, which is 1, about tenfold each time."""
+    """The levels to try: from the median square up to the mean one of 1, about tenfold apart."""
     steps = np.clip(round(-math.log10(median)), 0, _MOST_RETRIES)
     return np.geomspace(median, 1, steps + 1, dtype=np.float32)
 

@@ -65,9 +65,9 @@ def save(
     holds either what it held before or the whole new file.
     """
     _require("save", "safetensors")
-    from jax_mxmma._checkpoints import native
+    from jax_mxmma._checkpoints import saved
 
-    native.save(_path(path), tensors)
+    saved.save(_path(path), tensors)
 
 
 def _path(path: object) -> Path:

@@ -1,5 +1,6 @@
 """Finding the JSON that says how a checkpoint is quantised."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jax_mxmma._checkpoints.tensors import interpreting
+from jax_mxmma._checkpoints.tensors import CheckpointError, interpreting
 
 METADATA_KEY = "quantization_config"
 MIXED = "MIXED_PRECISION"
@@ -34,6 +35,15 @@ class Config:
 def read_json(file: Path) -> Any:
     with interpreting(file, "the config"):
         return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def model_dtype(folder: Path) -> object:
+    """What config.json calls the model's type. It only settles a doubt, so it need not be there."""
+    with contextlib.suppress(AttributeError, CheckpointError, TypeError):
+        whole = read_json(folder / "config.json")
+        model = whole | (whole.get("text_config") or {})
+        return model.get("dtype") or model.get("torch_dtype")
+    return None
 
 
 def declared(folder: Path) -> Config | None:

@@ -14,9 +14,9 @@ from jax_mxmma._core.formats import (
     SCALED_FORMATS,
     U8,
     WHOLE,
-    WIDE_FLOATS,
     Format,
 )
+from jax_mxmma._ops import leaves
 
 # How many rows and columns share a stored scale.
 Block = tuple[int, int]
@@ -25,8 +25,6 @@ TENSOR, ROW, TILE = (WHOLE, WHOLE), (1, WHOLE), (128, 128)
 # cuBLAS's swizzle: scales are padded to tiles of 128 rows by 4, and in a tile row 32i + j is
 # stored as row 4j + i.
 SWIZZLE_ROWS, SWIZZLE_COLUMNS, _INTERLEAVE = 128, 4, 4
-
-_FLOAT_SCALES = [element.dtype for element in (*WIDE_FLOATS, E8M0)]
 
 
 def quantized(
@@ -39,9 +37,9 @@ def quantized(
     axis: int | tuple[int, ...] = -1,
 ) -> Pending:
     """Checks the parts of a weight in `MXArray`'s layout, of the shape of `data` by default."""
-    assert format.scale is not None
-    data = _typed(data, format.storage_dtype, format)
-    scale = _typed(scale, format.scale.dtype, format)
+    data, scale = (
+        _typed(x, part.dtype, format) for x, part in zip((data, scale), format.parts, strict=False)
+    )
     if not data.shape:
         raise data.error(f"is a scalar; expected rows of {format.name}")
     *rows, row_bytes = data.shape
@@ -104,10 +102,8 @@ def repeated(
         )
 
     def repeat(array: np.ndarray) -> np.ndarray:
-        matrix, row = np.divmod(np.arange(n), height)
-        rows = matrix * each + row // block[0]
-        columns = np.arange(format.blocks(k)) * format.block // block[1]
-        return array.reshape(*stack, down, across).take(columns, -1).take(rows, -2)
+        grids = array.reshape(*stack, n // height, each, across)
+        return leaves.repeated(grids, block, format, (*grids.shape[:-2], height, k)).copy()
 
     return scale.converted((*stack, n, format.blocks(k)), repeat)
 
@@ -163,7 +159,7 @@ def _typed(tensor: Tensor, dtype: np.dtype[Any], format: Format) -> Tensor:
 
 
 def _f32(scale: Tensor) -> Tensor:
-    if scale.dtype not in _FLOAT_SCALES:
-        expected = ", ".join(dtype.name for dtype in _FLOAT_SCALES)
+    if scale.dtype not in leaves.FLOAT_SCALE_DTYPES:
+        expected = ", ".join(dtype.name for dtype in leaves.FLOAT_SCALE_DTYPES)
         raise scale.error(f"has the wrong type for this scale; expected one of {expected}")
     return scale.converted(scale.shape, lambda array: array.astype(np.float32), F32.dtype)

@@ -1,5 +1,6 @@
 """The steps of `load`: read the headers, pick the entries, check them all, then read them."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,20 +9,22 @@ import jax
 import tqdm
 
 from jax_mxmma._checkpoints import (
-    configured,
+    configs,
     gguf_file,
     gpt_oss,
     mlx,
-    native,
     placing,
+    saved,
     stacking,
     torchao,
 )
+from jax_mxmma._checkpoints.configured import detecting
 from jax_mxmma._checkpoints.folder import open_folder
 from jax_mxmma._checkpoints.safetensors_file import Shard, open_shard
 from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, plain
+from jax_mxmma._core.formats import WIDE_FLOATS
+from jax_mxmma._core.names import select
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.tree import select
 
 QUIET_SECONDS = 2.0
 
@@ -48,6 +51,8 @@ def load(
         entries = _by_name(stacking.stacked(entries.values()))
     chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
     items = {n: entries[n].check() for n in sorted(chosen) if entries[n].owner not in chosen}
+    usual = functools.cache(lambda: _usual_dtype(path, entries.values()))
+    items |= {n: x._replace(dtype=usual()) for n, x in items.items() if x.format and not x.dtype}
     reads = {name: placing.reader(name, item, sharding) for name, item in items.items()}
     _warn(items)
 
@@ -68,6 +73,20 @@ def load(
     return result
 
 
+def _usual_dtype(path: Path, entries: Iterable[Entry]) -> str:
+    """The type that a quantised weight loads as, where its file does not record one.
+
+    That is the one which the plain float arrays share, or else the config's, or else float32.
+    """
+    names = [element.dtype.name for element in WIDE_FLOATS]
+    arrays = (x for e in entries if len(e.parts) == 1 and not e.owner for x in e.parts.values())
+    found = {x.dtype.name for x in arrays if x.shape and x.dtype.name in names}
+    if len(found) == 1:
+        return found.pop()
+    declared = configs.model_dtype(path if path.is_dir() else path.parent)
+    return declared if declared in names else "float32"
+
+
 def _by_name(found: Iterable[Entry]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for entry in found:
@@ -77,7 +96,7 @@ def _by_name(found: Iterable[Entry]) -> dict[str, Entry]:
 
 
 def _warn(items: Mapping[str, Pending]) -> None:
-    """Once for each cause, since a model has thousands of weights."""
+    """Warns once for each cause, since a model has thousands of weights."""
     causes: dict[str, list[str]] = {}
     for name, item in items.items():
         if item.warning:
@@ -108,8 +127,8 @@ def _safetensors_entries(
 ) -> Iterator[Entry]:
     rest: dict[str, Tensor] = {}
     for shard in shards:
-        if native.KEY in shard.metadata:
-            yield from native.entries(shard)
+        if saved.KEY in shard.metadata:
+            yield from saved.entries(shard)
             continue
         for name, tensor in shard.tensors.items():
             if (other := rest.setdefault(name, tensor)) is not tensor:
@@ -120,7 +139,7 @@ def _safetensors_entries(
     yield from _take(rest, mlx.entries(folder, rest, decode))
     yield from _take(rest, gpt_oss.entries(rest))
     if rest:
-        yield from _take(rest, configured.entries(folder, shards, rest, decode, swizzled))
+        yield from _take(rest, detecting.entries(folder, shards, rest, decode, swizzled))
     yield from map(plain, rest.values())
 
 

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jax_mxmma._checkpoints.tensors import Pending, Tensor
+from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops.mxarray import MXArray
 
 Choose = Callable[[str, tuple[int, ...]], Sharding | None]
@@ -15,24 +16,27 @@ Choose = Callable[[str, tuple[int, ...]], Sharding | None]
 
 def reader(name: str, item: Pending, choose: Choose | None) -> Callable[[], MXArray | jax.Array]:
     """Checks that `item` makes an array and fits its sharding; returns the function to read it."""
-    leaves = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in item.leaves]
-    outline: Any = leaves[0]
+    tensors = item.leaves
+    outline: Any = jax.ShapeDtypeStruct(item.shape, tensors[0].dtype)
     if item.format:
+        tensors = tuple(
+            x.viewed(part.bits_dtype) for x, part in zip(tensors, item.format.parts, strict=False)
+        )
+        leaves = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
         try:
-            outline = _outline(item.format.name, item.shape, item.axis, *leaves)
+            outline = _outline(item.format.name, item.shape, item.axis, item.dtype, *leaves)
         except (TypeError, ValueError) as error:
             raise item.leaves[0].error(f"is no valid {item.format} weight: {error}") from error
     sharding = choose(name, item.shape) if choose else None
-    shardings = [None] * len(leaves) if sharding is None else _shardings(name, outline, sharding)
+    shardings = [None] * len(tensors) if sharding is None else _shardings(name, outline, sharding)
     structure = jax.tree.structure(outline)
-    return lambda: jax.tree.unflatten(structure, [*map(_place, item.leaves, shardings)])
+    return lambda: jax.tree.unflatten(structure, [*map(_place, tensors, shardings)])
 
 
 @functools.lru_cache(256)
-def _outline(format: str, shape: tuple[int, ...], axis: Any, *leaves: Any) -> MXArray:
-    return jax.eval_shape(
-        functools.partial(MXArray, format=format, shape=shape, axis=axis), *leaves
-    )
+def _outline(format: str, shape: Shape, axis: int | Shape, dtype: str, *leaves: Any) -> MXArray:
+    make = functools.partial(MXArray, format=format, shape=shape, axis=axis, dtype=dtype)
+    return jax.eval_shape(make, *leaves)
 
 
 def _shardings(name: str, outline: Any, sharding: object) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The header of one safetensors file.
+"""The header of one safetensors file, and writing such a file.
 
 The library checks the file. It cannot return 8-bit floats without PyTorch, so we read the bytes
 of each tensor from where the checked header puts them.
@@ -6,12 +6,14 @@ of each tensor from where the checked header puts them.
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from jax_mxmma._checkpoints.tensors import CheckpointError, Tensor
 
@@ -49,6 +51,18 @@ def open_shard(file: Path) -> Shard:
     offset, header = _header(file)
     tensors = {name: _tensor(file, offset, name, fields) for name, fields in header.items()}
     return Shard(file, tensors, metadata)
+
+
+def write_shard(
+    file: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str], destination: Path
+) -> None:
+    """`file` is a draft, so an error names the `destination` that the caller asked for."""
+    # The library writes an array's memory as it lies, whatever the strides.
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    try:
+        safetensors.numpy.save_file(ordered, file, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{destination} could not be written: {error}") from error
 
 
 def _header(file: Path) -> tuple[int, dict[str, Any]]:

@@ -16,7 +16,7 @@ _EXPERT = re.compile(r"((?:.*\.)?experts)\.(0|[1-9][0-9]*)(\..+)")
 
 @dataclasses.dataclass(frozen=True)
 class _Stack(Tensor):
-    """Of which a host reads only the experts that its devices hold."""
+    """A stack of experts, of which a host reads only those that its devices hold."""
 
     experts: Sequence[Tensor] = ()
 
@@ -67,6 +67,7 @@ def _described(item: Pending) -> str:
         return f"{item.leaves[0].dtype.name}{list(item.shape)}"
     axis = jax.tree.map(lambda axis: axis + len(item.shape) * (axis < 0), item.axis)
     extra = " with a global scale" * (len(item.leaves) > 2)
+    extra += f" from {item.dtype}" if item.dtype else ""
     return f"{item.format}{list(item.shape)} along axis {axis}{extra}"
 
 

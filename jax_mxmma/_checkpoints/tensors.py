@@ -137,12 +137,14 @@ class Pending(NamedTuple):
     """One item of `load`'s result, checked but not yet read."""
 
     leaves: tuple[Tensor, ...]
-    """An array, or the leaves of an `MXArray`."""
+    """An array, or the parts of its `format`."""
     shape: tuple[int, ...]
     format: Format | None = None
     axis: int | tuple[int, ...] = -1
     warning: str | None = None
     """Why these may not be the weight's values, and which argument settles that."""
+    dtype: str | None = None
+    """The float type that a quantised weight was made from, if its file records that."""
 
 
 class Entry(NamedTuple):

@@ -1,11 +1,15 @@
 """The table of number formats. Every other module derives its facts from it."""
 
 import dataclasses
+import enum
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Settings, Shape, round_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Element:
     def mantissa_bits(self) -> int:
         return self.max_exponent if self.is_integer else ml_dtypes.finfo(self.dtype).nmant
 
+    def bits_of(self, value: float) -> int:
+        """The code of `value`, for types of at least 8 bits."""
+        return int(np.array(value, self.dtype).view(f"u{self.dtype.itemsize}"))
+
     def values(self) -> np.ndarray:
         """The value of every code, for types of at most 8 bits."""
         return np.arange(1 << self.bits, dtype=np.uint8).view(self.dtype).astype(np.float64)
@@ -74,8 +82,60 @@ E8M0_NAN = 255
 WHOLE = 0
 
 
+class Scaling(enum.Enum):
+    """The kinds of scale. `_backends/xla/scaling.py` has the arithmetic of each."""
+
+    POWER_OF_TWO = "an E8M0 exponent"
+    TWO_LEVEL = "a float of 8 bits, under a float32 global scale"
+    FLOAT = "a float of 16 or 32 bits"
+
+
+class Part(NamedTuple):
+    """One of the arrays that hold an operand. Each has a row for each row of the operand.
+
+    Attributes:
+      extent: how many elements of a row each of its values is for.
+      is_optional: whether an operand may do without it.
+    """
+
+    name: str
+    element: Element
+    extent: int
+    is_optional: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that users see. Values narrower than a byte are packed into bytes."""
+        return U8.dtype if self.element.bits < 8 else self.element.dtype
+
+    @property
+    def bits_dtype(self) -> np.dtype[Any]:
+        """The unsigned type of the same size, in which an `MXArray` holds it."""
+        return np.dtype(f"u{self.dtype.itemsize}")
+
+    def columns(self, k: int) -> int:
+        """The length of its rows, for rows of `k` elements."""
+        values = 1 if self.extent == WHOLE else -(-k // self.extent)
+        return values * self.element.bits // (8 * self.dtype.itemsize)
+
+    def buffer(self, operand: str, rows: Shape, k: int, labels: str) -> Buffer:
+        """`labels` names the last of `rows`, and then K."""
+        labels = labels[0] + "_" if self.extent == WHOLE else labels
+        shape = (*rows, self.columns(k))
+        return Buffer(buffer_name(operand, self.name), shape, self.dtype, labels, operand)
+
+
+def buffer_name(operand: str, part: str) -> str:
+    return operand if part == "data" else f"{operand}_{part}"
+
+
+GLOBAL_SCALE = Part("global_scale", F32, WHOLE, is_optional=True)
+# For the lowerings that heed them.
+FORMAT_FIELDS = "name element scale block shift block_rows"
+
+
 @dataclasses.dataclass(frozen=True)
-class Format:
+class Format(Settings):
     """How an operand is stored. A value is `element * 2**shift * scale`; plain ones have no scale.
 
     Elements narrower than a byte are packed along a row as one little-endian string of bits.
@@ -90,11 +150,39 @@ class Format:
     scale: Element | None = None
     block: int = 1
     shift: int = 0
-    has_global_scale: bool = False
     block_rows: int = 1
+
+    def __post_init__(self) -> None:
+        rules = {
+            "signed elements of at most 8 bits": self.element.is_signed and self.element.bits <= 8,
+            "a float scale": self.scale and self.scale.bits >= 8 and not self.scale.is_integer,
+            "blocks of 8, 16, 32, ...": self.block % 8 == 0 and self.block.bit_count() <= 1,
+            "a shift only beside E8M0 scales": self.scale == E8M0 or not self.shift,
+            "wide scales for whole rows and for several": self.has_float_scale
+            or (self.block != WHOLE and self.block_rows == 1),
+            "whole rows in a block of all rows": self.block_rows != WHOLE or self.block == WHOLE,
+        }
+        if self.scale and (broken := [rule for rule, holds in rules.items() if not holds]):
+            raise ValueError(f"format {self.name} cannot be stored; expected {broken[0]}")
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def scaling(self) -> Scaling | None:
+        if self.scale is None:
+            return None
+        if self.scale == E8M0:
+            return Scaling.POWER_OF_TWO
+        return Scaling.FLOAT if self.scale in WIDE_FLOATS else Scaling.TWO_LEVEL
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The arrays that hold an operand, in order."""
+        data = Part("data", self.element, 1)
+        if self.scale is None:
+            return (data,)
+        return data, Part("scale", self.scale, self.block), *[GLOBAL_SCALE] * self.has_global_scale
 
     @property
     def is_packed(self) -> bool:
@@ -106,17 +194,23 @@ class Format:
 
     @property
     def has_float_scale(self) -> bool:
-        return self.scale == F32
+        return self.scaling is Scaling.FLOAT
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scaling is Scaling.TWO_LEVEL
 
     @property
     def has_wide_range(self) -> bool:
         """Whether an element times its scale can lie beyond float32's range."""
-        return self.scale in (E8M0, F32)
+        return self.scale is not None and self.scale.max_exponent == F32.max_exponent
 
     @property
     def bfloat16_terms(self) -> int:
         """How many bfloat16 stand for one value on matrix units. With one, the value is exact."""
-        return {F32: 3, F16: 2}.get(self.element, 1) + self.has_float_scale
+        factors = [x for x in (self.element, self.scale) if x and x != E8M0]
+        exact = -(-sum(x.mantissa_bits + 1 for x in factors) // (BF16.mantissa_bits + 1))
+        return min(exact, 2) if self.scale else exact
 
     @property
     def shares_scales(self) -> bool:
@@ -125,21 +219,40 @@ class Format:
 
     @property
     def storage_dtype(self) -> np.dtype[Any]:
-        return U8.dtype if self.is_packed else self.element.dtype
+        return self.parts[0].dtype
+
+    @property
+    def run(self) -> int:
+        """The most neighbouring elements that always share a scale, wherever a product cuts K."""
+        return min(self.block or K_MULTIPLE, K_MULTIPLE)
+
+    @property
+    def padding_unit(self) -> int:
+        """An `MXArray`'s rows are padded to a multiple of this many elements.
+
+        Checkpoints with float scales have no padding, so those rows are only made whole bytes.
+        """
+        return 8 // math.gcd(8, self.element.bits) if self.has_float_scale else self.run
 
     @property
     def in_products(self) -> "Format":
-        """Products need not know which rows share scales; a whole row's is for their epilogue."""
-        if self.block == WHOLE:
-            return PLAIN_FORMATS[self.element.dtype.name]
-        return SCALED_FORMATS["fp8_1x128"] if self.block_rows > 1 else self
+        """The format as a product sees it, in which no rows share a scale.
+
+        FP8 with a float32 scale for a whole row is plain there, and the epilogue has that scale.
+        """
+        plain = PLAIN_FORMATS.get(self.element.dtype.name)
+        if self.block == WHOLE and self.scale == F32 and plain and not plain.is_plain_integer:
+            return plain
+        own = dataclasses.replace(self, block=self.block or K_MULTIPLE, block_rows=1)
+        alike = (x for x in SCALED_FORMATS.values() if x.parts == own.parts and x.block_rows == 1)
+        return self if own == self else next(alike, own)
 
     def row_bytes(self, k: int) -> int:
         return k * self.element.bits // 8
 
     def columns(self, k: int) -> int:
         """The length of a stored row of `k` elements, in `storage_dtype`."""
-        return self.row_bytes(k) // self.storage_dtype.itemsize
+        return self.parts[0].columns(k)
 
     def length(self, columns: int) -> int:
         """The inverse of `columns`."""
@@ -147,13 +260,11 @@ class Format:
 
     def blocks(self, k: int) -> int:
         """The number of scales in a row of `k` elements."""
-        if not self.scale:
-            return 0
-        return 1 if self.block == WHOLE else -(-k // self.block)
+        return self.parts[1].columns(k) if self.scale else 0
 
     def stored_length(self, k: int) -> int:
-        """With an `MXArray`'s padding. Checkpoints with float scales have none."""
-        return k if self.has_float_scale else self.blocks(k) * self.block
+        """How many elements an `MXArray` stores for a row of `k`, its padding included."""
+        return round_up(k, self.padding_unit)
 
 
 SCALED_FORMATS = {
@@ -165,7 +276,7 @@ SCALED_FORMATS = {
         Format("mxfp6_e3m2", E3M2, E8M0, 32),
         Format("mxfp4", E2M1, E8M0, 32),
         Format("mxint8", I8, E8M0, 32, shift=-6),
-        Format("nvfp4", E2M1, E4M3, 16, has_global_scale=True),
+        Format("nvfp4", E2M1, E4M3, 16),
         Format("fp8_1x128", E4M3, F32, 128),
         Format("fp8_128x128", E4M3, F32, 128, block_rows=128),
         Format("fp8_row", E4M3, F32, WHOLE),

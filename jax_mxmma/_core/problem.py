@@ -52,10 +52,10 @@ class Buffer:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def holds(self, x: Any) -> bool:
-        """Bytes and scales may also come as raw bits, since XLA would copy to retype them."""
-        may_be_raw = self.dtype.itemsize == 1 or self.name in ("a_scale", "b_scale")
-        is_raw = may_be_raw and x.dtype == f"u{self.dtype.itemsize}"
-        return x.shape == self.shape and (x.dtype == self.dtype or is_raw)
+        """Bytes and scales may also come as unsigned bits, since XLA would copy to retype them."""
+        may_be_bits = self.dtype.itemsize == 1 or self.name.endswith("_scale")
+        is_bits = may_be_bits and x.dtype == f"u{self.dtype.itemsize}"
+        return x.shape == self.shape and (x.dtype == self.dtype or is_bits)
 
 
 class Settings:
@@ -73,7 +73,7 @@ class Settings:
 class Problem(Settings, abc.ABC):
     """Each kind is a frozen dataclass, which refuses fields that do not fit together."""
 
-    # The labels that keep a mesh axis which others name too.
+    # Where one mesh axis splits several dimensions, those with these labels keep it.
     favoured: ClassVar[str] = ""
 
     @abc.abstractmethod
@@ -103,7 +103,7 @@ class Problem(Settings, abc.ABC):
         return self.inputs | self.outputs
 
     def check(self, arrays: Mapping[str, Any]) -> None:
-        """Raises unless `arrays` are its inputs."""
+        """Raises unless `arrays` are this problem's inputs."""
         if arrays.keys() != self.inputs.keys():
             raise TypeError(f"got {[*arrays]}; expected {[*self.inputs]} for {self}")
         for name, buffer in self.inputs.items():

@@ -7,7 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, I32, U8, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.formats import (
+    F32,
+    FORMAT_FIELDS,
+    GLOBAL_SCALE,
+    I32,
+    U8,
+    WIDE_FLOATS,
+    Element,
+    Format,
+)
 from jax_mxmma._core.problem import (
     K_MULTIPLE,
     Buffer,
@@ -19,7 +28,7 @@ from jax_mxmma._core.problem import (
 )
 
 # For the lowerings that heed them.
-PRODUCT_FIELDS = "a b out m n k a_batch b_batch"
+PRODUCT_FIELDS = f"{FORMAT_FIELDS} a b out m n k a_batch b_batch"
 EPILOGUE_FIELDS = "epilogue row_scales column_scales bias bias_batch"
 
 
@@ -55,12 +64,10 @@ class Product(Problem):
         """K may be cut at multiples of this. Its last block may be short, if that is above 32."""
         return max(K_MULTIPLE, self.a.block, self.b.block)
 
-    def _operand(self, name: str, format: Format, rows: Shape, k: int, labels: str) -> list[Buffer]:
-        data = Buffer(name, (*rows, format.columns(k)), format.storage_dtype, labels, name)
-        if format.scale is None:
-            return [data]
-        shape = (*rows, format.blocks(k))
-        return [data, Buffer(f"{name}_scale", shape, format.scale.dtype, labels, name)]
+    def _operand(self, name: str, rows: Shape, k: int, labels: str) -> list[Buffer]:
+        """The parts that the main loop reads. Optional ones belong to the epilogue."""
+        parts = getattr(self, name).parts
+        return [part.buffer(name, rows, k, labels) for part in parts if not part.is_optional]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +130,14 @@ class Matmul(Product):
 
     def _inputs(self) -> Iterator[Buffer]:
         b_rows = (*self.b_batch, self.n)
-        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.k, "mk")
-        yield from self._operand("b", self.b, b_rows, self.k // 2 if self.sparse else self.k, "nk")
+        yield from self._operand("a", (*self.a_batch, self.m), self.k, "mk")
+        yield from self._operand("b", b_rows, self.k // 2 if self.sparse else self.k, "nk")
         if self.sparse:
             yield Buffer("b_index", (*b_rows, self.k // 8), U8.dtype, "nk", "b")
         if self.epilogue.row_scales:
-            yield Buffer("a_global_scale", (*self.a_batch, self.m, 1), F32.dtype, "m_", "a")
+            yield GLOBAL_SCALE.buffer("a", (*self.a_batch, self.m), self.k, "mk")
         if self.epilogue.column_scales:
-            yield Buffer("b_global_scale", (*b_rows, 1), F32.dtype, "n_", "b")
+            yield GLOBAL_SCALE.buffer("b", b_rows, self.k, "nk")
         if bias := self.epilogue.bias:
             yield Buffer("bias", (*self.epilogue.bias_batch, 1, self.n), bias.dtype, "_n", "bias")
 
@@ -161,8 +168,8 @@ class TransposedMatmul(Product):
         self._require(self.out == F32, "float32 as the result")
 
     def _inputs(self) -> Iterator[Buffer]:
-        yield from self._operand("a", self.a, (*self.a_batch, self.m), self.n, "mn")
-        yield from self._operand("b", self.b, (*self.b_batch, self.n), self.k, "nk")
+        yield from self._operand("a", (*self.a_batch, self.m), self.n, "mn")
+        yield from self._operand("b", (*self.b_batch, self.n), self.k, "nk")
 
     def _outputs(self) -> Iterator[Buffer]:
         yield Buffer("out", (*self.batch, self.m, self.k), self.out.dtype, "mk")

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, U8, U32, WHOLE, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.formats import F32, FORMAT_FIELDS, U32, WHOLE, WIDE_FLOATS, Element, Format
 from jax_mxmma._core.problem import (
     K_MULTIPLE,
     Buffer,
@@ -24,15 +24,11 @@ GOLDEN = 0x9E3779B9
 MIXERS = (0x85EBCA6B, 0xC2B2AE35)
 
 # For the lowerings that heed them.
-PEAKS_FIELDS = "input shape rows columns format rotation size sign_stream"
-QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded peak has_peaks is_raw"
+PEAKS_FIELDS = f"{FORMAT_FIELDS} input shape rows columns format rotation size sign_stream"
+QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded peak has_peaks"
 
 _LABELS = {"rows": "mk", "columns": "km"}
 _ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024
-
-
-def run_of(format: Format) -> int:
-    return min(format.block or K_MULTIPLE, K_MULTIPLE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Rotation(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Rounding(Settings):
-    """It is to nearest, unless it has a `stream` or `is_seeded`.
+    """How values are rounded to a format: to nearest, unless it has a `stream` or `is_seeded`.
 
     Attributes:
       stream: which of the key's independent draws decide a stochastic rounding.
@@ -68,7 +64,7 @@ class Rounding(Settings):
     @property
     def run(self) -> int:
         """How many elements are rotated together, and share a seed."""
-        return run_of(self.format)
+        return self.format.run
 
     @property
     def needs_peaks(self) -> bool:
@@ -164,15 +160,16 @@ class Peaks(_Pass):
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(_Pass):
-    """Its `origin` is the row and column at which each matrix lies in the plane of a key's draws.
+    """Rounds `x`, and gives each part of the results as unsigned bits, as an `MXArray` holds them.
+
+    The input `origin` is the row and column at which each matrix lies in the plane of a key's
+    draws.
 
     Attributes:
       has_peaks: the outputs of `first_pass` are among its inputs, as a backend needs them to be.
-      is_raw: elements and scales come as bytes. XLA widens float8 that a loop stacks on a CPU.
     """
 
     has_peaks: bool = False
-    is_raw: bool = False
 
     @property
     def first_pass(self) -> Peaks | None:
@@ -197,15 +194,10 @@ class Quantize(_Pass):
 
     def _outputs(self) -> Iterator[Buffer]:
         for direction, rounding in self.roundings.items():
-            format, (lines, length) = rounding.format, self.extents(direction)
-            rows, labels = (*self.batch, lines), _LABELS[direction]
-            assert format.scale is not None
-            data = U8.dtype if self.is_raw else format.storage_dtype
-            scale = U8.dtype if self.is_raw and format.scale.bits == 8 else format.scale.dtype
-            yield Buffer(direction, (*rows, format.columns(length)), data, labels)
-            yield Buffer(f"{direction}_scale", (*rows, format.blocks(length)), scale, labels)
-            if format.has_global_scale:
-                yield Buffer(f"{direction}_global_scale", (*rows, 1), F32.dtype, labels[0] + "_")
+            lines, length = self.extents(direction)
+            for part in rounding.format.parts:
+                typed = part.buffer(direction, (*self.batch, lines), length, _LABELS[direction])
+                yield dataclasses.replace(typed, dtype=part.bits_dtype)
 
     def pieces(self) -> dict[str, int]:
         units = {"m": 1, "k": 1}

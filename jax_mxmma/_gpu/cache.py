@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from jax_mxmma._core.files import replacing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -48,10 +49,8 @@ def write(key: str, value: bytes) -> None:
     folder = directory()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as staging:
-            entry = Path(staging, key)
-            entry.write_bytes(_digest(key, value) + value)
-            entry.replace(folder / key)
+        with replacing(folder / key) as draft:
+            draft.write_bytes(_digest(key, value) + value)
 
 
 def read_or_make(key: str, make: Callable[[], bytes]) -> bytes:

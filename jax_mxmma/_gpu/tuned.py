@@ -5,13 +5,12 @@ import fcntl
 import functools
 import json
 import math
-import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
+from jax_mxmma._core.files import replacing
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import cache
 
@@ -67,12 +66,9 @@ class Tables(Generic[Config]):
             fcntl.flock(lock, fcntl.LOCK_EX)
             table = self.read(chip) | {key(problem): config}
             configs = {name: str(table[name]) for name in sorted(table)}
-            with tempfile.TemporaryDirectory(dir=file.parent) as staging:
-                with (new := Path(staging, file.name)).open("w") as stream:
-                    json.dump({"generator": self.generator, "configs": configs}, stream, indent=1)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                new.replace(file)
+            with replacing(file) as draft:
+                content = {"generator": self.generator, "configs": configs}
+                draft.write_text(json.dumps(content, indent=1))
 
     @property
     def generator(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._core.formats import I32, WIDE_FLOATS, Element
 from jax_mxmma._core.messages import either, one_of
+from jax_mxmma._core.recipes import Recipe
 from jax_mxmma._rocm.config import KernelConfig
 
 
@@ -73,6 +74,15 @@ def random_key(key: Any) -> jax.Array | None:
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return key  # type: ignore[return-value]
     raise TypeError(f"key is {key!r}; expected one key, such as jax.random.key(0)")
+
+
+def key_for(recipe: Recipe, given: Recipe | str | None, key: object) -> None:
+    """`given` is the recipe as the caller named it."""
+    if key is None and recipe.needs_key:
+        raise ValueError(
+            f"key is None, but recipe {given!r} rounds or rotates at random; expected a fresh key "
+            "for each step, such as jax.random.fold_in(key, step). jax_mxmma.nnx draws its own"
+        )
 
 
 def batches_broadcast(a: jax.Array, b: jax.Array) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._ops.mxarray import MXArray, join_blocked, move_leaves
+from jax_mxmma._ops.mxarray import MXArray, join_blocked, move_rows
 from jax_mxmma._rules import sharding
 
 
@@ -102,5 +102,5 @@ def _as_matrix(x: Any, axes: Axes, is_transposed: bool) -> Any:
     rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, first)))
     moved = x.transpose(axes.batch + first + last)
     if isinstance(x, MXArray):
-        return move_leaves(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), join_blocked(moved))
+        return move_rows(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), join_blocked(moved))
     return jnp.reshape(moved, (*rows, math.prod(_sizes(x, last))))

@@ -11,9 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxmma._core.recipes import ProductRecipe, Recipe, read_recipe
-from jax_mxmma._ops import checks
+from jax_mxmma._ops import checks, operands
 from jax_mxmma._ops.contraction import Contraction
-from jax_mxmma._ops.mxarray import MXArray, as_argument
+from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.layer import Layer, treatments
 from jax_mxmma._rules.multiply import multiply
@@ -66,11 +66,7 @@ def read_settings(
     plain = [x.dtype for x in (lhs, rhs) if not isinstance(x, MXArray)]
     if len(plain) < 2:
         chosen = Recipe(chosen.forward and _without_rotation(chosen.forward))
-    if key is None and chosen.needs_key:
-        raise ValueError(
-            f"key is None, but recipe {recipe!r} rounds or rotates at random; expected a fresh key "
-            "for each step, such as jax.random.fold_in(key, step). jax_mxmma.nnx draws its own"
-        )
+    checks.key_for(chosen, recipe, key)
     checks.backend(implementation)
     if dtype is None and plain:
         dtype = functools.reduce(jnp.promote_types, plain)
@@ -130,5 +126,5 @@ def with_quantised(
         None if isinstance(x, MXArray) else rounding
         for x, rounding in zip((a, b), treatments(recipe), strict=True)
     )
-    left, right = as_argument("lhs", a).operand, as_argument("rhs", b).operand
+    left, right = operands.read("lhs", a).operand, operands.read("rhs", b).operand
     return multiply(left, right, None, key, a.shape[-1], roundings, options, routing)

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mxmma._core.recipes import Recipe
 from jax_mxmma._ops import checks, operands
 from jax_mxmma._ops.dot_general import read_settings, read_side, with_quantised
-from jax_mxmma._ops.matmul import read_operand
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
@@ -52,11 +51,11 @@ def grouped_matmul(
     Returns:
       An array of shape `[M, N]`.
     """
-    left, right = read_operand("a", a, a_scale, a_format), read_operand("b", b, b_scale, b_format)
+    left, right = operands.read("a", a, a_scale, a_format), operands.read("b", b, b_scale, b_format)
     _check_rank("a", left.operand.data, "M", "K")
     _check_rank("b", right.operand.data, "G", "N", "K")
     sizes = _read_sizes(group_sizes, group_offset, "b", len(right.operand.data))
-    return operands.product(
+    return operands.multiply_arguments(
         left, right, preferred_element_type, implementation, config, bias, sizes
     )
 
@@ -90,7 +89,7 @@ def gather_matmul(
     Returns:
       An array of shape `[..., M, N]`.
     """
-    left, right = read_operand("a", a, a_scale, a_format), read_operand("b", b, b_scale, b_format)
+    left, right = operands.read("a", a, a_scale, a_format), operands.read("b", b, b_scale, b_format)
     _check_rank("b", right.operand.data, "G", "N", "K")
     index, a_batch = checks.integers("index", index), left.operand.data.shape[:-2]
     try:
@@ -105,7 +104,7 @@ def gather_matmul(
         dataclasses.replace(left, operand=rows),
         Choices(lax.expand_dims(index, range(rank - index.ndim))),
     )
-    return operands.product(
+    return operands.multiply_arguments(
         left, right, preferred_element_type, implementation, config, bias, choices
     )
 

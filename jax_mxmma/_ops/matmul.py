@@ -5,9 +5,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._ops import operands
-from jax_mxmma._ops.mxarray import MXArray, as_argument
+from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._rocm.config import KernelConfig
 
 
@@ -50,8 +49,8 @@ def scaled_matmul(
     """
     try:
         left, right = (
-            read_operand("a", a, a_scale, a_format),
-            read_operand("b", b, b_scale, b_format),
+            operands.read("a", a, a_scale, a_format),
+            operands.read("b", b, b_scale, b_format),
         )
     except (TypeError, ValueError) as error:
         if not _looks_like_jax_nn_order(a, a_scale, b, b_scale):
@@ -60,18 +59,9 @@ def scaled_matmul(
             f"{error}. The arguments seem to be in jax.nn.scaled_matmul's order, (a, b, a_scale, "
             "b_scale); expected (a, a_scale, b, b_scale)"
         ) from None
-    return operands.product(left, right, preferred_element_type, implementation, config, bias)
-
-
-def read_operand(name: str, x: Any, scale: Any, format_name: Any) -> operands.Argument:
-    if not isinstance(x, MXArray):
-        return operands.read(name, x, scale, format_name)
-    if scale is not None:
-        raise TypeError(f"{name}_scale was given; expected None, since {name} is an MXArray")
-    named = None if format_name is None else scaled_format(format_name, f"{name}_format").name
-    if named not in (None, x.format):
-        raise ValueError(f"{name}_format is {named}; expected None or {x.format}, as {name} is {x}")
-    return as_argument(name, x)
+    return operands.multiply_arguments(
+        left, right, preferred_element_type, implementation, config, bias
+    )
 
 
 def _looks_like_jax_nn_order(*arguments: Any) -> bool:

@@ -5,7 +5,9 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_mxmma._core.formats import (
     E4M3,
@@ -18,7 +20,8 @@ from jax_mxmma._core.formats import (
 )
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.rounding import Rounding
-from jax_mxmma._ops import checks, float_scales
+from jax_mxmma._ops import checks, leaves
+from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, parts_of
 from jax_mxmma._rules.multiply import Choices, Sizes, multiply
 from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.product import Options
@@ -37,15 +40,16 @@ class Argument:
     rounding: Rounding | None = None
 
 
-def product(
+def multiply_arguments(
     left: Argument,
     right: Argument,
-    dtype: Any,
-    implementation: Any = None,
-    config: Any = None,
-    bias: Any = None,
+    dtype: DTypeLike | None,
+    implementation: str | None = None,
+    config: object = None,
+    bias: object = None,
     routing: Sizes | Choices | None = None,
 ) -> jax.Array:
+    """Checks that the arguments of a public call go together, and multiplies them."""
     formats = left.operand.format, right.operand.format
     if formats[0].is_plain_integer != formats[1].is_plain_integer:
         raise TypeError(
@@ -68,8 +72,8 @@ def product(
     return multiply(left.operand, right.operand, bias, None, k, roundings, options, routing)
 
 
-def _read_bias(bias: Any, a: Operand, b: Operand, routing: Sizes | Choices | None) -> jax.Array:
-    """As one row: `[..., 1, N]`."""
+def _read_bias(bias: object, a: Operand, b: Operand, routing: Sizes | Choices | None) -> jax.Array:
+    """The bias as one row: `[..., 1, N]`."""
     bias = checks.array("bias", bias)
     if a.format.is_plain_integer:
         checks.dtype_in("bias", bias, [np.int32], ", as the operands are integers")
@@ -93,22 +97,41 @@ def _read_bias(bias: Any, a: Operand, b: Operand, routing: Sizes | Choices | Non
     return bias[..., None, :]
 
 
-def read(name: str, data: Any, scale: Any = None, format_name: Any = None) -> Argument:
+def read(name: str, x: Any, scale: Any = None, format_name: object = None) -> Argument:
+    """One side of a product: an `MXArray`, a plain array, or elements and their scales."""
     named = None if format_name is None else scaled_format(format_name, f"{name}_format")
-    data = checks.array(name, data, min_ndim=2)
+    if isinstance(x, MXArray):
+        return _read_quantised(name, x, scale, named)
+    data = checks.array(name, x, min_ndim=2)
+    k = data.shape[-1]
     if scale is None:
         if named:
             checks.wide_float(name, data, f" to quantise as {named}, since {name}_scale is None")
         checks.dtype_in(name, data, _PLAIN_DTYPES, f", since {name}_scale is None")
-        k = data.shape[-1]
         return Argument(Operand.plain(data), range(k, k + 1), Rounding(named) if named else None)
     scale = checks.array(f"{name}_scale", scale)
-    if named and named.has_float_scale:
-        checks.dtype_in(name, data, _data_dtypes(named), f" for {named}")
-        scale = float_scales.for_each_row(f"{name}_scale", scale, named, data.shape)
-        return Argument(Operand(data, named, scale), range(data.shape[-1], data.shape[-1] + 1))
     format = named or _infer_format(name, data, scale)
-    return Argument(Operand(data, format, scale), _check_scaled(name, data, scale, format))
+    checks.dtype_in(name, data, _data_dtypes(format), f" for {format}")
+    k = Operand(data, format).length
+    if format.has_float_scale:
+        scale = leaves.float_scale(f"{name}_scale", scale, format, (*data.shape[:-1], k))
+    else:
+        _check_blocks(name, data, scale, format, k)
+    unit = format.padding_unit if k and k % format.padding_unit == 0 else 1
+    operand = Operand(leaves.untyped(data), format, leaves.untyped(scale))
+    return Argument(operand, range(k - unit + 1, k + 1))
+
+
+def _read_quantised(name: str, q: MXArray, scale: object, named: Format | None) -> Argument:
+    if scale is not None:
+        raise TypeError(f"{name}_scale was given; expected None, since {name} is an MXArray")
+    if named not in (None, format := format_of(q)):
+        raise ValueError(f"{name}_format is {named}; expected None or {format}, as {name} is {q}")
+    if q.ndim < 2 or q.blocked_axes != (q.ndim - 1,):
+        raise ValueError(f"{name} is {q}; expected at least 2 dimensions, blocked along the last")
+    check_leaves(name, q)
+    k = q.shape[-1]
+    return Argument(Operand(format=format, **parts_of(q)), range(k, k + 1))
 
 
 def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
@@ -140,27 +163,41 @@ def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
     )
 
 
-def _check_scaled(name: str, data: jax.Array, scale: jax.Array, format: Format) -> range:
-    assert format.scale is not None
-    checks.dtype_in(name, data, _data_dtypes(format), f" for {format}")
-    checks.dtype_in(f"{name}_scale", scale, [format.scale.dtype, np.uint8], f" for {format}")
-    block_bytes = format.row_bytes(format.block)
+def _check_blocks(name: str, data: jax.Array, scale: jax.Array, format: Format, k: int) -> None:
+    checks.dtype_in(f"{name}_scale", scale, [format.parts[1].dtype, np.uint8], f" for {format}")
+    block_bytes = format.row_bytes(format.padding_unit)
     if format.is_packed and data.dtype == np.uint8 and data.shape[-1] % block_bytes:
         raise ValueError(
             f"{name} has {data.shape[-1]} bytes in a row; expected whole {format} blocks of "
             f"{block_bytes} bytes"
         )
-    k = Operand(data, format).length
     expected = (*data.shape[:-1], format.blocks(k))
     if scale.shape != expected:
         raise ValueError(
             f"{name}_scale has shape {scale.shape}; expected {expected}, one scale for every "
             f"{format.block} of the {k} {format} elements in a row of {name}"
         )
-    may_be_padded = k > 0 and k % format.block == 0
-    return range(k - format.block + 1 if may_be_padded else k, k + 1)
 
 
-def _data_dtypes(format: Format) -> list[Any]:
+def _data_dtypes(format: Format) -> list[DTypeLike]:
     # JAX 0.10 cannot hold FP6 elements, so those come as bytes alone.
-    return [np.uint8] if format.element.bits == 6 else [format.element.dtype, np.uint8]
+    return [format.element.dtype, np.uint8] if format.element.bits in (4, 8) else [np.uint8]
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    """`a @ b` by NumPy's rules, where at least one is an `MXArray`."""
+    a, b = (x if isinstance(x, MXArray) else checks.array("an operand of @", x, 1) for x in (a, b))
+    for side, x, axis in (("left", a, a.ndim - 1), ("right", b, max(b.ndim - 2, 0))):
+        if isinstance(x, MXArray) and x.blocked_axes != (axis,):
+            raise ValueError(
+                f"the {side} operand of @ is {x}; expected it to be blocked along axis {axis}, "
+                "which is contracted. For a weight of shape [N, K], write x @ q.T"
+            )
+    plain = [x.dtype for x in (a, b) if not isinstance(x, MXArray) and x.dtype.itemsize > 1]
+    rows, columns = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
+    out = multiply_arguments(read("a", rows), read("b", columns), next(iter(plain), None))
+    return jnp.squeeze(out, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+MXArray.__matmul__ = _matmul
+MXArray.__rmatmul__ = lambda q, other: _matmul(other, q)

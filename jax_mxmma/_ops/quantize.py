@@ -2,29 +2,30 @@
 
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jax_mxmma._backends.xla import packing
-from jax_mxmma._backends.xla.decoding import unfused
+from jax_mxmma._backends.xla import decoding, packing, scaling, searching
 from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError, round_up
 from jax_mxmma._core.rounding import SCALE_RULES, Rounding
-from jax_mxmma._ops import checks, scales
-from jax_mxmma._ops.mxarray import MXArray, as_operand, check_leaves, join_blocked
+from jax_mxmma._ops import checks
+from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, join_blocked
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import refuse_gradient
 from jax_mxmma._rules.quantize import rounded
 
+# The bits of the scales, and of the global scales.
 _Scales = tuple[jax.Array, jax.Array | None]
 
 
@@ -90,13 +91,16 @@ def quantize(
         raise ValueError(f"scale was given with scale_rule {scale_rule!r}; expected only one")
     given = _read_scale(scale, x, found, axis)
     if found.has_global_scale and not isinstance(scale, tuple):
-        usual = _quantize(x, None, Rounding(found), axis, implementation).global_scale
+        usual = _quantize(x, None, Rounding(found), axis, implementation).global_scale_bits
         given = given[0], usual
     return _round_under(x, given, key, found, axis)
 
 
 def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The values of `q`, in its logical shape. They are worked out in float32."""
+    """The values of `q`, in its logical shape. They are worked out in float32.
+
+    A finite value that rounding has carried past the largest of its type comes back as that.
+    """
     if not isinstance(q, MXArray):
         raise TypeError(f"q is a {type(q).__name__}; expected an MXArray")
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -106,7 +110,7 @@ def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
 
 
 def _read_importance(importance: Any, x: jax.Array, axis: int) -> jax.Array:
-    """With the rank of `x`, and its whole length along `axis`."""
+    """The weights, with the rank of `x` and its whole length along `axis`."""
     weights = checks.array("importance", importance)
     if not jnp.issubdtype(weights.dtype, jnp.floating) and weights.dtype.kind not in "biu":
         raise TypeError(f"importance has dtype {weights.dtype}; expected real numbers")
@@ -137,7 +141,7 @@ def _read_scale(scale: Any, x: jax.Array, format: Format, axis: int) -> _Scales:
     # The constructor knows the forms that scales take, and what to say of any other.
     data, scale = jnp.zeros(shape, jnp.uint8), checks.array("scale", scale)
     q = MXArray(data, scale, global_scale, format=format.name, shape=x.shape, axis=axis)
-    return q.scale, q.global_scale
+    return q.scale_bits, q.global_scale_bits
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
@@ -151,8 +155,8 @@ def _search(
     def run(x: jax.Array, importance: jax.Array | None) -> MXArray:
         q = _quantize(x, None, Rounding(format), axis, implementation)
         weights = None if importance is None else _rows(lax.stop_gradient(importance), axis)
-        start = _block_scales((q.scale, q.global_scale), format)
-        return _assemble(x, axis, scales.search(_rows(x, axis), start, weights), None)
+        start = _block_scales((q.scale_bits, q.global_scale_bits), format)
+        return _assemble(x, axis, searching.search(_rows(x, axis), start, weights), None)
 
     return _sharded_like(run, refuse_gradient(x), importance)
 
@@ -164,26 +168,30 @@ def _round_under(
     def run(x: jax.Array, given: _Scales, key: jax.Array | None) -> MXArray:
         return _assemble(x, axis, _block_scales(given, format), key)
 
-    return _sharded_like(run, *refuse_gradient((x, given)), key)
+    return _sharded_like(run, refuse_gradient(x), given, key)
 
 
 def _rows(x: jax.Array, axis: int) -> jax.Array:
     return jnp.atleast_2d(jnp.moveaxis(x, axis, -1))
 
 
-def _block_scales(given: _Scales, format: Format) -> scales.BlockScales:
-    lifted = jax.tree.map(lambda leaf: packing.move_bits(jnp.atleast_2d, leaf), given)
-    return scales.BlockScales.of(format, *lifted)
+def _block_scales(given: _Scales, format: Format) -> scaling.BlockScales:
+    return scaling.of(format, *jax.tree.map(jnp.atleast_2d, given))
 
 
 def _assemble(
-    x: jax.Array, axis: int, chosen: scales.BlockScales, key: jax.Array | None
+    x: jax.Array, axis: int, chosen: scaling.BlockScales, key: jax.Array | None
 ) -> MXArray:
-    data, chosen = scales.round_under(_rows(x, axis), chosen, key)
-    leaves = data, chosen.stored, chosen.global_scale
-    if x.ndim == 1:
-        leaves = jax.tree.map(lambda leaf: packing.move_bits(jnp.ravel, leaf), leaves)
-    return MXArray(*leaves, format=chosen.format.name, shape=x.shape, axis=axis)
+    data, chosen = searching.round_under(_rows(x, axis), chosen, key)
+    return _like(x, axis, chosen.format, {"data": data} | chosen.parts)
+
+
+def _like(x: jax.Array, axis: int, format: Format, parts: Mapping[str, jax.Array]) -> MXArray:
+    """The array that stands for `x`, from the parts of its rows, which may have more padding."""
+    rows, length = x.shape[:axis] + x.shape[axis + 1 :], format.stored_length(x.shape[axis])
+    sizes = {part.name: part.columns(length) for part in format.parts}
+    cut = {name: y[..., : sizes[name]].reshape(*rows, sizes[name]) for name, y in parts.items()}
+    return MXArray(**cut, format=format.name, shape=x.shape, axis=axis, dtype=x.dtype)
 
 
 def _sharded_like(run: Callable[..., MXArray], x: jax.Array, *others: Any) -> MXArray:
@@ -202,7 +210,7 @@ def _quantize(
     x: jax.Array, key: jax.Array | None, rounding: Rounding, axis: int, implementation: str | None
 ) -> MXArray:
     format, k = rounding.format, x.shape[axis]
-    rows, blocks = x.shape[:axis] + x.shape[axis + 1 :], format.blocks(k)
+    rows = x.shape[:axis] + x.shape[axis + 1 :]
 
     def run(x: jax.Array, key: jax.Array | None) -> MXArray:
         seeds = None
@@ -210,33 +218,34 @@ def _quantize(
             seeds = jnp.atleast_2d(jax.random.bits(key, (*rows, -(-k // rounding.run)), jnp.uint32))
             seeds = packing.pad_last(seeds, round_up(k, K_MULTIPLE) // rounding.run)
         if axis == x.ndim - 2:
-            _, q = rounded(x, None, rounding, implementation, is_raw=False, columns_seeds=seeds)
+            _, q = rounded(x, None, rounding, implementation, columns_seeds=seeds)
         else:
-            matrices = jnp.atleast_2d(jnp.moveaxis(x, axis, -1))
-            q, _ = rounded(matrices, rounding, None, implementation, is_raw=False, rows_seeds=seeds)
+            q, _ = rounded(_rows(x, axis), rounding, None, implementation, rows_seeds=seeds)
         assert q is not None
-        # A product's rows may end in a block more than an MXArray's.
-        lengths = format.columns(format.stored_length(k)), blocks, 1
-        leaves = [
-            leaf if leaf is None else packing.cut_last(leaf, length).reshape(*rows, length)
-            for leaf, length in zip((q.data, q.scale, q.global_scale), lengths, strict=True)
-        ]
-        return MXArray(*leaves, format=format.name, shape=x.shape, axis=axis)
+        return _like(x, axis, format, q.parts)
 
     return _sharded_like(run, x, key)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _dequantize(q: MXArray, dtype: Any) -> jax.Array:
+def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
-        values = as_operand(q).values()[..., : q.shape[q.axis]].astype(dtype)
-        return jnp.moveaxis(unfused(values), -1, q.axis)
+        format, k = format_of(q), q.shape[q.axis]
+        data = packing.pad_last(q.data_bits, format.columns(round_up(k, format.run)))
+        factors = decoding.factor_blocks(data, q.scale_bits, format, q.global_scale_bits)
+        values = packing.merge_last(packing.ldexp(*factors, is_lenient=True))[..., :k]
+        if jnp.finfo(dtype).maxexp >= jnp.finfo(q.dtype).maxexp and dtype.itemsize < 4:
+            # No input lay beyond this type's range, so only rounding can have led there.
+            limit, size = float(jnp.finfo(dtype).max), jnp.abs(values)
+            is_carried = (size > limit) & (size / 2 <= limit)
+            values = jnp.where(is_carried, jnp.copysign(limit, values), values)
+        return jnp.moveaxis(decoding.unfused(values.astype(dtype)), -1, q.axis)
 
     def out_spec(mesh: Any) -> PartitionSpec:
         labels = sharding.label_blocked(q.shape, q.axis)
-        spec = sharding.explicit_spec(as_operand(q).data)
+        spec = sharding.explicit_spec(q.data_bits)
         stored = (*labels[: q.axis], *labels[q.axis + 1 :], "k"), spec
         sizes = dict(zip(labels, q.shape, strict=True))
         return sharding.spec_of(labels, sharding.assign_axes(mesh, [stored], sizes))
 
-    return sharding.follow_explicit_axes(run, (refuse_gradient(q),), out_spec)
+    return sharding.follow_explicit_axes(run, (q,), out_spec)

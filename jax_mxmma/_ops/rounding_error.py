@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_mxmma._core.compat import Tracer
-from jax_mxmma._ops.mxarray import MXArray, move_leaves
+from jax_mxmma._ops.mxarray import MXArray, move_rows
 from jax_mxmma._ops.quantize import dequantize
 from jax_mxmma._rules import sharding
 
@@ -20,7 +20,7 @@ _PANEL_ELEMENTS = 1 << 20
 
 def measure_errors(x: jax.Array | np.ndarray, q: MXArray) -> tuple[float, float]:
     """The norm of the error over that of `x`, and its largest element. NaN while being traced."""
-    if isinstance(q.data, Tracer):
+    if isinstance(q.data_bits, Tracer):
         return math.nan, math.nan
     if x.size == 0:
         return 0.0, 0.0
@@ -48,7 +48,7 @@ def _measure_panel(x: jax.Array, q: MXArray, start: int, rows: int, axis: int) -
             return x if rows == x.shape[axis] else lax.dynamic_slice_in_dim(x, start, rows, axis)
 
         x = panel(x, axis).astype(jnp.float32)
-        q = move_leaves(lambda leaf: panel(leaf, axis - (axis > q.axis)), q)
+        q = move_rows(lambda leaf: panel(leaf, axis - (axis > q.axis)), q)
         error = jnp.abs(dequantize(q) - x)
         # Dividing by the largest magnitude keeps the squares from overflowing or vanishing.
         largest = jnp.max(jnp.abs(x))

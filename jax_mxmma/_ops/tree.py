@@ -1,9 +1,7 @@
 """Quantising the weights of a whole parameter tree."""
 
 import dataclasses
-import difflib
-import fnmatch
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mxmma._core.formats import scaled_format
+from jax_mxmma._core.names import parts_of_path, select
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 from jax_mxmma._ops.rounding_error import measure_errors
@@ -32,21 +31,30 @@ class TensorReport:
     max_error: float
     """The largest absolute error of any element."""
 
+    def _cells(self) -> dict[str, str]:
+        """Its line of a report's table, under the headings."""
+        return {
+            "bytes before": f"{self.bytes_before:,}",
+            "after": f"{self.bytes_after:,}",
+            "rel. error": f"{self.relative_error:.2%}",
+            "max error": f"{self.max_error:.3g}",
+        }
+
 
 class TreeReport(dict[str, TensorReport]):
     """A `TensorReport` under the name of each quantised tensor. It prints as a table."""
 
     def __repr__(self) -> str:
-        width = max(map(len, ["tensor", *self]))
         before = sum(row.bytes_before for row in self.values())
         after = sum(row.bytes_after for row in self.values())
-        lines = [f"{'tensor':{width}} {'bytes before':>16} {'after':>16}  rel. error  max error"]
-        lines += [
-            f"{name:{width}} {row.bytes_before:16,} {row.bytes_after:16,} "
-            f"{row.relative_error:11.2%} {row.max_error:10.3g}"
-            for name, row in self.items()
-        ]
-        return "\n".join([*lines, f"{'total':{width}} {before:16,} {after:16,}"])
+        rows = [{"tensor": name} | row._cells() for name, row in self.items()]
+        rows.append({"tensor": "total", "bytes before": f"{before:,}", "after": f"{after:,}"})
+        columns = []
+        for heading in rows[0]:
+            cells = [heading, *(row.get(heading, "") for row in rows)]
+            align, width = str.ljust if heading == "tensor" else str.rjust, max(map(len, cells))
+            columns.append([align(cell, width) for cell in cells])
+        return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def quantize_tree(
@@ -96,11 +104,7 @@ def quantize_tree(
 def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
     """The names of the leaves, the leaves with each `MXArray` whole, and the structure."""
     paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, MXArray))
-    names = []
-    for path, _ in paths:
-        if path[-1:] == (jax.tree_util.GetAttrKey("value"),):
-            path = path[:-1]  # A Flax NNX variable goes by its own name.
-        names.append(jax.tree_util.keystr(path, simple=True, separator="."))
+    names = [".".join(parts_of_path(path)) for path, _ in paths]
     return names, [leaf for _, leaf in paths], structure
 
 
@@ -117,28 +121,6 @@ def matching(weights: Mapping[str, Any], match: Match, argument: str = "match") 
     if callable(match):
         return {name for name, weight in weights.items() if match(name, weight)}
     return select(weights, match, argument, "float weight of two or more dimensions")
-
-
-def select(
-    names: Collection[str], patterns: str | Iterable[str], argument: str, kind: str
-) -> set[str]:
-    """The names of a `kind` that equal or match the `patterns` that a user gave in `argument`."""
-    if not isinstance(patterns, Iterable):
-        raise TypeError(f"{argument} is {patterns!r}; expected names or patterns")
-    chosen = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{argument} holds {pattern!r}; expected names or patterns")
-        if pattern in names:
-            chosen.add(pattern)
-        elif matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
-            chosen.update(matches)
-        else:
-            nearest = difflib.get_close_matches(pattern, names, cutoff=0)
-            raise ValueError(
-                f"{argument} holds {pattern!r}, which matches no {kind}; the nearest are {nearest}"
-            )
-    return chosen
 
 
 def _is_weight(leaf: object) -> bool:

@@ -190,7 +190,9 @@ def pull_back(g: jax.Array, b: Operand, table: Arrays, implementation: str | Non
     """Each row of `g` times its matrix, which is expanded a panel at a time."""
     if b.global_scale is not None:
         matrix = segments.matrix_of_results(table, len(g))
-        g = g.astype(jnp.float32) * segments.pick(b.global_scale[..., 0], matrix, len(b.data))
+        g = g.astype(jnp.float32) * segments.pick(
+            b.global_scale.view(jnp.float32)[..., 0], matrix, len(b.data)
+        )
         b = dataclasses.replace(b, global_scale=None)
     problem = RaggedTransposedMatmul(Operand.plain(g).format, b.format, F32)
     buffers = {"a": g} | b.buffers("b") | table

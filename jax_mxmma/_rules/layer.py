@@ -20,7 +20,7 @@ from jax_mxmma._core.compat import Primitive, ShapedArray, ad, batching, mlir
 from jax_mxmma._core.formats import PLAIN_FORMATS, scaled_format
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
-from jax_mxmma._core.rounding import Rotation, Rounding, run_of
+from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.multiply import Factor, Treatment, factors, straight_through
 from jax_mxmma._rules.operand import Operand
@@ -80,7 +80,7 @@ def treatments(recipe: ProductRecipe | None, number: int = 0) -> tuple[Treatment
     formats = [name and scaled_format(name) for name in (recipe.a_format, recipe.b_format)]
     rotation = None
     if recipe.rotation != "none":
-        size = max((run_of(format) for format in formats if format), default=K_MULTIPLE)
+        size = max((format.run for format in formats if format), default=K_MULTIPLE)
         rotation = Rotation(size, 3 * number + 2 if recipe.rotation == "random" else None)
     streams = (
         3 * number if recipe.a_stochastic else None,

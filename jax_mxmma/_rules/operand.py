@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends.xla import decoding, packing
-from jax_mxmma._core.formats import PLAIN_FORMATS, WHOLE, Format
+from jax_mxmma._core.formats import PLAIN_FORMATS, WHOLE, Format, buffer_name
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 NO_GRADIENT = (
     "quantised data has no gradient. To train it, keep the float array and call "
     "scaled_matmul(..., a_format=..., b_format=...) with a scale of None, or dot_general, which "
-    "differentiate straight through the rounding, though only once. To leave it as it is, pass it "
-    "through jax_mxmma.freeze, and keep it out of what jax.grad and the optimiser are given"
+    "differentiate straight through the rounding, though only once. To leave it as it is, keep it "
+    "out of the argument that jax.grad differentiates"
 )
-_PARTS = ("scale", "global_scale", "index")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
     """Rows of elements, and whatever says what they stand for.
+
+    The parts of a scaled operand come in their own types or as unsigned bits, since XLA would copy
+    them to change that.
 
     Attributes:
       global_scale: a float32 multiplier for each row, `[..., 1]`.
@@ -43,12 +45,16 @@ class Operand:
     @classmethod
     def among(cls, buffers: Mapping[str, Any], name: str, format: Format) -> "Operand":
         """The inverse of `buffers`."""
-        return cls(buffers[name], format, *(buffers.get(f"{name}_{part}") for part in _PARTS))
+        parts: dict[str, Any] = {x: buffers.get(buffer_name(name, x)) for x in _PARTS}
+        return cls(format=format, **parts)
+
+    @property
+    def parts(self) -> dict[str, jax.Array]:
+        return {name: x for name in _PARTS if (x := getattr(self, name)) is not None}
 
     def buffers(self, name: str) -> dict[str, jax.Array]:
-        """Its parts, under the names that a problem has for them."""
-        parts = {name: self.data} | {f"{name}_{part}": getattr(self, part) for part in _PARTS}
-        return {name: part for name, part in parts.items() if part is not None}
+        """The parts, under the names that a problem has for them."""
+        return {buffer_name(name, part): x for part, x in self.parts.items()}
 
     @property
     def length(self) -> int:
@@ -57,13 +63,12 @@ class Operand:
         return bits // self.format.element.bits
 
     def values(self) -> jax.Array:
-        """What a dense operand stands for, in float32, perhaps with padding."""
-        x = self.padded() if self.format.has_float_scale else self
-        values = decoding.values(x.data, x.scale, x.format)
-        return values if x.global_scale is None else values * x.global_scale
+        """What a dense operand stands for, in float32."""
+        values = decoding.values(self.data, self.scale, self.format)
+        return values if self.global_scale is None else values * self.global_scale.view(jnp.float32)
 
     def padded(self, k: int | None = None) -> "Operand":
-        """As a problem takes it: `k` elements and then zeros, whatever was stored after them."""
+        """The operand as a problem takes it: `k` elements and then zeros, whatever was stored."""
         k = self.length if k is None else k
         format, whole = self.format, round_up(k, K_MULTIPLE)
         data = self.data if self.length == k else packing.zero_from(self.data, k, format.element)
@@ -71,10 +76,17 @@ class Operand:
         data = packing.as_bytes(packing.pad_last(data, columns))
         if self.scale is None:
             return dataclasses.replace(self, data=data)
+        seen = format.in_products
+        if seen.scale is None:
+            return Operand(data, seen, global_scale=self.scale)
         if format.block == WHOLE:
-            return Operand(data, format.in_products, global_scale=self.scale.view(jnp.float32))
-        scale = packing.pad_last(self.scale, format.blocks(whole))
-        return dataclasses.replace(self, data=data, format=format.in_products, scale=scale)
+            scale = jnp.repeat(self.scale, seen.blocks(whole), -1)
+        else:
+            scale = packing.pad_last(self.scale, seen.blocks(whole))
+        return dataclasses.replace(self, data=data, format=seen, scale=scale)
+
+
+_PARTS = [field.name for field in dataclasses.fields(Operand) if field.name != "format"]
 
 
 @jax.custom_jvp

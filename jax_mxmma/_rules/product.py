@@ -164,7 +164,10 @@ def widened(x: jax.Array) -> jax.Array:
 def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
     """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
     if x.global_scale is not None:
-        g, x = g.astype(jnp.float32) * x.global_scale.mT, dataclasses.replace(x, global_scale=None)
+        g, x = (
+            g.astype(jnp.float32) * x.global_scale.view(jnp.float32).mT,
+            dataclasses.replace(x, global_scale=None),
+        )
     g, x = fold_shared_batches(shape, g, x)
     problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
     buffers = {"a": g, **x.buffers("b")}

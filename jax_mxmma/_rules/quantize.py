@@ -31,7 +31,6 @@ def rounded(
     rows: Rounding | None,
     columns: Rounding | None,
     implementation: str | None,
-    is_raw: bool = True,
     **randomness: jax.Array | None,
 ) -> tuple[Operand | None, Operand | None]:
     """`x` and its transpose, quantised in one read and padded as a product takes them.
@@ -42,7 +41,7 @@ def rounded(
     if not rows and not columns:
         return None, None
     given = {name: x for name, x in randomness.items() if x is not None} | {"x": refuse_gradient(x)}
-    problem = Quantize(PLAIN_FORMATS[x.dtype.name].element, x.shape, rows, columns, is_raw=is_raw)
+    problem = Quantize(PLAIN_FORMATS[x.dtype.name].element, x.shape, rows, columns)
     given = {name: x for name, x in given.items() if name in problem.inputs}
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in given.values()))
     buffers = {name: jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for name, x in given.items()}

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends.xla.packing import move_bits
-from jax_mxmma._core.formats import SCALED_FORMATS
+from jax_mxmma._core.formats import SCALED_FORMATS, WHOLE
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.views import (
     Digit,
@@ -21,7 +20,7 @@ from jax_mxmma._interpreter.views import (
     run_of,
     sizes_of,
 )
-from jax_mxmma._ops.mxarray import MXArray, move_leaves
+from jax_mxmma._ops.mxarray import MXArray, changed, format_of, move_rows, parts_of
 from jax_mxmma._ops.quantize import dequantize
 
 # Matrices of fewer rows are copied together, since a kernel's tiles would be mostly empty.
@@ -30,17 +29,20 @@ _SHORTEST_BLOCK = min(x.block for x in SCALED_FORMATS.values() if x.block)
 
 
 def blocked_run(w: View, digits: Digits) -> Digits:
-    """Those of `digits` that run along the blocks."""
+    """The digits among `digits` that step through neighbouring elements of the blocked axis."""
     return run_of(digit for digit in digits if digit.axis == w.source.axis)
 
 
 def pack(w: View, outer: Digits, run: Digits) -> MXArray:
-    """`[*outer, run]`, with size 1 where `w` is broadcast. Only rows out of order are copied."""
+    """The part of the source that `w` shows, with an axis for each of `outer` and one for `run`.
+
+    An axis along which `w` is broadcast has size 1. Only rows that are out of order are copied.
+    """
     q, k = w.source, count(run)
     if k == q.shape[q.axis]:
         return _rows(w, outer)
-    format = SCALED_FORMATS[q.format]
-    unit, stored = format.block or 1, format.stored_length(q.shape[q.axis])
+    format = format_of(q)
+    unit, stored = format.block or format.padding_unit, format.stored_length(q.shape[q.axis])
     if k < _SHORTEST_BLOCK or math.gcd(k, stored, *w.steps(q.axis, outer)) % unit:
         raise MustExpand(f"its blocks, along axis {q.axis}, are cut")
     blocks = _rescaled(w, q.axis, lambda steps: steps // unit)
@@ -52,25 +54,24 @@ def pack(w: View, outer: Digits, run: Digits) -> MXArray:
         leaf = blocks.arrange(leaf, (*_row_axes(q), q.axis), coarse)
         return leaf.reshape(*leaf.shape[:-2], -1)
 
-    data = move_bits(cut, q._leaves[0])
+    data = cut(q.data_bits)
 
     def of_rows(leaf: jax.Array) -> jax.Array:
         return jnp.broadcast_to(w.arrange(leaf, _row_axes(q), outer), (*data.shape[:-1], 1))
 
-    scale = move_bits(cut if format.block else of_rows, q._leaves[1])
-    return q.tree_unflatten(
-        (q.format, None, -1), (data, scale, jax.tree.map(of_rows, q._leaves[2]))
-    )
+    moves = {part.name: of_rows if part.extent == WHOLE else cut for part in format.parts}
+    scales = {name: moves[name](leaf) for name, leaf in parts_of(q).items() if name != "data"}
+    return changed(q, {"data": data} | scales, length=None, axis=-1)
 
 
 def as_array(w: View, axes: Sequence[Digits], run: Digits) -> MXArray:
-    """With an axis for each of `axes`, and then the blocked one."""
+    """The view as an array that has an axis for each of `axes`, and then the blocked one."""
     outer = sum(axes, ())
     return _reshaped(pack(w, outer, run), sizes_of(outer), (*map(count, axes), -1))
 
 
 def matrices(w: View, outer: Digits, rows: Digits, joined: Digits, run: Digits) -> MXArray:
-    """`[*outer, N, K]`, where K holds a `run` for each of `joined`. See `can_join`."""
+    """The view as `[*outer, N, K]`, where K holds a `run` for each of `joined`. See `can_join`."""
     q = pack(w, outer + rows + joined, run)
     batch = q.shape[: len(outer)]
     return _reshaped(q, (*batch, *sizes_of(rows + joined)), (*batch, count(rows), -1))
@@ -78,9 +79,9 @@ def matrices(w: View, outer: Digits, rows: Digits, joined: Digits, run: Digits) 
 
 def can_join(w: View, run: Digits) -> bool:
     """Whether runs laid end to end are one row, with no short block and no scale of their own."""
-    block = SCALED_FORMATS[w.source.format].block
+    block = format_of(w.source).block
     is_whole = bool(block) and count(run) % block == 0
-    return is_whole and w.source._leaves[2] is None and not w.fills(w.digits())
+    return is_whole and w.source.global_scale_bits is None and not w.fills(w.digits())
 
 
 def narrowed(w: View) -> View:
@@ -91,7 +92,7 @@ def narrowed(w: View) -> View:
     index = jnp.asarray(w.positions(axes[0], w.digits()))
     if index.size > 1:
         return w
-    q = move_leaves(lambda leaf: lax.dynamic_slice_in_dim(leaf, index.reshape(()), 1), q)
+    q = move_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, index.reshape(()), 1), q)
     return _rescaled(dataclasses.replace(w, source=q), axes[0], lambda steps: 0)
 
 
@@ -119,9 +120,8 @@ def in_place(w: View, digits: Digits, free: Digits) -> tuple[MXArray, Digits] | 
     is_one_pick = all(offsets.size == 1 for table in w.tables for offsets in table.offsets)
     if _is_split(q) and is_one_pick and count(rows) != next(iter(strides.values())):
         return None
-    # Not as bytes, since XLA would copy the stack to retype it.
-    leaves = jax.tree.map(lambda leaf: leaf.reshape(-1, count(rows), leaf.shape[-1]), q._leaves)
-    return q.tree_unflatten((*q._static[:2], -1), leaves), rows
+    stack = move_rows(lambda leaf: leaf.reshape(-1, count(rows), leaf.shape[-1]), q)
+    return changed(stack, axis=-1), rows
 
 
 def matrix_index(w: View, outer: Digits, rows: Digits) -> jax.Array:
@@ -149,19 +149,18 @@ def values(w: View) -> jax.Array:
 def _rows(w: View, digits: Digits) -> MXArray:
     q = w.source
     axes = _row_axes(q)
-    q = q.tree_unflatten((*q._static[:2], -1), q._leaves)
+    q = changed(q, axis=-1)
     is_all = count(digits) == math.prod(q.shape[:-1]) and all(x.axis in axes for x in digits)
     if is_all and in_stored_order(digits) == digits:
-        leaves = jax.tree.map(lambda x: x.reshape(*sizes_of(digits), x.shape[-1]), q._leaves)
-        return q.tree_unflatten(q._static, leaves)
-    return move_leaves(lambda leaf: w.arrange(leaf, axes, digits), q)
+        return move_rows(lambda leaf: leaf.reshape(*sizes_of(digits), leaf.shape[-1]), q)
+    return move_rows(lambda leaf: w.arrange(leaf, axes, digits), q)
 
 
 def _reshaped(q: MXArray, spread: Shape, shape: Shape) -> MXArray:
-    """With its rows broadcast to `spread`, and then its leaves in `shape`."""
+    """Broadcasts the rows of `q` to `spread`, and then reshapes its leaves to `shape`."""
     if q.shape[:-1] != spread:
-        q = move_leaves(lambda leaf: jnp.broadcast_to(leaf, (*spread, leaf.shape[-1])), q)
-    return jax.tree.map(lambda leaf: leaf.reshape(shape), q)
+        q = move_rows(lambda leaf: jnp.broadcast_to(leaf, (*spread, leaf.shape[-1])), q)
+    return move_rows(lambda leaf: leaf.reshape(shape), q)
 
 
 def _rescaled(w: View, axis: int, change: Callable[[int], int]) -> View:
@@ -188,5 +187,5 @@ def _row_strides(q: MXArray) -> dict[int, int]:
 
 
 def _is_split(q: MXArray) -> bool:
-    mesh = jax.typeof(q._leaves[0]).sharding.mesh
+    mesh = jax.typeof(q.data_bits).sharding.mesh
     return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)

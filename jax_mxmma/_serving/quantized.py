@@ -22,9 +22,8 @@ from jax_mxmma._ops import checks
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import ragged_dot
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import MXArray, check_leaves
 from jax_mxmma._ops.quantize import dequantize
-from jax_mxmma._rules.operand import refuse_gradient
 from jax_mxmma._serving.serving import WIDE_DTYPES, Serving
 
 _Result = TypeVar("_Result")
@@ -79,8 +78,7 @@ def quantized(
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
       a_format: quantises whatever is multiplied by an `MXArray`, as in `scaled_matmul`.
-      dtype: the type that each `MXArray` seems to have. By default that is the one which the other
-        float arrays in its argument share, and otherwise float32.
+      dtype: the type that every `MXArray` seems to have, in place of its own `dtype`.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function")
@@ -90,11 +88,7 @@ def quantized(
     if where is not None and chosen is None and a_format is None:
         raise ValueError("where was given; expected a recipe or an a_format for it to apply")
     key = checks.random_key(key)
-    if chosen and chosen.needs_key and key is None:
-        raise ValueError(
-            f"key is None, but recipe {recipe!r} rounds or rotates at random; expected a fresh key "
-            "for each step, such as jax.random.fold_in(key, step)"
-        )
+    checks.key_for(chosen or Recipe(), recipe, key)
     key = key if chosen and chosen.needs_key else None
     checks.backend(implementation)
     if a_format is not None:
@@ -105,18 +99,13 @@ def quantized(
     @functools.wraps(fn, updated=())
     def transformed(*args: Any, **kwargs: Any) -> _Result:
         handler = _Quantizing(chosen, where, a_format, implementation)
-        guessed = set()
 
-        def follow(leaf: tracing.Leaf) -> Any:
-            if not isinstance(leaf.value, MXArray):
-                return leaf.value
-            refuse_gradient(leaf.value)
-            own = seen_as or _shared_dtype(leaf.neighbours)
-            if seen_as is None:
-                guessed.add(own)
-            if 0 in leaf.value.shape:
-                return dequantize(leaf.value, own)
-            return handler.view(leaf.name, leaf.value, own)
+        def follow(name: str, leaf: object) -> object:
+            if not isinstance(leaf, MXArray):
+                return leaf
+            check_leaves(name, leaf)
+            own = seen_as or leaf.dtype
+            return dequantize(leaf, own) if 0 in leaf.shape else handler.view(name, leaf, own)
 
         try:
             return tracing.call(fn, args, kwargs, handler, follow, key)
@@ -126,23 +115,18 @@ def quantized(
                     "An MXArray looks like a float array only if it is in an argument of the "
                     "function that quantized returns, and not if fn closes over it."
                 )
-            elif jnp.dtype(jnp.float32) in guessed and "float16" in str(error):
+            elif seen_as is None and "float16" in str(error):
                 error.add_note(
-                    "An MXArray seemed to be float32, since the plain arrays in its argument share "
-                    "no other type. To choose, pass quantized a dtype, such as jnp.bfloat16."
+                    "Each MXArray seems to have its own dtype. To change that, call its astype, or "
+                    "pass quantized a dtype, such as jnp.bfloat16."
                 )
             raise
 
     return transformed
 
 
-def _shared_dtype(dtypes: frozenset[Any]) -> Any:
-    floats = dtypes.intersection(WIDE_DTYPES)
-    return next(iter(floats)) if len(floats) == 1 else jnp.dtype(jnp.float32)
-
-
 class _Quantizing(Serving):
-    """Also rounds plain operands."""
+    """The handler that also rounds plain operands, by a recipe or an `a_format`."""
 
     def __init__(
         self, recipe: Recipe | None, where: Any, a_format: str | None, implementation: str | None
@@ -234,7 +218,7 @@ def _as_stored(x: jax.Array, axes: Axes, role: Role) -> tuple[jax.Array, Axes]:
 
 
 def _find_weight(site: Site) -> int:
-    """By where the operands come from, or else by how models lay activations out."""
+    """The weight's side, by where the operands come from, or else by how models lay them out."""
     if site.group_sizes is not None:
         return 1
     lhs = site.axes[0]

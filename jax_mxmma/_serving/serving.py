@@ -10,11 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, WIDE_FLOATS
+from jax_mxmma._core.formats import WHOLE, WIDE_FLOATS, Scaling
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.handler import Handler, Site, count_parts
 from jax_mxmma._interpreter.views import MustExpand, View, count, in_stored_order
-from jax_mxmma._ops.mxarray import MXArray, join_blocked, split_blocked
+from jax_mxmma._ops.mxarray import (
+    MXArray,
+    changed,
+    format_of,
+    join_blocked,
+    parts_of,
+    split_blocked,
+)
 from jax_mxmma._ops.quantize import dequantize
 from jax_mxmma._serving import packed
 from jax_mxmma._serving.products import PackedProduct
@@ -123,22 +130,22 @@ class Serving(Handler):
         blocked = [axis for axis in stored if set(w.axes[axis]) & set(run)]
         rows = [axis for axis in stored if axis not in blocked]
         outer, *inner = [count_parts(mesh, names[axis]) for axis in blocked] or [1]
-        block = SCALED_FORMATS[q.format].block
-        is_cut = math.prod(inner) > 1 or (outer > 1 and count(run) % (outer * (block or 1)))
+        format = format_of(q)
+        unit = format.block or format.padding_unit
+        is_cut = math.prod(inner) > 1 or (outer > 1 and count(run) % (outer * unit))
         if is_cut or w.digits(blocked) != run or w.fills(w.digits()):
             raise MustExpand("shard_map cuts its blocks")
         whole = packed.as_array(w, [w.axes[axis] for axis in rows], run)
         by_rows = jax.P(*(names[axis] for axis in rows))
         by_blocks = jax.P(*(names[axis] for axis in rows + blocked[:1]))
-        global_scale = None if q._leaves[2] is None else by_rows
-        specs = by_blocks, by_blocks if block else by_rows, global_scale
+        specs = {part.name: by_rows if part.extent == WHOLE else by_blocks for part in format.parts}
         shape = [w.shape[axis] // count_parts(mesh, names[axis]) for axis in rows + blocked]
 
         def own_part(q: MXArray) -> View:
             part = dataclasses.replace(View.of(w.name, q, w.dtype), casts=w.casts)
             return part.reshape(shape).transpose(np.argsort(rows + blocked).tolist())
 
-        return whole, whole.tree_unflatten(whole._static, specs), own_part
+        return whole, changed(whole, {name: specs[name] for name in parts_of(q)}), own_part
 
     def _warn(self, category: type[Warning], site: Site, w: View, text: str) -> None:
         """Once for each line and reason, so that a deep model does not bury the rest."""
@@ -150,6 +157,6 @@ class Serving(Handler):
 
 def _rounding_cast(w: View) -> Any:
     """The first cast that could change a value. Only a power of two scales exactly in bfloat16."""
-    exact = [jnp.bfloat16] if SCALED_FORMATS[w.source.format].scale == E8M0 else []
+    exact = [jnp.bfloat16] if format_of(w.source).scaling is Scaling.POWER_OF_TWO else []
     harmless = (*exact, w.casts[0])
     return next((x.name for x in w.casts[1:] if x.itemsize < 4 and x not in harmless), None)

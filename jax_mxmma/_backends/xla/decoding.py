@@ -1,39 +1,25 @@
-"""Expanding blocks, and 2:4 selection, in plain JAX operations."""
+"""The values of blocks, and 2:4 selection, in plain JAX operations."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends.xla import packing
-from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, Format
-from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._backends.xla import packing, scaling
+from jax_mxmma._core.formats import Format
 
 
-def factor_blocks(data: jax.Array, scale: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
-    """An operand as `blocks * 2**exponents`, since the product may be beyond float32."""
-    assert format.scale is not None
-    blocks = packing.decode(data, format.element).astype(jnp.float32)
-    if format.has_float_scale:
-        runs = packing.split_last(blocks, K_MULTIPLE)
-        scale = jnp.repeat(scale.view(jnp.float32), format.block // K_MULTIPLE, -1)
-        fractions, exponents = jnp.frexp(scale[..., : runs.shape[-2], None])
-        return runs * fractions, exponents
-    blocks = packing.split_last(blocks, format.block)
-    scale = scale.view(jnp.uint8)[..., None]
-    if format.scale != E8M0:
-        return blocks * packing.decode(scale, format.scale), jnp.zeros_like(scale, jnp.int32)
-    exponents = scale.astype(jnp.int32) - E8M0_BIAS + format.shift
-    return jnp.where(scale == E8M0_NAN, jnp.nan, blocks), exponents
-
-
-def dequantize(data: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
-    return packing.merge_last(packing.ldexp(*factor_blocks(data, scale, format)))
+def factor_blocks(
+    data: jax.Array, scale: jax.Array, format: Format, global_scale: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """An operand as `runs * 2**exponents`, since their product may be beyond float32."""
+    runs = packing.split_last(packing.decode(data, format.element).astype(jnp.float32), format.run)
+    return scaling.of(format, scale, global_scale).apply(runs)
 
 
 def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Array:
-    """Those of a scaled or plain operand, in float32."""
+    """The values of a scaled or plain operand, in float32."""
     if scale is not None:
-        return dequantize(data, scale, format)
+        return packing.merge_last(packing.ldexp(*factor_blocks(data, scale, format)))
     # Retyping has no derivative, so it is for raw bytes alone.
     data = packing.decode(data, format.element) if data.dtype == jnp.uint8 else data
     return data.astype(jnp.float32)

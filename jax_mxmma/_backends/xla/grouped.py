@@ -133,16 +133,16 @@ def _fold_tiles(
 
 
 def lowerings(dense: DenseProducts) -> dict[type[Problem], Lowering]:
-    """Those of every product."""
-
-    def row(function: Callable[..., Arrays], fields: str) -> Lowering:
-        return Lowering(functools.partial(function, dense), f"{PRODUCT_FIELDS} {fields}")
-
+    """The lowerings of every product, which take any format."""
+    rows: dict[type[Problem], tuple[Callable[..., Arrays], str]] = {
+        Matmul: (dense.matmul, f"{EPILOGUE_FIELDS} sparse"),
+        TransposedMatmul: (dense.transposed, ""),
+        RaggedMatmul: (functools.partial(ragged, dense), f"{EPILOGUE_FIELDS} segments"),
+        RaggedTransposedMatmul: (functools.partial(ragged, dense), "segments"),
+        IndexedMatmul: (functools.partial(indexed, dense), f"{EPILOGUE_FIELDS} index_batch"),
+        RaggedContraction: (functools.partial(contraction, dense), f"{EPILOGUE_FIELDS} groups"),
+    }
     return {
-        Matmul: Lowering(dense.matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
-        TransposedMatmul: Lowering(dense.transposed, PRODUCT_FIELDS),
-        RaggedMatmul: row(ragged, f"{EPILOGUE_FIELDS} segments"),
-        RaggedTransposedMatmul: row(ragged, "segments"),
-        IndexedMatmul: row(indexed, f"{EPILOGUE_FIELDS} index_batch"),
-        RaggedContraction: row(contraction, f"{EPILOGUE_FIELDS} groups"),
+        kind: Lowering(function, f"{PRODUCT_FIELDS} {fields}", formats=None)
+        for kind, (function, fields) in rows.items()
     }

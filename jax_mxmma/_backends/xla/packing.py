@@ -32,15 +32,19 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
     return from_bits((exponent + EXPONENT_BIAS) << MANTISSA_BITS)
 
 
-def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """`x * 2**exponent`, in integers because XLA flushes subnormal floats such as 2^-127."""
+def ldexp(x: jax.Array, exponent: jax.Array, is_lenient: bool = False) -> jax.Array:
+    """`x * 2**exponent`, in integers because XLA flushes subnormal floats such as 2^-127.
+
+    If it `is_lenient`, a result that is under twice float32's largest value becomes that value.
+    """
     magnitude = magnitude_bits(x)
     renormalised = magnitude_bits(magnitude.astype(jnp.float32)) - (149 << MANTISSA_BITS)
     normal = jnp.where(magnitude > MANTISSA_MASK, magnitude, renormalised)
     field = (normal >> MANTISSA_BITS) + exponent
     mantissa = normal & MANTISSA_MASK
     subnormal = (mantissa | (MANTISSA_MASK + 1)) >> jnp.clip(1 - field, 0, 31)
-    scaled = jnp.where(field < 0xFF, (field << MANTISSA_BITS) | mantissa, INFINITY_BITS)
+    beyond = jnp.where(field == 0xFF, INFINITY_BITS - is_lenient, INFINITY_BITS)
+    scaled = jnp.where(field < 0xFF, (field << MANTISSA_BITS) | mantissa, beyond)
     scaled = jnp.where(field > 0, scaled, subnormal)
     scaled = jnp.where((magnitude == 0) | (magnitude >= INFINITY_BITS), magnitude, scaled)
     return from_bits(scaled | (lax.bitcast_convert_type(x, jnp.int32) ^ magnitude))
@@ -90,8 +94,18 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
         code = steps.astype(jnp.int32) + (steps - jnp.floor(steps) > threshold).astype(jnp.int32)
     # A value that rounds up to the next power of two carries into the exponent field.
     code += (exponent - element.min_exponent) << element.mantissa_bits
-    negated = -code if element.is_integer else code | (1 << (element.bits - 1))
+    sign_bit = 1 << (element.bits - 1)
+    negated = -code & (2 * sign_bit - 1) if element.is_integer else code | sign_bit
     return jnp.where(negative, negated, code).astype(jnp.uint8)
+
+
+def nearest(x: jax.Array, element: Element) -> jax.Array:
+    """The values of `encode`'s codes, in far fewer operations than decoding those."""
+    x = jnp.clip(x, -element.largest - element.is_integer, element.largest)
+    exponent = (magnitude_bits(x) >> MANTISSA_BITS) - EXPONENT_BIAS
+    step = jnp.clip(exponent, element.min_exponent, element.max_exponent) - element.mantissa_bits
+    steps = lax.round(x * power_of_two(-step), lax.RoundingMethod.TO_NEAREST_EVEN)
+    return steps * power_of_two(step)
 
 
 def decode(data: jax.Array, element: Element) -> jax.Array:
@@ -142,10 +156,6 @@ def pad_last(x: jax.Array, size: int, fill: int = 0) -> jax.Array:
     return move_bits(lambda x: jnp.pad(x, widths, constant_values=fill), x)
 
 
-def cut_last(x: jax.Array, size: int) -> jax.Array:
-    return x if x.shape[-1] == size else move_bits(lambda x: x[..., :size], x)
-
-
 def zero_from(data: jax.Array, k: int, element: Element) -> jax.Array:
     """Keeps the first `k` elements of each stored row, and makes the rest zero."""
     if jax.dtypes.itemsize_bits(data.dtype) < 8:
@@ -157,8 +167,8 @@ def zero_from(data: jax.Array, k: int, element: Element) -> jax.Array:
 def move_bits(move: Callable[..., jax.Array], x: jax.Array, *arguments: Any) -> jax.Array:
     """`move(x, *arguments)`, for a function that only rearranges elements.
 
-    XLA widens float8 to move it, and across devices it adds zeros, which E8M0 lacks. So such an
-    array moves as bytes.
+    Products take float8 arrays as they come. XLA widens those to move them, and across devices it
+    adds zeros, which E8M0 lacks. So they move as bytes.
     """
     if jax.dtypes.itemsize_bits(x.dtype) != 8 or not jnp.issubdtype(x.dtype, jnp.floating):
         return move(x, *arguments)

@@ -103,7 +103,7 @@ def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
         columns["b_global_scale"] = columns["b_global_scale"].mT
     for scales in (rows, columns.get("b_global_scale")):
         if scales is not None:
-            sums *= lax.expand_dims(scales, range(sums.ndim - scales.ndim))
+            sums *= lax.expand_dims(scales.view(jnp.float32), range(sums.ndim - scales.ndim))
     if "bias" in columns:
         bias = columns["bias"].astype(sums.dtype)
         if problem.clamp:

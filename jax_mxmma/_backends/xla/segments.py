@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
-
-Arrays = dict[str, jax.Array]
 
 # Up to this many sizes, each running total is a sum of its own, which is one launch on a GPU.
 _SUMMED_APART = 4096

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._core.formats import SCALED_FORMATS, Format
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._core.formats import Format
+from jax_mxmma._ops.mxarray import MXArray, format_of, parts_of
 
 
 @dataclasses.dataclass(frozen=True)
 class HostMatrix:
-    """An `MXArray`'s leaves. They lie as `[..., out, in]`, whichever axis is the blocked one."""
+    """An `MXArray`'s parts. They lie as `[..., out, in]`, whichever axis is the blocked one."""
 
     format: Format
     data: np.ndarray
@@ -21,9 +21,12 @@ class HostMatrix:
 
     @classmethod
     def of(cls, q: MXArray) -> "HostMatrix":
-        ones = np.broadcast_to(np.float32(1), (*q.data.shape[:-1], 1))
-        leaves = q.data, q.scale, ones if q.global_scale is None else q.global_scale
-        return cls(SCALED_FORMATS[q.format], *map(np.asarray, leaves))
+        format, bits = format_of(q), parts_of(q)
+        parts = {
+            x.name: np.asarray(bits[x.name]).view(x.dtype) for x in format.parts if x.name in bits
+        }
+        ones = np.broadcast_to(np.float32(1), (*q.data_bits.shape[:-1], 1))
+        return cls(format, **{"global_scale": ones} | parts)
 
     @property
     def shape(self) -> tuple[int, ...]:

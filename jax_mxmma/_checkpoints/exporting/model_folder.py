@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-import os
-import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
+
+from jax_mxmma._checkpoints.safetensors_file import write_shard
+from jax_mxmma._core.files import settle
 
 SHARD_BYTES = 5 * 10**9
 
@@ -44,10 +44,7 @@ def write(
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=home) as scratch:
         draft, old = Path(scratch, "draft"), Path(scratch, "old")
         draft.mkdir()
-        try:
-            files = _fill(draft, _shards(layers), config)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{folder} could not be written: {error}") from error
+        files = _fill(draft, _shards(layers), config, folder)
         if is_new:
             draft.rename(folder)
             return
@@ -77,12 +74,12 @@ def _shards(layers: Iterable[_Arrays]) -> dict[str, _Arrays]:
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": x for n, x in enumerate(shards, 1)}
 
 
-def _fill(draft: Path, shards: Mapping[str, _Arrays], config: Mapping[str, Any]) -> list[Path]:
+def _fill(
+    draft: Path, shards: Mapping[str, _Arrays], config: Mapping[str, Any], folder: Path
+) -> list[Path]:
     """Writes the files through to the disk, and returns them with the config last."""
     for name, arrays in shards.items():
-        # The library writes an array's memory as it lies, whatever the strides.
-        ordered = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-        safetensors.numpy.save_file(ordered, draft / name, {"format": "pt"})
+        write_shard(draft / name, arrays, {"format": "pt"}, folder)
     documents = {_CONFIG: config}
     if len(shards) > 1:
         size = sum(array.nbytes for arrays in shards.values() for array in arrays.values())
@@ -93,7 +90,5 @@ def _fill(draft: Path, shards: Mapping[str, _Arrays], config: Mapping[str, Any])
 
     files = [draft / name for name in (*shards, *documents)]
     for file in files:
-        with file.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        shutil.copymode(draft / _CONFIG, file)  # The library makes its files private.
+        settle(file, draft / _CONFIG)
     return files

@@ -2,9 +2,6 @@
 
 import functools
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +9,9 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 from jax_mxmma._checkpoints.layouts import quantized
-from jax_mxmma._checkpoints.safetensors_file import DTYPES, Shard
+from jax_mxmma._checkpoints.safetensors_file import DTYPES, Shard, write_shard
 from jax_mxmma._checkpoints.tensors import (
     CheckpointError,
     Entry,
@@ -25,8 +21,9 @@ from jax_mxmma._checkpoints.tensors import (
     interpreting,
     plain,
 )
+from jax_mxmma._core.files import replacing
 from jax_mxmma._core.formats import U8, scaled_format
-from jax_mxmma._ops.mxarray import MXArray, check_leaves
+from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, parts_of
 
 KEY = "jax_mxmma"
 # Version 2 adds the formats with float32 scales, and 3 several blocked axes. A file gets the
@@ -60,23 +57,12 @@ def save(path: Path, tensors: Mapping[str, MXArray | jax.Array | np.ndarray]) ->
     version = max((_version(x) for x in tensors.values() if isinstance(x, MXArray)), default=1)
     layout = json.dumps({"version": version, "tensors": descriptions}, sort_keys=True)
 
-    path = path.resolve()  # Write through a link, as `open` would.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as scratch:
-        draft, ordinary = Path(scratch, "draft"), Path(scratch, "ordinary")
-        try:
-            safetensors.numpy.save_file(arrays, draft, {KEY: layout})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from error
-        with draft.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        # The library makes its files private. Keep the old mode, or follow the umask.
-        ordinary.touch()
-        shutil.copymode(path if path.exists() else ordinary, draft)
-        draft.replace(path)
+    with replacing(path.resolve()) as draft:  # Write through a link, as `open` would.
+        write_shard(draft, arrays, {KEY: layout}, path)
 
 
 def _version(q: MXArray) -> int:
-    return 3 if len(q.blocked_axes) > 1 else 2 if scaled_format(q.format).has_float_scale else 1
+    return 3 if len(q.blocked_axes) > 1 else 2 if format_of(q).has_float_scale else 1
 
 
 def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -85,18 +71,19 @@ def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[
         raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
     if isinstance(tensor, MXArray):
         check_leaves(f"tensors[{name!r}]", tensor)
-        scale_dtype = np.float32 if scaled_format(tensor.format).has_float_scale else np.uint8
+        bits = {part: np.asarray(leaf) for part, leaf in parts_of(tensor).items()}
         parts = {
-            f"{name}.data": _host(tensor.data).view(np.uint8),
-            f"{name}.scale": _host(tensor.scale).view(scale_dtype),
+            # Whatever is wider than a byte is stored in its own type.
+            f"{name}.{x.name}": bits[x.name].view(x.dtype if x.dtype.itemsize > 1 else np.uint8)
+            for x in format_of(tensor).parts
+            if x.name in bits
         }
-        if tensor.global_scale is not None:
-            parts[f"{name}.global_scale"] = _host(tensor.global_scale)
         return parts, {
             "format": tensor.format,
             "shape": tensor.shape,
             "axis": tensor.blocked_axes if len(tensor.blocked_axes) > 1 else tensor.axis,
-            "global_scale": tensor.global_scale is not None,
+            "float_type": tensor.dtype.name,
+            "global_scale": "global_scale" in bits,
         }
     if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
         raise TypeError(
@@ -104,15 +91,10 @@ def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[
             "Flatten a nested tree first, or save it with Orbax"
         )
     if tensor.dtype.name in _NARROW_DTYPES:
-        return {name: _host(tensor).view(np.uint8)}, {"dtype": tensor.dtype.name}
+        return {name: np.asarray(tensor).view(np.uint8)}, {"dtype": tensor.dtype.name}
     if tensor.dtype.name not in [dtype.name for dtype in DTYPES.values()]:
         raise TypeError(f"tensors[{name!r}] has type {tensor.dtype}, which safetensors lacks")
-    return {name: _host(tensor)}, {}
-
-
-def _host(array: Any) -> np.ndarray:
-    # The library writes an array's memory as it lies, whatever the strides.
-    return np.asarray(array, order="C")
+    return {name: np.asarray(tensor)}, {}
 
 
 def entries(shard: Shard) -> Iterator[Entry]:
@@ -143,7 +125,8 @@ def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Pendi
             format, shape = scaled_format(description["format"]), tuple(description["shape"])
             axis = description["axis"]
             axis = tuple(axis) if isinstance(axis, list) else axis
-            return quantized(format, first, *scales, shape=shape, axis=axis)
+            weight = quantized(format, first, *scales, shape=shape, axis=axis)
+            return weight._replace(dtype=description.get("float_type"))
         dtype = _NARROW_DTYPES[description["dtype"]]
     if first.dtype != U8.dtype:
         raise first.error(f"has the wrong type for {dtype.name}; expected uint8")

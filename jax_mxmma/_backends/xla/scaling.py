@@ -1,0 +1,229 @@
+"""The arithmetic of each kind of scale, in plain JAX operations.
+
+Rows come as `[..., N, pieces, size]`, where a piece is a whole block or an equal part of one.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.packing import INFINITY_BITS, MANTISSA_BITS, divide
+from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, WHOLE, Element, Format, Scaling
+from jax_mxmma._core.problem import round_up
+from jax_mxmma._core.rounding import Rounding
+
+_SMALLEST_NORMAL = 2.0**-126
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockScales(abc.ABC):
+    """The scales of rows `[..., N, K]`.
+
+    Attributes:
+      bits: those of each block's scale, unsigned, as `[..., N, blocks]`.
+      global_scale: float32 `[..., N, 1]`, if there is one.
+    """
+
+    format: Format = dataclasses.field(metadata={"static": True})
+    bits: jax.Array
+    global_scale: jax.Array | None = None
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls)
+
+    @classmethod
+    @abc.abstractmethod
+    def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
+        """The scales for blocks whose largest magnitudes are the finite `peaks`.
+
+        `overall` is the largest magnitude in each matrix, if the format has a global scale.
+        """
+
+    @property
+    @abc.abstractmethod
+    def neighbours(self) -> tuple[int, ...]:
+        """The steps that a search tries. The first is none, which therefore wins ties."""
+
+    def remove(self, pieces: jax.Array) -> jax.Array:
+        """The values in units of their elements."""
+        if self.global_scale is not None:
+            pieces = divide(pieces, self.global_scale[..., None])
+        return divide(pieces, self.spread(self.floats, pieces))
+
+    def apply(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The values of elements as `values * 2**exponents`, since they may be beyond float32."""
+        fractions, exponents = jnp.frexp(self.spread(self.floats, pieces))
+        return pieces * fractions, exponents
+
+    @property
+    def element(self) -> Element:
+        return self.format.parts[1].element
+
+    @property
+    def floats(self) -> jax.Array:
+        """The value of each block's own scale."""
+        return self.bits.view(self.element.dtype).astype(jnp.float32)
+
+    @property
+    def units(self) -> jax.Array:
+        """What an element of 1 stands for in each block, or 0 if that is below 2^-126."""
+        return self.floats if self.global_scale is None else self.floats * self.global_scale
+
+    @property
+    def least(self) -> int:
+        """The bits of the smallest scale that a block which is not all zeros gets."""
+        smallest = float(ml_dtypes.finfo(self.element.dtype).smallest_subnormal)
+        return self.element.bits_of(max(smallest, _SMALLEST_NORMAL))
+
+    @property
+    def parts(self) -> dict[str, jax.Array]:
+        """The bits of the operand's parts that these are."""
+        if self.global_scale is None:
+            return {"scale": self.bits}
+        return {"scale": self.bits, "global_scale": self.global_scale.view(jnp.uint32)}
+
+    def with_bits(self, bits: jax.Array) -> Self:
+        return dataclasses.replace(self, bits=bits.astype(self.format.parts[1].bits_dtype))
+
+    def with_nan(self, is_lost: jax.Array) -> Self:
+        return self.with_bits(jnp.where(is_lost, self.element.bits_of(np.nan), self.bits))
+
+    def stepped(self, step: jax.Array | int) -> Self:
+        """The scales `step` codes further on, within the type's range. Zero and NaN stay."""
+        bits, top = self.bits.astype(jnp.int32), self.element.bits_of(self.element.largest)
+        moves = (bits >= self.least) & (bits <= top)
+        return self.with_bits(jnp.where(moves, jnp.clip(bits + step, self.least, top), bits))
+
+    def over(self, other: Self) -> jax.Array:
+        """How many times `other` each scale is, for scales that were stepped from `other`."""
+        return jnp.where(other.floats > 0, self.floats / other.floats, 1)
+
+    def spread(self, x: jax.Array, pieces: jax.Array) -> jax.Array:
+        """Lines a value for each block up with the elements of `pieces`."""
+        *_, count, size = pieces.shape
+        if self.format.block > size:
+            x = jnp.repeat(x, self.format.block // size, -1)[..., :count]
+        return x[..., None]
+
+
+class PowersOfTwo(BlockScales):
+    """E8M0 scales. They are worked with as integers, since XLA takes 2^-127 for zero."""
+
+    neighbours = (0, 1, -1)
+    least = 0
+
+    @classmethod
+    def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
+        format = rounding.format
+        field = (packing.magnitude_bits(peaks) + rounding.scale_carry) >> MANTISSA_BITS
+        bits = jnp.clip(field - format.element.max_exponent - format.shift, 0, E8M0_NAN - 1)
+        return cls(format, bits.astype(jnp.uint8))
+
+    def remove(self, pieces: jax.Array) -> jax.Array:
+        return packing.ldexp(pieces, -self.spread(self._exponents, pieces))
+
+    def apply(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        is_nan = self.spread(self.bits == E8M0_NAN, pieces)
+        return jnp.where(is_nan, jnp.nan, pieces), self.spread(self._exponents, pieces)
+
+    @property
+    def units(self) -> jax.Array:
+        return packing.power_of_two(jnp.maximum(self._exponents, -packing.EXPONENT_BIAS))
+
+    def over(self, other: Self) -> jax.Array:
+        return packing.power_of_two(self._exponents - other._exponents)
+
+    @property
+    def _exponents(self) -> jax.Array:
+        return self.bits.astype(jnp.int32) - E8M0_BIAS + self.format.shift
+
+
+class TwoLevelScales(BlockScales):
+    """8-bit floats, under a global scale with which a matrix's largest value takes the largest."""
+
+    # In E4M3, these put the maximum of a block of E2M1 between about 3.3 and 8.
+    neighbours = (0, 1, -1, 2, -2, 3, -3, 4, 5, 6)
+
+    @classmethod
+    def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
+        assert overall is not None
+        element, scale = (part.element for part in rounding.format.parts[:2])
+        ratio = overall * np.float32(1 / (element.largest * scale.largest))
+        global_scale = jnp.where(overall > 0, jnp.maximum(ratio, _SMALLEST_NORMAL), 1)
+        wanted = divide(peaks, global_scale) * np.float32(1 / element.largest)
+        codes = packing.encode(wanted, scale, jnp.float32(0) if rounding.rounds_scales_up else None)
+        bits = jnp.where(peaks > 0, jnp.maximum(codes, 1), 0)
+        return cls(rounding.format, bits, jnp.broadcast_to(global_scale, (*bits.shape[:-1], 1)))
+
+    def apply(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values = pieces * self.spread(self.floats, pieces)
+        if self.global_scale is None:
+            return values, jnp.zeros((*pieces.shape[:-1], 1), jnp.int32)
+        fractions, exponents = jnp.frexp(self.global_scale[..., None])
+        return values * fractions, exponents
+
+
+class FloatScales(BlockScales):
+    """Wide floats, which put each block's largest value on the largest element under any rule."""
+
+    @classmethod
+    def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
+        element, scale = rounding.format.parts[0].element, rounding.format.parts[1]
+        wanted = divide(peaks, jnp.float32(element.largest))
+        wanted = jnp.clip(wanted, _SMALLEST_NORMAL, scale.element.largest)
+        chosen = cls(rounding.format, wanted.astype(scale.dtype).view(scale.bits_dtype))
+        # A scale that is narrower than float32 rounds up, so that no element saturates.
+        return chosen.with_bits(jnp.where(peaks > 0, chosen.bits + (chosen.floats < wanted), 0))
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        """Eight steps that span a factor of two."""
+        return tuple(step << self.element.mantissa_bits - 3 for step in range(8))
+
+
+KINDS: dict[Scaling | None, type[BlockScales]] = {
+    Scaling.POWER_OF_TWO: PowersOfTwo,
+    Scaling.TWO_LEVEL: TwoLevelScales,
+    Scaling.FLOAT: FloatScales,
+}
+
+
+def of(format: Format, scale: jax.Array, global_scale: jax.Array | None = None) -> BlockScales:
+    """Each part may come in its own type, or as bits."""
+    global_scale = None if global_scale is None else global_scale.view(jnp.float32)
+    return KINDS[format.scaling](format, scale.view(format.parts[1].bits_dtype), global_scale)
+
+
+def by_rule(rounding: Rounding, largest: jax.Array, overall: jax.Array | None) -> BlockScales:
+    """The scales of runs whose largest magnitudes have the bits `largest`, `[..., N, runs]`.
+
+    `overall` is the result of the first pass, `[..., 1]`, where the format needs one.
+    """
+    format = rounding.format
+    if format.block == WHOLE:
+        assert overall is not None
+        largest = jnp.broadcast_to(packing.magnitude_bits(overall), (*largest.shape[:-1], 1))
+    else:
+        largest = _pooled(jnp.max, largest, format.block // format.run)
+        largest = across_rows(jnp.max, largest, format)
+    is_lost = largest >= INFINITY_BITS
+    peaks = packing.from_bits(jnp.where(is_lost, 0, largest))
+    return KINDS[format.scaling].choose(rounding, peaks, overall).with_nan(is_lost)
+
+
+def across_rows(reduce: Callable[..., jax.Array], x: jax.Array, format: Format) -> jax.Array:
+    """Reduces each of `[..., N, blocks]` with those of the rows that share its scale."""
+    rows = x.shape[-2]
+    size = min(format.block_rows or rows, rows)
+    return jnp.repeat(_pooled(reduce, x.mT, size), size, -1)[..., :rows].mT if size > 1 else x
+
+
+def _pooled(reduce: Callable[..., jax.Array], x: jax.Array, size: int) -> jax.Array:
+    return reduce(packing.split_last(packing.pad_last(x, round_up(x.shape[-1], size)), size), -1)

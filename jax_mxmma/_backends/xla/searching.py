@@ -1,0 +1,58 @@
+"""Quantising under scales that are given or searched for, in plain JAX operations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_mxmma._backends.xla import packing
+from jax_mxmma._backends.xla.decoding import unfused
+from jax_mxmma._backends.xla.quantizing import elements_under
+from jax_mxmma._backends.xla.scaling import BlockScales, across_rows
+from jax_mxmma._core.formats import Format
+
+# Inputs that never fired still count for something, so that their blocks get a sensible scale.
+_LEAST_IMPORTANCE = 1e-12
+
+
+def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) -> BlockScales:
+    """The scales near `start` that leave the least squared error, weighted by `importance`."""
+    format = start.format
+    # In these units no square overflows or vanishes.
+    units = start.remove(_blocks_of(rows, format))
+    weights: jax.Array | float = 1.0
+    if importance is not None:
+        most = jnp.max(importance, (-2, -1), keepdims=True, initial=0)
+        shares = jnp.maximum(packing.divide(importance, most), _LEAST_IMPORTANCE)
+        weights = _blocks_of(shares, format)
+
+    def attempt(best: tuple[jax.Array, jax.Array], step: jax.Array) -> tuple[object, None]:
+        ratio = start.stepped(step).over(start)[..., None]
+        missed = units - ratio * packing.nearest(units * (1 / ratio), format.element)
+        error = across_rows(jnp.sum, jnp.sum(weights * missed * missed, -1), format)
+        is_better = error < best[0]
+        return (jnp.where(is_better, error, best[0]), jnp.where(is_better, step, best[1])), None
+
+    # Shaped after `units` and `weights`, so that it varies as they do under `shard_map`.
+    like = jnp.sum(weights * units, -1)
+    worst = jnp.full_like(like, jnp.inf), jnp.zeros_like(like, jnp.int32)
+    (_, steps), _ = lax.scan(attempt, worst, np.int32(start.neighbours))  # type: ignore
+    return start.stepped(steps)
+
+
+def round_under(
+    rows: jax.Array, scales: BlockScales, key: jax.Array | None = None
+) -> tuple[jax.Array, BlockScales]:
+    """The stored elements of `rows`; and `scales`, with NaN for each block that is not finite."""
+    format, blocks = scales.format, _blocks_of(rows, scales.format)
+    scales = scales.with_nan(across_rows(jnp.sum, jnp.sum(~jnp.isfinite(blocks), -1), format) > 0)
+    thresholds = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
+    data = elements_under(scales, blocks, thresholds)
+    return data[..., : format.columns(format.stored_length(rows.shape[-1]))], scales
+
+
+def _blocks_of(rows: jax.Array, format: Format) -> jax.Array:
+    """`[..., blocks, block]` in float32, with zeros to fill the last."""
+    size = format.block or format.stored_length(max(rows.shape[-1], 1))
+    length = format.blocks(rows.shape[-1]) * size
+    return packing.split_last(packing.pad_last(unfused(rows).astype(jnp.float32), length), size)
