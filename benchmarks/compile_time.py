@@ -18,7 +18,7 @@ import jax_mxmma as mx
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 PAIRS = [

@@ -16,7 +16,9 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernels import costs, estimate, listing, selecting
+from jax_mxmma._rocm.kernels import estimate, selecting
+from jax_mxmma._rocm.kernels.staged import candidates as listing
+from jax_mxmma._rocm.kernels.staged import costs
 
 # N and K, and for experts how many there are and how many a token meets. From each model's
 # config.json. Projections that share their input are joined.

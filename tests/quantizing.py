@@ -10,7 +10,7 @@ import numpy as np
 from jax_mxmma._backends.xla import quantizing
 from jax_mxmma._core.formats import SCALED_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
-from jax_mxmma._rocm.kernels.quantize import generate
+from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 CHIPS = ("gfx950", "gfx1250", "gfx942", "gfx1201")

@@ -23,7 +23,7 @@ CASES = {
     "test_quantize_model.py": 1,
     "test_gemm.py": 8,
     "test_gemm_float_scales.py": 6,
-    "test_gemv.py": 4,
+    "test_few_rows.py": 4,
     "test_expansion.py": 1,
     "test_hazards.py": 1,
     "test_assembly_loop.py": 8,

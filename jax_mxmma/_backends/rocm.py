@@ -17,7 +17,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.route import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
@@ -74,7 +74,7 @@ def lowerings(
         return products.finish(total, problem, buffers)
 
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
-        from jax_mxmma._rocm.kernels import quantize
+        from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
 
         try:
             kernel = quantize.generate(problem, chip().name)

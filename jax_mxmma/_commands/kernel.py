@@ -69,7 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Namespace) -> str:
     from jax_mxmma._rocm.analysis import quantize_report, report  # They need the `rocm` extra.
-    from jax_mxmma._rocm.kernels import quantize, selecting
+    from jax_mxmma._rocm.kernels import selecting
+    from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
 
     if isinstance(problem, Matmul):
         chip = CHIPS[arguments.chip]

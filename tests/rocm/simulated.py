@@ -7,8 +7,8 @@ from reference import assert_product, random_buffers
 
 from jax_mxmma._core.formats import F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.kernels.choosing import config_of, make_plan
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.choice import config_of, make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 # The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.

@@ -8,8 +8,8 @@ from simulated import make_problem
 
 from jax_mxmma._core.formats import BF16, F32
 from jax_mxmma._rocm.analysis import assembly
-from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The tiles along M are no multiple of the four that run together.

@@ -13,7 +13,7 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.choosing import make_plan
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
 
 FLOATS = [format.name for format in KERNEL_FORMATS if not format.is_plain_integer]
 FEW_ROWS_ONLY = {"fold", "columns", "waves_k"}
@@ -181,5 +181,5 @@ def test_every_problem_gets_a_complete_choice_that_chooses_itself(chip, a, b, sh
 
 
 def test_choosing_needs_no_toolchain():
-    code = "import sys, jax_mxmma._rocm.kernels.choosing; sys.exit('flydsl' in sys.modules)"
+    code = "import sys, jax_mxmma._rocm.kernels.staged.choice; sys.exit('flydsl' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

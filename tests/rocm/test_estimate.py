@@ -12,7 +12,10 @@ from simulated import every_pair, make_problem
 from jax_mxmma._rocm.analysis import assembly, counting, traffic
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernels import choosing, costs, estimate, gemm, selecting
+from jax_mxmma._rocm.kernels import estimate, selecting
+from jax_mxmma._rocm.kernels.staged import choice as choosing
+from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
 
 CHIP = CHIPS["gfx950"]
 IDLE = estimate.Step(1, 0, 0, 0, 0, 0, loaded_bytes=0, bytes_in_flight=1)

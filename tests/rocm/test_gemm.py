@@ -8,8 +8,8 @@ from simulated import check_product, choose, make_problem, product
 
 from jax_mxmma._core.formats import BF16, F16, F32
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels import gemm
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]

@@ -13,8 +13,8 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 FP8, E4M3 = "fp8_1x128", "float8_e4m3fn"

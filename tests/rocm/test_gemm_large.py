@@ -10,8 +10,8 @@ from simulated import every_pair, make_problem
 
 from jax_mxmma._core.formats import BF16
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 GIB = 1 << 30

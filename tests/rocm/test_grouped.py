@@ -10,7 +10,7 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatm
 from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 

@@ -9,7 +9,10 @@ from simulated import make_problem
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.rounding import Quantize, Rounding
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels import expander, gemm, quantize, selecting
+from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.kernels.expanded import expander
+from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250", "gfx1250-strict"]

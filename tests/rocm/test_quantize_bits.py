@@ -26,7 +26,7 @@ from reference import SCALED, decode, unpack
 import jax_mxmma as mx
 from jax_mxmma._core.formats import BF16, F32, FORMATS
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
-from jax_mxmma._rocm.kernels.quantize import generate
+from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
 SWEEP = int(os.environ.get("JAX_MXMMA_QUANTIZE_SWEEP", 0))

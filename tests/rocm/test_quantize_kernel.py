@@ -17,8 +17,8 @@ from jax_mxmma._core.formats import BF16, F16, F32, FORMATS
 from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.hardware import chips
-from jax_mxmma._rocm.kernels.quantize import generate
-from jax_mxmma._rocm.kernels.tiling import RUN, Tiling
+from jax_mxmma._rocm.kernels.quantizer.kernel import generate
+from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, Tiling
 from jax_mxmma._rocm.simulator import memory, simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 

@@ -6,9 +6,10 @@ from simulated import choose, make_problem
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.analysis.report import describe
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels import costs, gemm, plan
-from jax_mxmma._rocm.kernels.choosing import make_plan, rank
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged import costs, plan
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged.choice import make_plan, rank
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 SMALL_TILES = KernelConfig(tile_m=32, tile_n=32, stages=2)

@@ -11,9 +11,10 @@ from simulated import check_product, make_problem
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit, tile
-from jax_mxmma._rocm.kernels import gemm, plan
-from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.gemm import build, generate
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged import plan
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import build, generate
 from jax_mxmma._rocm.simulator import MAX_BYTES, SimulationError, simulate
 
 PROBLEM = make_problem("bfloat16", "bfloat16", 40, 56, 320)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulated import every_pair
 
-from jax_mxmma._rocm.kernels.choosing import make_plan
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
 from jax_mxmma._rocm.simulator import banks
 from jax_mxmma._rocm.simulator.targets import TARGETS
 

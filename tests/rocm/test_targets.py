@@ -87,7 +87,7 @@ def test_one_row_keeps_enough_in_flight_to_fill_memory(chip):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_few_rows_take_one_launch(chip):
-    """`test_gemv.py` has that kernel's loop, and `test_plugin.py` what XLA adds."""
+    """`test_few_rows.py` has that kernel's loop, and `test_plugin.py` what XLA adds."""
     pairs = [("bfloat16", "mxfp4"), ("nvfp4", "nvfp4"), ("fp8_1x128", "fp8_1x128")]
     for (a, b), (m, n, k) in itertools.product(pairs, [(1, 576, 7168), (16, 201088, 2880)]):
         kinds = FORMATS[a], FORMATS[b], BF16

@@ -7,9 +7,10 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly, counting
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import KIB, SIMDS_PER_UNIT, Chip
-from jax_mxmma._rocm.kernels import costs, selecting
+from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
 from jax_mxmma._rocm.kernels.feeding import Feeding
-from jax_mxmma._rocm.kernels.route import ExpandedPlan
+from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, Format
 from jax_mxmma._rocm.hardware.chips import Chip
-from jax_mxmma._rocm.ir import emit, expand, floats
+from jax_mxmma._rocm.ir import decode as expand
+from jax_mxmma._rocm.ir import emit, floats
 from jax_mxmma._rocm.ir.emit import Int, Value
 
 _COUNT = 3  # Moderate, low and high, in that order.

@@ -11,8 +11,8 @@ from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
 from jax_mxmma._rocm.ir import draws, emit, floats, narrow
+from jax_mxmma._rocm.ir.decode import power_of_two
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.ir.expand import power_of_two
 
 _MANTISSA_MASK = floats.SMALLEST_NORMAL - 1
 

@@ -6,8 +6,8 @@ import operator
 from jax_mxmma._core.formats import F32, Element
 from jax_mxmma._rocm.hardware.conversions import Conversion
 from jax_mxmma._rocm.ir import emit, floats
+from jax_mxmma._rocm.ir.decode import permute, power_of_two
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.expand import permute, power_of_two
 
 # Codes are worked out in fixed point. A threshold has this many bits, which leaves the top byte.
 FRACTION_BITS = 24

@@ -20,7 +20,7 @@ from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.gemm import generate
+from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
-from jax_mxmma._rocm.ir import emit, expand, tile
+from jax_mxmma._rocm.ir import decode as expand
+from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 _REACH = 4096  # Of the offset in a load's instruction.
 

@@ -2,8 +2,8 @@
 
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._rocm.hardware.chips import MAX_THREADS, SPAN_LIMIT, THREAD_LIMIT
-from jax_mxmma._rocm.kernels.gemv_plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 
 def obstacle(plan: Plan) -> str | None:

@@ -4,8 +4,8 @@ import dataclasses
 
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, oriented
-from jax_mxmma._rocm.kernels.window import Window
+from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, VECTOR_BYTES, Tiling, oriented
+from jax_mxmma._rocm.kernels.quantizer.window import Window
 
 _SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
 

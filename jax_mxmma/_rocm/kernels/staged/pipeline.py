@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.plan import BANK_REGISTERS, Plan
-from jax_mxmma._rocm.kernels.staging import Loader, Source, TensorLoader, ThreadLoader
-from jax_mxmma._rocm.kernels.wave import Read, Registers, Wave
+from jax_mxmma._rocm.kernels.staged.loaders import Loader, Source, TensorLoader, ThreadLoader
+from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS, Plan
+from jax_mxmma._rocm.kernels.staged.wave import Read, Registers, Wave
 
 Item = TypeVar("Item")
 

@@ -11,11 +11,12 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
-from jax_mxmma._rocm.kernels import costs, listing
 from jax_mxmma._rocm.kernels.feeding import Feeding
-from jax_mxmma._rocm.kernels.listing import Tile, rank_feedings
-from jax_mxmma._rocm.kernels.obstacles import obstacle
-from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels.staged import candidates as listing
+from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.staged.candidates import Tile, rank_feedings
+from jax_mxmma._rocm.kernels.staged.obstacles import obstacle
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 _ONE_TILE = 64  # Up to so many rows share a tile if they can, so that each weight is read once.
 

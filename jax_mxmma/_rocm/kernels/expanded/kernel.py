@@ -14,10 +14,10 @@ from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernels import gemm
+from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
 from jax_mxmma._rocm.kernels.placement import Place, find_place, matrix_of
-from jax_mxmma._rocm.kernels.plan import Plan
-from jax_mxmma._rocm.kernels.route import ExpandedPlan
+from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 _CORNER = Buffer("corner", (2,), I32.dtype)  # The first row and column of a panel.

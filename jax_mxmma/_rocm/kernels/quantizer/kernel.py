@@ -10,8 +10,14 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
 from jax_mxmma._rocm.ir.blocks import LaneBlock
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.tiling import RUN, VECTOR_BYTES, Tiling, make_tiling, oriented
-from jax_mxmma._rocm.kernels.workgroup import Workgroup, largest_of_lanes, lds_bytes
+from jax_mxmma._rocm.kernels.quantizer.tiling import (
+    RUN,
+    VECTOR_BYTES,
+    Tiling,
+    make_tiling,
+    oriented,
+)
+from jax_mxmma._rocm.kernels.quantizer.workgroup import Workgroup, largest_of_lanes, lds_bytes
 
 # The words of `key` and `origin`, where the problem has them.
 _Randomness = dict[str, list[Value]]

@@ -12,13 +12,14 @@ from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import bands, emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels import epilogue, pipeline
-from jax_mxmma._rocm.kernels.choosing import make_plan
+from jax_mxmma._rocm.kernels import epilogue
 from jax_mxmma._rocm.kernels.epilogue import Accumulators
 from jax_mxmma._rocm.kernels.placement import Place, find_place, rows_of
-from jax_mxmma._rocm.kernels.plan import Plan
-from jax_mxmma._rocm.kernels.staging import Loader, Rows, TensorLoader, ThreadLoader
-from jax_mxmma._rocm.kernels.wave import Wave
+from jax_mxmma._rocm.kernels.staged import pipeline
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.loaders import Loader, Rows, TensorLoader, ThreadLoader
+from jax_mxmma._rocm.kernels.staged.plan import Plan
+from jax_mxmma._rocm.kernels.staged.wave import Wave
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 

@@ -9,11 +9,12 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, MAX_THREADS, SIMDS_PER_UNIT, Chip, find_chip
-from jax_mxmma._rocm.kernels import costs, estimate
+from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.feeding import Feeding
-from jax_mxmma._rocm.kernels.gemv_plan import EDGE, FewRowsPlan, LaneSource
-from jax_mxmma._rocm.kernels.listing import rank_feedings
-from jax_mxmma._rocm.kernels.obstacles import out_of_reach
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan, LaneSource
+from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.staged.candidates import rank_feedings
+from jax_mxmma._rocm.kernels.staged.obstacles import out_of_reach
 
 _FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
 _VECTOR_REGISTERS = 256  # The most that loads can reach.

@@ -7,8 +7,8 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.kernels import epilogue
-from jax_mxmma._rocm.kernels.gemv_plan import EDGE, FewRowsPlan
-from jax_mxmma._rocm.kernels.gemv_wave import FewRowsWave, LaneLoader
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan
+from jax_mxmma._rocm.kernels.few_rows.wave import FewRowsWave, LaneLoader
 from jax_mxmma._rocm.kernels.placement import Place, find_place
 
 

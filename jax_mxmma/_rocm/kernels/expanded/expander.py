@@ -7,9 +7,10 @@ from jax_mxmma._core.formats import BF16, E8M0, Format
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.instructions import MX_BLOCK
-from jax_mxmma._rocm.ir import bands, emit, expand, tile
+from jax_mxmma._rocm.ir import bands, emit, tile
+from jax_mxmma._rocm.ir import decode as expand
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernels.expansion import Expansion
+from jax_mxmma._rocm.kernels.expanded.plan import Expansion
 
 _STORE_BYTES = 16
 _PER_STORE = 8 * _STORE_BYTES // BF16.bits

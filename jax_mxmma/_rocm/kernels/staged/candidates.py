@@ -12,10 +12,10 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
-from jax_mxmma._rocm.kernels import costs
 from jax_mxmma._rocm.kernels.feeding import Feeding, find_feeding
-from jax_mxmma._rocm.kernels.obstacles import obstacle
-from jax_mxmma._rocm.kernels.plan import BANK_REGISTERS, Plan
+from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.staged.obstacles import obstacle
+from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS, Plan
 
 _THREADS = 256
 _TILES = (

@@ -8,7 +8,7 @@ from jax_mxmma._core.problem import Buffer, UnsupportedError
 from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT, Chip
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.tiling import VECTOR_BYTES
+from jax_mxmma._rocm.kernels.quantizer.tiling import VECTOR_BYTES
 
 
 class Window:

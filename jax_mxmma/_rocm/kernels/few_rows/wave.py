@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterator
 
 from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, emit, expand, floats, tile
+from jax_mxmma._rocm.ir import bands, emit, floats, tile
+from jax_mxmma._rocm.ir import decode as expand
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.ir.tile import Fragment
-from jax_mxmma._rocm.kernels.gemv_plan import FewRowsPlan
+from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
 from jax_mxmma._rocm.kernels.placement import Place, first_row_of
 
 # A lane's registers for one turn, by buffer and fragment.

@@ -23,7 +23,7 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, Chip
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.kernels.feeding import READ_BYTES, Feed, Feeding
-from jax_mxmma._rocm.kernels.plan import kernel_name
+from jax_mxmma._rocm.kernels.staged.plan import kernel_name
 
 EDGE = 16  # The rows of a fragment, and so the most that a workgroup takes of `a`.
 

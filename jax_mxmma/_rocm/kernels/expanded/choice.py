@@ -10,12 +10,13 @@ from jax_mxmma._core.problem import UnsupportedError, round_up
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import EXPANDED, KernelConfig
 from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT, Chip, find_chip
-from jax_mxmma._rocm.kernels import costs, estimate
-from jax_mxmma._rocm.kernels.choosing import make_plan
-from jax_mxmma._rocm.kernels.expansion import Expansion
-from jax_mxmma._rocm.kernels.gemv_plan import EDGE
-from jax_mxmma._rocm.kernels.listing import rank_feedings
-from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels import estimate
+from jax_mxmma._rocm.kernels.expanded.plan import Expansion
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE
+from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.staged.candidates import rank_feedings
+from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 WORKSPACE_BYTES = 512 << 20
 _ADDRESSING = 2  # Vector instructions for an element, besides those that expand it.

@@ -6,11 +6,12 @@ import operator
 from typing import NamedTuple
 
 from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, emit, expand, floats, tile
+from jax_mxmma._rocm.ir import bands, emit, floats, tile
+from jax_mxmma._rocm.ir import decode as expand
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.feeding import Feed
-from jax_mxmma._rocm.kernels.plan import Plan
+from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
 _SCALING_LAG = 2

@@ -1,0 +1,1 @@
+"""The expanded route, which writes operands to a workspace as bfloat16, and multiplies that."""

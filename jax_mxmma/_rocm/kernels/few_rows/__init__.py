@@ -1,0 +1,1 @@
+"""The route for a few rows of `a`, whose operands go straight to registers."""

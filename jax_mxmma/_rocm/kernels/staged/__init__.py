@@ -1,0 +1,1 @@
+"""The staged route, whose tiles of K pass through LDS."""
