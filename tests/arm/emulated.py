@@ -22,7 +22,7 @@ from jax_mxmma._core.rounding import Quantize, Rotation, Rounding
 
 # Each route with each of its decoders. 19 rows are an odd number of tiles, with a ragged last one.
 ROUTES = {
-    "float streams": [
+    "few rows of floats": [
         ("bfloat16", "mxfp4", 1),
         ("float32", "nvfp4", 4),
         ("float32", "bfloat16", 2),
@@ -31,7 +31,7 @@ ROUTES = {
     ],
     "float32": [("float32", "mxint8", 19), ("float16", "mxfp4", 19)],
     "bfloat16": [("mxfp8_e5m2", "nvfp4", 19), ("bfloat16", "fp8_1x128", 19)],
-    "integer streams": [
+    "few rows of integers": [
         ("mxint8", "mxfp4", 2),
         ("mxint8", "mxint8", 1),
         ("mxfp4", "mxfp6_e2m3", 1),

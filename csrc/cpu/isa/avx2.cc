@@ -9,9 +9,9 @@ namespace {
 constexpr int kFloatStrip = 6;
 constexpr int kIntegerStrip = 4;
 constexpr int kQuantizeStreams = 4;
-constexpr int kMaxStreamRows = 7;
+constexpr int kMaxFewRows = 7;
 constexpr int kMaxNibbleRows = 14;
-constexpr int kMaxIntegerStreamRows = 6;
+constexpr int kMaxIntegerFewRows = 6;
 
 MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MXMMA_INLINE Floats BfloatsToFloats(Halves x) {
@@ -162,15 +162,15 @@ MXMMA_INLINE Ints RepeatBytes(const uint8_t* bytes) {
 }  // namespace
 }  // namespace mxmma::cpu
 
+#include "cpu/quantize/kernels.h"
 #include "cpu/routes/choose.h"
+#include "cpu/routes/integer_few_rows.h"
 #include "cpu/routes/integer_route.h"
-#include "cpu/routes/integer_stream.h"
-#include "cpu/routes/quantize.h"
 #include "cpu/routes/store.h"
 
 namespace mxmma::cpu {
 
-using Avx2Routes = Routes<IntegerStream<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
+using Avx2Routes = Routes<IntegerFewRows<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
 constexpr auto ChooseRoute = Avx2Routes::WithFloat32<kMaxNibbleRows>;
 
 const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     ChooseRoute,

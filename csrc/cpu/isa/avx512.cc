@@ -10,9 +10,9 @@ namespace {
 constexpr int kFloatStrip = 12;
 constexpr int kIntegerStrip = 6;
 constexpr int kQuantizeStreams = 2;
-constexpr int kMaxStreamRows = 10;
+constexpr int kMaxFewRows = 10;
 constexpr int kMaxNibbleRows = 24;
-constexpr int kMaxIntegerStreamRows = 8;
+constexpr int kMaxIntegerFewRows = 8;
 
 MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 MXMMA_INLINE Floats BfloatsToFloats(Halves x) {
@@ -147,19 +147,19 @@ MXMMA_INLINE Ints ByteCodes(const uint8_t* data, int count) {
 }  // namespace
 }  // namespace mxmma::cpu
 
+#include "cpu/quantize/kernels.h"
 #include "cpu/routes/bfloat16.h"
 #include "cpu/routes/choose.h"
+#include "cpu/routes/integer_few_rows.h"
 #include "cpu/routes/integer_route.h"
-#include "cpu/routes/integer_stream.h"
-#include "cpu/routes/quantize.h"
 #include "cpu/routes/store.h"
 
 namespace mxmma::cpu {
 namespace {
 
-using IntelRoutes = Routes<IntegerStream<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
+using IntelRoutes = Routes<IntegerFewRows<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
 using AmdRoutes =
-    Routes<IntegerStream<1>::Find, IntegerRoute<kStep, PowersOfTwo>, IntegerRoute<kRun>>;
+    Routes<IntegerFewRows<1>::Find, IntegerRoute<kStep, PowersOfTwo>, IntegerRoute<kRun>>;
 constexpr auto ChooseForIntel = IntelRoutes::WithFloat32<kMaxNibbleRows>;
 constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic>;
 

@@ -29,7 +29,7 @@ namespace {
 constexpr int kFloatStrip = 10;
 constexpr int kIntegerStrip = 12;
 constexpr int kQuantizeStreams = 4;
-constexpr int kMaxStreamRows = 5;
+constexpr int kMaxFewRows = 5;
 
 // Takes the same lanes from two vectors. A zip interleaves their first or their second halves, and
 // an unzip keeps their even or their odd lanes.
@@ -266,22 +266,22 @@ MXMMA_INLINE Floats AddBfloatMatrices(Floats sum, Floats a, Floats b) {
 }  // namespace
 }  // namespace mxmma::cpu
 
-#include "cpu/routes/arm_floats.h"
-#include "cpu/routes/arm_integers.h"
-#include "cpu/routes/arm_stream.h"
+#include "cpu/quantize/kernels.h"
+#include "cpu/routes/arm/block_few_rows.h"
+#include "cpu/routes/arm/floats.h"
+#include "cpu/routes/arm/integers.h"
 #include "cpu/routes/choose.h"
-#include "cpu/routes/quantize.h"
 #include "cpu/routes/store.h"
 
 namespace mxmma::cpu {
 namespace {
 
 template <typename Products>
-using RoutesWith = Routes<FindBlockStream, PairedIntegerRoute<kStep, Products>,
+using RoutesWith = Routes<FindBlockFewRows, PairedIntegerRoute<kStep, Products>,
                           PairedIntegerRoute<kRun, Products>, Float32ByLane>;
 
 Route ChooseFloats(const Product& product) {
-  if (product.m <= kMaxStreamRows && CanStreamFloats(product)) return ChooseFloatStream(product);
+  if (product.m <= kMaxFewRows && SuitsFloatFewRows(product)) return ChooseFloatFewRows(product);
   return FloatRoute<Float32ByLane>::kRoute;
 }
 

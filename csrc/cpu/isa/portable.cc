@@ -12,8 +12,8 @@ constexpr int kFloatStrip = 4;
 // How many far-apart places a thread reads at once. Zen 3 needs several to keep memory busy, and
 // Zen 5 is quickest with few.
 constexpr int kQuantizeStreams = 4;
-// Streaming beats the blocked routes up to this many rows of `a`.
-constexpr int kMaxStreamRows = 4;
+// The few-rows routes beat the blocked ones up to this many rows of `a`.
+constexpr int kMaxFewRows = 4;
 
 MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
 MXMMA_INLINE Words Widen(Halves x) { return __builtin_convertvector(x, Words); }
@@ -139,16 +139,16 @@ MXMMA_INLINE void PackBytes(Bytes codes, uint8_t* out) {
 }  // namespace
 }  // namespace mxmma::cpu
 
+#include "cpu/quantize/kernels.h"
+#include "cpu/routes/float_few_rows.h"
 #include "cpu/routes/float_route.h"
-#include "cpu/routes/float_stream.h"
-#include "cpu/routes/quantize.h"
 #include "cpu/routes/store.h"
 
 namespace mxmma::cpu {
 namespace {
 
 Route ChooseRoute(const Product& product) {
-  if (product.m <= kMaxStreamRows && CanStreamFloats(product)) return ChooseFloatStream(product);
+  if (product.m <= kMaxFewRows && SuitsFloatFewRows(product)) return ChooseFloatFewRows(product);
   return FloatRoute<Float32Arithmetic>::kRoute;
 }
 

@@ -1,8 +1,8 @@
 // Vector types, and what the compiler can do with them on any processor.
 //
-// This header and those in routes/ are compiled once for each instruction set. Its file sets
-// MXMMA_LANES, includes this header, defines the few primitives that need real instructions
-// (portable.cc describes each), and then includes the kernels.
+// This header and those in routes/ and quantize/ are compiled once for each instruction set. Its
+// file sets MXMMA_LANES, includes this header, defines the few primitives that need real
+// instructions (portable.cc describes each), and then includes the kernels.
 
 #pragma once
 

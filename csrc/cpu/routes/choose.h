@@ -3,38 +3,39 @@
 #pragma once
 
 #include "cpu/routes/counts.h"
+#include "cpu/routes/float_few_rows.h"
 #include "cpu/routes/float_route.h"
-#include "cpu/routes/float_stream.h"
 
 namespace mxmma::cpu {
 namespace {
 
-// Processors differ in their quickest integer routes: a stream, if `kFindStream` has one for the
-// product; one for kStep elements under a power of two; and one for kRun under any scale.
-template <const Route* kFindStream(const Product&), typename WholeBlocks, typename HalfBlocks,
+// Processors differ in their quickest integer routes: one for few rows, if `kFindFewRows` has one
+// for the product; one for kStep elements under a power of two; and one for kRun under any scale.
+template <const Route* kFindFewRows(const Product&), typename WholeBlocks, typename HalfBlocks,
           typename Float32 = Float32Arithmetic>
 struct Routes {
   static bool SumsAsCounts(const Product& product, int group) {
     return DotFits(product, group) && product.a.block % group == 0 && product.b.block % group == 0;
   }
 
-  static Route Choose(const Product& product, const Route& float_route, int max_stream_rows) {
-    if (const Route* stream = kFindStream(product)) return *stream;
-    // The integer route is so much quicker than the float route that it overtakes streaming sooner.
-    if (product.m > kMaxStreamRows / 3) {
+  static Route Choose(const Product& product, const Route& float_route, int max_few_rows) {
+    if (const Route* few_rows = kFindFewRows(product)) return *few_rows;
+    // The integer route is so much quicker than the float route that it overtakes the few-rows
+    // routes sooner.
+    if (product.m > kMaxFewRows / 3) {
       // A call's attributes may give blocks of kStep any scales.
       const bool powers = product.a.has_power_scales() && product.b.has_power_scales();
       if (powers && SumsAsCounts(product, kStep)) return WholeBlocks::kRoute;
       if (SumsAsCounts(product, kRun)) return HalfBlocks::kRoute;
     }
-    if (product.m <= max_stream_rows && CanStreamFloats(product)) return ChooseFloatStream(product);
+    if (product.m <= max_few_rows && SuitsFloatFewRows(product)) return ChooseFloatFewRows(product);
     return float_route;
   }
 
-  template <int kNibbleRows = kMaxStreamRows>
+  template <int kNibbleRows = kMaxFewRows>
   static Route WithFloat32(const Product& product) {
     return Choose(product, FloatRoute<Float32>::kRoute,
-                  HasNibbles(product.b) ? kNibbleRows : kMaxStreamRows);
+                  HasNibbles(product.b) ? kNibbleRows : kMaxFewRows);
   }
 
   template <typename Arithmetic>
@@ -46,7 +47,7 @@ struct Routes {
     const Route& route = product.a.has_float_scales() || product.b.has_float_scales()
                              ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
                              : FloatRoute<Arithmetic>::kRoute;
-    return Choose(product, route, decodes_quickly ? kMaxStreamRows / 2 : kMaxStreamRows);
+    return Choose(product, route, decodes_quickly ? kMaxFewRows / 2 : kMaxFewRows);
   }
 };
 

@@ -13,7 +13,7 @@ namespace {
 
 // With one stream the four rows are neighbours. With four they lie a quarter of a strip apart.
 template <int kStreams>
-struct IntegerStream {
+struct IntegerFewRows {
   static constexpr int kColumns = 4;
   static constexpr int kStepBlocks = kLanes / kColumns;
   static constexpr int kWidth = kStepBlocks * kStep;
@@ -187,7 +187,7 @@ struct IntegerStream {
   static constexpr Route kRoute = {1, kColumns, kChunk, sizeof(Tile), false, Pack, Multiply, true};
 
   static const Route* Find(const Product& product) {
-    return product.m <= kMaxIntegerStreamRows && Suits(product) ? &kRoute : nullptr;
+    return product.m <= kMaxIntegerFewRows && Suits(product) ? &kRoute : nullptr;
   }
 };
 

@@ -1,11 +1,12 @@
-// The route for a few rows of `a` against other weights than those of direct_stream.h. They go from
-// memory to registers and are used there, with K across the lanes, and each block is scaled once.
+// The route for a few rows of `a` against other weights than those of direct_few_rows.h. They go
+// from memory to registers and are used there, with K across the lanes, and each block is scaled
+// once.
 
 #pragma once
 
 #include <type_traits>
 
-#include "cpu/routes/direct_stream.h"
+#include "cpu/routes/direct_few_rows.h"
 
 namespace mxmma::cpu {
 namespace {
@@ -39,7 +40,7 @@ struct InterleavedDecoder : MinifloatDecoder<8> {
 
 // kGroup is the number of elements that share a scale, or zero for sparse weights.
 template <typename Decoder, int kGroup>
-struct FloatStream {
+struct FloatFewRows {
   static constexpr bool kSparse = kGroup == 0;
   static constexpr bool kInterleaved = std::is_same_v<Decoder, InterleavedDecoder>;
   static constexpr int kChunk = 2048;
@@ -201,27 +202,27 @@ struct FloatStream {
   }
 };
 
-bool CanStreamFloats(const Product& product) {
+bool SuitsFloatFewRows(const Product& product) {
   return product.b.block != kRun || (product.b.bits == 4 && !product.b.is_integer());
 }
 
-Route ChooseFloatStream(const Product& product) {
+Route ChooseFloatFewRows(const Product& product) {
   if (product.b.has_float_scales())
-    return FloatStream<InterleavedDecoder, kLongBlock>::For(product);
+    return FloatFewRows<InterleavedDecoder, kLongBlock>::For(product);
   return WithDecoder(product.b, [&](auto decode) {
     using Decoder = decltype(decode);
     if constexpr (std::is_same_v<Decoder, MinifloatDecoder<4>>) {
-      return product.b.block == kRun ? ChooseDirectStream<NibbleDecoder, kRun>(product)
-                                     : ChooseDirectStream<NibbleDecoder>(product);
+      return product.b.block == kRun ? ChooseDirectFewRows<NibbleDecoder, kRun>(product)
+                                     : ChooseDirectFewRows<NibbleDecoder>(product);
     } else {
       if constexpr (Decoder::kBits != 6) {
-        if (product.sparse) return FloatStream<Decoder, 0>::For(product);
+        if (product.sparse) return FloatFewRows<Decoder, 0>::For(product);
       }
       if constexpr (Decoder::kBits > 8) {
-        return ChooseDirectStream<Decoder>(product);
+        return ChooseDirectFewRows<Decoder>(product);
       } else {
         constexpr bool kIsFp8 = std::is_same_v<Decoder, MinifloatDecoder<8>>;
-        return FloatStream<std::conditional_t<kIsFp8, InterleavedDecoder, Decoder>, kStep>::For(
+        return FloatFewRows<std::conditional_t<kIsFp8, InterleavedDecoder, Decoder>, kStep>::For(
             product);
       }
     }

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "cpu/routes/quantize_load.h"
+#include "cpu/quantize/load.h"
 
 namespace mxmma::cpu {
 namespace {

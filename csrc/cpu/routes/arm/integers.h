@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "cpu/routes/arm_floats.h"
+#include "cpu/routes/arm/floats.h"
 #include "cpu/routes/counts.h"
 
 namespace mxmma::cpu {

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "cpu/routes/quantize_scale.h"
+#include "cpu/quantize/scale.h"
 
 namespace mxmma::cpu {
 namespace {

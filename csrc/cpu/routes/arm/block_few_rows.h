@@ -15,7 +15,7 @@ namespace {
 
 // The weights have kBits, and kGroup of them share a scale: a power of two, or for kRun an E4M3.
 template <int kBits, int kGroup>
-struct BlockStream {
+struct BlockFewRows {
   static constexpr int kWidth = kLanes * kStep;
   static constexpr int kBlockBytes = kStep * kBits / 8;
   static constexpr int kScaleVectors = kStep / kGroup;
@@ -150,14 +150,14 @@ bool HasE4m3Scales(const Format& x) {
 }
 
 // Null if none serves.
-const Route* FindBlockStream(const Product& product) {
+const Route* FindBlockFewRows(const Product& product) {
   const Format &a = product.a, &b = product.b;
   if (product.m > 2 || product.k < kLanes * kStep || !DotFits(product, kStep)) return nullptr;
-  if (b.block == kRun && b.bits == 4 && HasE4m3Scales(b)) return &BlockStream<4, kRun>::kRoute;
+  if (b.block == kRun && b.bits == 4 && HasE4m3Scales(b)) return &BlockFewRows<4, kRun>::kRoute;
   if (a.block != kStep || b.block != kStep || !b.has_exponent_scale) return nullptr;
-  return b.bits == 4   ? &BlockStream<4, kStep>::kRoute
-         : b.bits == 6 ? &BlockStream<6, kStep>::kRoute
-                       : &BlockStream<8, kStep>::kRoute;
+  return b.bits == 4   ? &BlockFewRows<4, kStep>::kRoute
+         : b.bits == 6 ? &BlockFewRows<6, kStep>::kRoute
+                       : &BlockFewRows<8, kStep>::kRoute;
 }
 
 }  // namespace

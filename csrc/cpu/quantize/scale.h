@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "cpu/routes/quantize_encode.h"
+#include "cpu/quantize/encode.h"
 
 namespace mxmma::cpu {
 namespace {

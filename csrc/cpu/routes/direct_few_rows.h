@@ -14,7 +14,7 @@ namespace {
 // not memory: a strip is then wider, since a chunk of `a` stays in the L1 cache only while that
 // passes.
 template <typename Decoder, int kGroup, bool kIsTall>
-struct DirectStream {
+struct DirectFewRows {
   static constexpr bool kHasNibbles = std::is_same_v<Decoder, NibbleDecoder>;
   static constexpr bool kIsWide = kLanes == 16;
   // A burst of prefetches keeps them out of the loop, but stalls AVX-512 on one or two rows.
@@ -121,7 +121,7 @@ struct DirectStream {
         if (m - i >= 3) rows = 3, multiply = MultiplyRows<3, (kIsWide ? 4 : 2)>;
         if (m - i == 4 || m - i > 5) rows = 4, multiply = MultiplyRows<4, (kIsWide ? 4 : 2)>;
       }
-      if constexpr (kIsTall && kMaxStreamRows > 5) {
+      if constexpr (kIsTall && kMaxFewRows > 5) {
         if (m - i == 6) rows = 6, multiply = MultiplyRows<6, 2>;
         if (m - i >= 8) rows = 8, multiply = MultiplyRows<8, (kLanes == 8 ? 1 : 2)>;
       }
@@ -135,9 +135,9 @@ struct DirectStream {
 };
 
 template <typename Decoder, int kGroup = kStep>
-Route ChooseDirectStream(const Product& product) {
-  return product.m > 2 ? DirectStream<Decoder, kGroup, true>::kRoute
-                       : DirectStream<Decoder, kGroup, false>::kRoute;
+Route ChooseDirectFewRows(const Product& product) {
+  return product.m > 2 ? DirectFewRows<Decoder, kGroup, true>::kRoute
+                       : DirectFewRows<Decoder, kGroup, false>::kRoute;
 }
 
 }  // namespace
