@@ -17,7 +17,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 

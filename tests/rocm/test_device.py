@@ -34,7 +34,7 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import FNUZ, INSTRUCTIONS
-from jax_mxmma._rocm.kernels.expanded import choice as route
+from jax_mxmma._rocm.kernels.expanded import candidates as route
 
 pytestmark = pytest.mark.device
 

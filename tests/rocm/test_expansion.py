@@ -25,7 +25,7 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.hardware.chips import find_chip
-from jax_mxmma._rocm.kernels.expanded import choice as route
+from jax_mxmma._rocm.kernels.expanded import candidates as route
 from jax_mxmma._rocm.kernels.expanded import expander
 from jax_mxmma._rocm.kernels.expanded.plan import Expansion
 from jax_mxmma._rocm.simulator import simulate

@@ -16,7 +16,7 @@ from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.kernels.few_rows import kernel as gemv
-from jax_mxmma._rocm.kernels.few_rows.choice import candidates, config_of, make_plan
+from jax_mxmma._rocm.kernels.few_rows.candidates import candidates, config_of, make_plan
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 

@@ -16,7 +16,7 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels.few_rows import kernel as gemv
-from jax_mxmma._rocm.kernels.few_rows.choice import make_plan
+from jax_mxmma._rocm.kernels.few_rows.candidates import make_plan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 MXFP4 = FORMATS["mxfp4"]

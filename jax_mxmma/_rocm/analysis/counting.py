@@ -7,7 +7,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly, traffic
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.kernels import estimate, selecting
-from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
 from jax_mxmma._rocm.kernels.selecting import Choice
 from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel

@@ -8,7 +8,7 @@ from jax_mxmma._rocm.analysis import assembly, counting
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import KIB, SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
 from jax_mxmma._rocm.kernels.feeding import Feeding
 from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel

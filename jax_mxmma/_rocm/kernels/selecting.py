@@ -16,9 +16,9 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import EXPANDED, KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.expanded import choice as route
-from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
-from jax_mxmma._rocm.kernels.few_rows import choice as gemv_choosing
+from jax_mxmma._rocm.kernels.expanded import candidates as route
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
+from jax_mxmma._rocm.kernels.few_rows import candidates as gemv_choosing
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
 from jax_mxmma._rocm.kernels.staged import choice as choosing
 from jax_mxmma._rocm.kernels.staged import costs

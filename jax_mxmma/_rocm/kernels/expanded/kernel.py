@@ -14,7 +14,7 @@ from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernels.expanded.choice import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
 from jax_mxmma._rocm.kernels.placement import Place, find_place, matrix_of
 from jax_mxmma._rocm.kernels.staged import kernel as gemm
 from jax_mxmma._rocm.kernels.staged.plan import Plan

@@ -8,8 +8,8 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import L1_LINES, LINE_BYTES, SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.feeding import Feeding
+from jax_mxmma._rocm.kernels.staged.channels import Stream
 from jax_mxmma._rocm.kernels.staged.plan import Plan
-from jax_mxmma._rocm.kernels.staged.transfers import Stream
 
 # Vector instructions that expand one element, and that apply its scale, as counted in compiled
 # loops: without conversions, with those of `Chip.converts_mx`, and with those of `Chip.widens_mx`.

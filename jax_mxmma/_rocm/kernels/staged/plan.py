@@ -14,7 +14,7 @@ from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, SharedTile, choose_flips
 from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
-from jax_mxmma._rocm.kernels.staged.transfers import Stream
+from jax_mxmma._rocm.kernels.staged.channels import Stream
 
 SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a register.
 # How much of a row's scales or positions is loaded at a time: the first that LDS has room for.
