@@ -18,6 +18,7 @@ import jax_mxmma as mx
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -41,7 +42,7 @@ Dot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 def seconds(problem: Matmul, chip: str) -> float:
     generate.cache_clear()
     start = time.perf_counter()
-    compile_kernel(generate(problem, chip))
+    compile_kernel(generate(make_plan(problem, chip)))
     return time.perf_counter() - start
 
 

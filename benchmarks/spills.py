@@ -56,14 +56,14 @@ def sample(items, share, rng):
 def examine(choice):
     """Its faults, the seconds that it took to compile, and how its two estimates compare."""
     start = time.perf_counter()
-    used = assembly.resources(compile_kernel(selecting.generate(choice)).assembly)
+    used = assembly.resources(compile_kernel(choice.kernel()).assembly)
     seconds, counted = time.perf_counter() - start, counting.count(choice)
     faults = {
         "spills": used.spills or used.scratch_bytes,
         "bank conflicts": counted.bank_conflicts,
         "stalls": counted.is_loop and assembly.least_overlap(counted.body) == 0,
     }
-    ratio = selecting.microseconds(choice) / counted.microseconds
+    ratio = choice.microseconds / counted.microseconds
     return [name for name, is_found in faults.items() if is_found], seconds, ratio
 
 
@@ -91,7 +91,7 @@ def main():
             if faults:
                 faulty += 1
                 print(f"{tuned.key(problem)}: {', '.join(faults)}")
-                print(f"  {selecting.config_of(choice)}", flush=True)
+                print(f"  {choice.config}", flush=True)
         if results:
             seconds, ratios = zip(*results, strict=True)
             print(

@@ -17,8 +17,7 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import estimate, selecting
-from jax_mxmma._rocm.kernels.staged import candidates as listing
-from jax_mxmma._rocm.kernels.staged import costs
+from jax_mxmma._rocm.kernels.feeding import rank_feedings
 
 # N and K, and for experts how many there are and how many a token meets. From each model's
 # config.json. Projections that share their input are joined.
@@ -59,9 +58,9 @@ class Case:
         chip, start = CHIPS[self.chip], time.process_time()
         self.choice = selecting.by_estimate(problem, chip)
         self.seconds_to_choose = time.process_time() - start
-        self.microseconds = selecting.microseconds(self.choice)
-        fastest = listing.rank_feedings(problem, chip, KernelConfig())[0]
-        _, least = costs.roofline(problem, chip, fastest)
+        self.microseconds = self.choice.microseconds
+        fastest = rank_feedings(problem, chip, KernelConfig())[0]
+        _, least = estimate.roofline(problem, chip, fastest)
         self.share = (least + estimate.LAUNCH_MICROSECONDS) / self.microseconds
 
 
@@ -96,9 +95,9 @@ def list_worst(cases, count, compiles):
     counted = ["counted us", "bound by", "spills", "bank conflicts"] * compiles
     table("share", "chip", "`a`, `b`", "layer", "M", "route", "us", "bound by", "fill", *counted)
     for case in sorted(cases, key=lambda case: case.share)[:count]:
-        launch = selecting.launch(case.choice)
+        launch = case.choice.product.launch
         cells = [f"{case.share:.0%}", case.chip, case.pair, case.layer, case.tokens]
-        cells += [selecting.route_of(case.choice), f"{case.microseconds:.1f}", launch.bound]
+        cells += [case.choice.route, f"{case.microseconds:.1f}", launch.bound]
         row(*cells, f"{launch.fill:.0%}", *(compiled(case.choice) if compiles else ()))
 
 
@@ -107,7 +106,7 @@ def compiled(choice):
     from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
     count = counting.count(choice)
-    used = assembly.resources(compile_kernel(selecting.generate(choice)).assembly)
+    used = assembly.resources(compile_kernel(choice.kernel()).assembly)
     return f"{count.microseconds:.1f}", count.launch.bound, used.spills, count.bank_conflicts
 
 

@@ -17,7 +17,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
@@ -54,10 +54,10 @@ def lowerings(
 
     def matmul(problem: Matmul, buffers: Arrays, config: KernelConfig | None) -> Arrays:
         choice = selecting.select(problem, chip(), config)
-        kernel = selecting.generate(choice)
-        if not isinstance(choice, ExpandedPlan):
+        kernel = choice.kernel()
+        if not isinstance(choice, ExpandedChoice):
             return {"out": multiply(problem, kernel, buffers)}
-        from jax_mxmma._rocm.kernels import expander  # Needs the optional toolchain.
+        from jax_mxmma._rocm.kernels.expanded import expander  # Needs the optional toolchain.
 
         def panel(parts: Arrays) -> jax.Array:
             workspace = launch(expander.generate(choice.expansion), parts)
@@ -74,10 +74,10 @@ def lowerings(
         return products.finish(total, problem, buffers)
 
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
-        from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
+        from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 
         try:
-            kernel = quantize.generate(problem, chip().name)
+            kernel = generate(problem, chip().name)
         except UnsupportedError as error:
             if problem.has_float_scales:  # Only some of these have a kernel.
                 raise LeftToXlaError from error

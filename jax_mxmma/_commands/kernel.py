@@ -70,16 +70,16 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Namespace) -> str:
     from jax_mxmma._rocm.analysis import quantize_report, report  # They need the `rocm` extra.
     from jax_mxmma._rocm.kernels import selecting
-    from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
+    from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 
     if isinstance(problem, Matmul):
         chip = CHIPS[arguments.chip]
         chip = chip.with_units(arguments.units or chip.units)
         config = KernelConfig.parse(arguments.config)
-        kernel = selecting.generate(selecting.select(problem, chip, config))
+        kernel = selecting.select(problem, chip, config).kernel()
         description = report.describe(problem, chip, config)
     else:
-        kernel = quantize.generate(problem, arguments.chip)
+        kernel = generate(problem, arguments.chip)
         description = quantize_report.describe(problem, arguments.chip)
     compiled = compile_kernel(kernel)
     if arguments.out:

@@ -128,13 +128,13 @@ def _shortlist(problem: Matmul, chip: Chip, count: int) -> dict[KernelConfig, fl
     tiles: collections.Counter[object] = collections.Counter()
     choices, urgency = selecting.candidates(problem, chip), {}
     for config, choice in choices.items():
-        route = selecting.route_of(choice)
-        tile = route, selecting.product_of(choice).tile_m, selecting.product_of(choice).tile_n
+        route = choice.route
+        tile = route, choice.product.tile_m, choice.product.tile_n
         urgency[config] = routes[route] > 0, tiles[tile] >= 2
         routes[route] += 1
         tiles[tile] += 1
     chosen = sorted(choices, key=urgency.__getitem__)[:count]
-    return {x: selecting.microseconds(choice) for x, choice in choices.items() if x in chosen}
+    return {x: choice.microseconds for x, choice in choices.items() if x in chosen}
 
 
 def _copies(problem: Matmul) -> list[Arrays]:

@@ -7,8 +7,7 @@ from reference import assert_product, random_buffers
 
 from jax_mxmma._core.formats import F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.kernels.staged.choice import config_of, make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
 # The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.
@@ -23,7 +22,12 @@ def make_problem(a, b, m, n, k, out=None, **fields):
 
 def choose(problem, chip, config=None):
     """The staged kernel's configuration, with the fields that `config` leaves open filled in."""
-    return config_of(make_plan(problem, chip, config))
+    return make_plan(problem, chip, config).config
+
+
+def generate(problem, chip, config=None):
+    """The staged kernel, whichever route the problem would take."""
+    return make_plan(problem, chip, config).kernel()
 
 
 def every_pair(m, n, k):

@@ -4,12 +4,11 @@ import itertools
 import re
 
 import pytest
-from simulated import make_problem
+from simulated import generate, make_problem
 
 from jax_mxmma._core.formats import BF16, F32
 from jax_mxmma._rocm.analysis import assembly
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The tiles along M are no multiple of the four that run together.

@@ -13,7 +13,7 @@ from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 
 FLOATS = [format.name for format in KERNEL_FORMATS if not format.is_plain_integer]
 FEW_ROWS_ONLY = {"fold", "columns", "waves_k"}
@@ -127,7 +127,7 @@ def test_the_fastest_exact_instruction_is_chosen(chip, a, b, mnemonic):
     assert choose(make_problem(a, b, 512, 512, 512), chip).instruction == mnemonic
 
 
-def test_fp8_on_gfx942_is_expanded_if_only_that_fits():
+def test_fp8_on_gfx942_is_decoded_if_only_that_fits():
     problem = make_problem("float8_e4m3fn", "float8_e4m3fn", 8192, 8192, 8192)
     chosen = choose(problem, "gfx942", KernelConfig(tile_m=128, tile_n=256, stages=2))
     assert (chosen.instruction, chosen.tile_k) == ("v_mfma_f32_16x16x16_bf16", 64)
@@ -155,7 +155,7 @@ def test_released_configurations_are_accepted_and_override_every_choice():
         chip, a, b, m, n, k, sparse, *texts = line.split()
         problem = make_problem(a, b, int(m), int(n), int(k), sparse=sparse == "True")
         for config in map(KernelConfig.parse, texts):
-            chosen = selecting.config_of(selecting.select(problem, chip, config))
+            chosen = selecting.select(problem, chip, config).config
             kept = {name: value for name, value in vars(config).items() if value is not None}
             if config.split_k:
                 kept["split_k"] = min(config.split_k, -(-problem.k // chosen.tile_k))
@@ -181,5 +181,5 @@ def test_every_problem_gets_a_complete_choice_that_chooses_itself(chip, a, b, sh
 
 
 def test_choosing_needs_no_toolchain():
-    code = "import sys, jax_mxmma._rocm.kernels.staged.choice; sys.exit('flydsl' in sys.modules)"
+    code = "import sys, jax_mxmma._rocm.kernels.selecting; sys.exit('flydsl' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

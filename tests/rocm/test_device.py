@@ -34,7 +34,7 @@ from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import FNUZ, INSTRUCTIONS
-from jax_mxmma._rocm.kernels.expanded import candidates as route
+from jax_mxmma._rocm.kernels.expanded import candidates
 
 pytestmark = pytest.mark.device
 
@@ -105,9 +105,9 @@ def test_split_k_and_result_types(rng, split_k, dtype):
     check(rng, "mxfp4", (1, 1824), "mxfp4", (33, 1824), **options)
 
 
-@pytest.mark.parametrize("workspace", [50000, route.WORKSPACE_BYTES])
+@pytest.mark.parametrize("workspace", [50000, candidates.WORKSPACE_BYTES])
 def test_operands_that_are_expanded_beforehand(rng, monkeypatch, workspace):
-    monkeypatch.setattr(route, "WORKSPACE_BYTES", workspace)
+    monkeypatch.setattr(candidates, "WORKSPACE_BYTES", workspace)
     a, b = random_operand(rng, "mxint8", (90, 288)), random_operand(rng, "mxfp4", (150, 288))
     a[1].view(np.uint8)[89], b[1].view(np.uint8)[3] = 30, 140
     config = mx.KernelConfig(expand="both", tile_m=32 if workspace == 50000 else 64)

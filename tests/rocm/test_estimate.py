@@ -7,15 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from simulated import every_pair, make_problem
+from simulated import every_pair, generate, make_problem
 
 from jax_mxmma._rocm.analysis import assembly, counting, traffic
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import estimate, selecting
-from jax_mxmma._rocm.kernels.staged import choice as choosing
 from jax_mxmma._rocm.kernels.staged import costs
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged.candidates import list_plans
 
 CHIP = CHIPS["gfx950"]
 IDLE = estimate.Step(1, 0, 0, 0, 0, 0, loaded_bytes=0, bytes_in_flight=1)
@@ -82,7 +81,7 @@ def test_a_paired_access_to_lds_is_two():
 def test_lines_are_counted_from_addresses_and_an_l1(k, tile_k, lines):
     """Half a line waits in L1 for the next tile, and a row may start in the middle of one."""
     config = KernelConfig(tile_m=64, tile_n=64, tile_k=tile_k, stages=2, split_k=1)
-    kernel = gemm.generate(make_problem("bfloat16", "bfloat16", 64, 64, k), CHIP, config)
+    kernel = generate(make_problem("bfloat16", "bfloat16", 64, 64, k), CHIP, config)
     counted = traffic.count(kernel, neighbours=1 if tile_k == 32 else 4)
     assert counted.lines["b"] == lines * 64 * counted.products / (tile_k // 8)
 
@@ -90,7 +89,7 @@ def test_lines_are_counted_from_addresses_and_an_l1(k, tile_k, lines):
 def test_leaving_trips_out_finds_no_race_in_a_ring_of_scales():
     problem = make_problem("mxfp8_e4m3", "mxfp6_e2m3", 64, 128, 2880)
     config = KernelConfig(tile_m=64, tile_n=128, waves_m=2, waves_n=2, stages=4, split_k=1)
-    assert traffic.count(gemm.generate(problem, CHIP, config)).all_bank_conflicts == 0
+    assert traffic.count(generate(problem, CHIP, config)).all_bank_conflicts == 0
 
 
 @pytest.mark.parametrize(
@@ -105,12 +104,12 @@ def test_leaving_trips_out_finds_no_race_in_a_ring_of_scales():
 )
 def test_the_chooser_foresees_the_compiled_loop(chip, a, b, shape, route):
     choice = selecting.by_estimate(make_problem(a, b, *shape), chip)
-    planned, counted = selecting.launch(choice), counting.count(choice)
-    assert selecting.route_of(choice) == route
+    planned, counted = choice.product.launch, counting.count(choice)
+    assert choice.route == route
     for name in ("matrix_cycles", "lines", "loaded_bytes"):
         expected = getattr(counted.launch.step, name) / counted.tiles
         assert getattr(planned.step, name) == pytest.approx(expected, rel=0.25), name
-    assert selecting.microseconds(choice) == pytest.approx(counted.microseconds, rel=0.15)
+    assert choice.microseconds == pytest.approx(counted.microseconds, rel=0.15)
 
 
 def test_leaving_tiles_unmade_never_changes_the_ranking():
@@ -118,8 +117,8 @@ def test_leaving_tiles_unmade_never_changes_the_ranking():
     for problem in rng.sample(list(every_pair(0, 0, 0)), 16):
         m, n, k = (round(2 ** rng.uniform(0, top)) for top in (13, 15, 9))
         problem, chip = dataclasses.replace(problem, m=m, n=n, k=32 * k), rng.choice(list(CHIPS))
-        plans = list(choosing.rank(problem, chip))
-        times = [costs.microseconds(plan) for plan in plans]
+        plans = list(list_plans(problem, chip))
+        times = [plan.microseconds for plan in plans]
         assert times[0] <= 1.02 * min(times)  # The loop of a split K may differ a little.
         for plan, time in zip(plans, times, strict=True):
             tile = plan.feeding, plan.tile_m, plan.tile_n
@@ -129,7 +128,7 @@ def test_leaving_tiles_unmade_never_changes_the_ranking():
 def test_every_candidate_is_what_its_configuration_selects():
     problem = make_problem("mxfp8_e4m3", "nvfp4", 40, 4096, 7168)
     candidates = selecting.candidates(problem, CHIP)
-    assert {selecting.route_of(x) for x in candidates.values()} == {
+    assert {x.route for x in candidates.values()} == {
         "staged",
         "few rows",
         "expanded",

@@ -25,8 +25,7 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.hardware.chips import find_chip
-from jax_mxmma._rocm.kernels.expanded import candidates as route
-from jax_mxmma._rocm.kernels.expanded import expander
+from jax_mxmma._rocm.kernels.expanded import candidates, expander
 from jax_mxmma._rocm.kernels.expanded.plan import Expansion
 from jax_mxmma._rocm.simulator import simulate
 
@@ -119,21 +118,21 @@ def test_marked_weights_fill_a_large_tile_with_small_ones(rng, chip):
 @pytest.mark.unsampled
 @pytest.mark.parametrize(("split_k", "n", "dtype"), [(1, 52, "bfloat16"), (2, 35, "float32")])
 def test_panels_share_a_bounded_workspace(rng, monkeypatch, split_k, n, dtype):
-    monkeypatch.setattr(route, "WORKSPACE_BYTES", 30000)
+    monkeypatch.setattr(candidates, "WORKSPACE_BYTES", 30000)
     (a, x), (b, y) = random_nvfp4(rng, (2, 41, 128)), random_nvfp4(rng, (2, n, 128))
     bias, options = np.float32(rng.normal(size=n)), expanding("gfx950", "both", split_k=split_k)
     out = mx.scaled_matmul(a, None, b, None, preferred_element_type=dtype, bias=bias, **options)
     assert_biased(out, x, y, bias)
     problem = make_problem("nvfp4", "nvfp4", 41, n, 128, a_batch=(2,), b_batch=(2,))
-    chosen = route.choose_route(problem, "gfx950", options["config"])
+    chosen = candidates.make_plan(problem, "gfx950", options["config"])
     assert chosen.panel.m < 41 and chosen.panel.n < n and chosen.is_in_place == (split_k == 1)
     assert sum(x.nbytes for x in chosen.expansion.outputs) <= 30000
 
 
 @pytest.mark.parametrize("chip", WITHOUT_MX)
-@pytest.mark.parametrize("workspace", [12000, route.WORKSPACE_BYTES])
+@pytest.mark.parametrize("workspace", [12000, candidates.WORKSPACE_BYTES])
 def test_ragged_rows(rng, monkeypatch, chip, workspace):
-    monkeypatch.setattr(route, "WORKSPACE_BYTES", workspace)
+    monkeypatch.setattr(candidates, "WORKSPACE_BYTES", workspace)
     a, b = random_operand(rng, "mxfp8_e4m3", (61, 64)), random_operand(rng, "mxfp4", (3, 21, 64))
     with_scale(a, 33, 20), with_scale(b, (0, 20), 3), with_scale(a, 60, 255), with_scale(b, 1, 255)
     sizes, bias = np.int32([27, 0, 30]), rng.normal(size=(3, 21)).astype(np.float32) * 1e-35
@@ -178,10 +177,10 @@ LARGE = [
 @pytest.mark.parametrize(("chip", "a", "b", "operands"), LARGE)
 def test_many_rows_take_the_route_unless_configured_and_few_do_not(chip, a, b, operands):
     problem = make_problem(a, b, 4096, 4096, 4096)
-    assert route.choose_route(problem, chip).expansion.operands == operands
-    assert route.choose_route(dataclasses.replace(problem, m=1), chip) is None
+    assert candidates.make_plan(problem, chip).expansion.operands == operands
+    assert candidates.make_plan(dataclasses.replace(problem, m=1), chip) is None
     for config in (mx.KernelConfig(stages=2), mx.KernelConfig(expand="neither")):
-        assert route.choose_route(problem, chip, config) is None
+        assert candidates.make_plan(problem, chip, config) is None
 
 
 @pytest.mark.parametrize(
@@ -189,7 +188,7 @@ def test_many_rows_take_the_route_unless_configured_and_few_do_not(chip, a, b, o
 )
 def test_the_workspace_is_bounded_at_any_size(shape):
     problem = make_problem("mxfp8_e4m3", "mxfp4", *shape)
-    chosen = route.choose_route(problem, "gfx942", mx.KernelConfig(expand="both"))
+    chosen = candidates.make_plan(problem, "gfx942", mx.KernelConfig(expand="both"))
     assert chosen.is_in_place
     assert sum(x.nbytes for x in chosen.expansion.outputs) <= 512 << 20
     assert chosen.panels * chosen.panel.m * chosen.panel.n < 1.1 * shape[0] * shape[1]
@@ -206,4 +205,4 @@ def test_the_workspace_is_bounded_at_any_size(shape):
 )
 def test_what_cannot_be_expanded_is_refused(problem, reason):
     with pytest.raises(UnsupportedError, match=reason):
-        route.choose_route(problem, "gfx950", mx.KernelConfig(expand="b"))
+        candidates.make_plan(problem, "gfx950", mx.KernelConfig(expand="b"))

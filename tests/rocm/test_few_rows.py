@@ -15,8 +15,8 @@ from jax_mxmma._core.products import Epilogue
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit
-from jax_mxmma._rocm.kernels.few_rows import kernel as gemv
-from jax_mxmma._rocm.kernels.few_rows.candidates import candidates, config_of, make_plan
+from jax_mxmma._rocm.kernels.few_rows.candidates import list_plans, make_plan
+from jax_mxmma._rocm.kernels.few_rows.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 
@@ -24,14 +24,14 @@ CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]
 
 
 def run(plan, buffers):
-    result = simulate(gemv.build(plan), buffers)
+    result = simulate(plan.kernel(), buffers)
     assert result.bank_conflicts == 0
     return result
 
 
 def any_plan(problem, chip, seed):
     """Any that the chooser lists, but for those of many threads, which are slow to simulate."""
-    plans = [x for x in candidates(problem, chip) if x.waves_k <= 4 and x.fragments["b"] <= 2]
+    plans = [x for x in list_plans(problem, chip) if x.waves_k <= 4 and x.fragments["b"] <= 2]
     return random.Random(seed).choice(plans)
 
 
@@ -132,8 +132,8 @@ def test_ragged_groups_of_any_length(chip, m, segments, rng):
 def test_the_loop_has_no_lds_and_keeps_loads_in_flight(chip, m, a, b):
     problem = make_problem(a, b, m, 8190, 28672 + 64, BF16)
     plan = make_plan(problem, chip)
-    assert make_plan(problem, chip, config_of(plan)) == plan
-    text = compile_kernel(gemv.build(plan)).assembly
+    assert make_plan(problem, chip, plan.config) == plan
+    text = compile_kernel(plan.kernel()).assembly
     resources, loop = assembly.resources(text), assembly.main_loop(text)
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
     assert not {"barrier", "LDS read", "LDS write", "load to LDS"} & set(assembly.mix(loop))
@@ -143,11 +143,11 @@ def test_the_loop_has_no_lds_and_keeps_loads_in_flight(chip, m, a, b):
 def test_a_load_that_is_masked_in_every_lane_compiles(monkeypatch):
     config = KernelConfig(fold=2, columns=16, waves_k=1, stages=3)
     plan = make_plan(make_problem("mxfp4", "mxfp4", 3, 5, 1600), "gfx1250", config)
-    assert assembly.main_loop(compile_kernel(gemv.build(plan)).assembly)
+    assert assembly.main_loop(compile_kernel(plan.kernel()).assembly)
     # If LLVM sees the mask, it drops an instruction, and still gives a code object.
     monkeypatch.setattr(emit, "opaque", lambda value: value)
     with pytest.raises(CompileError, match="LLVM reported an error"):
-        compile_kernel(gemv.build.__wrapped__(plan))
+        compile_kernel(generate.__wrapped__(plan))
 
 
 @pytest.mark.parametrize(

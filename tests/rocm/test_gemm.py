@@ -1,15 +1,16 @@
-"""The generated kernel in the simulator: its pipelines, edges, tile order and expansions."""
+"""The generated kernel in the simulator: its pipelines, edges, tile order and decoding."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from reference import SCALED, assert_product, decode, named, pack, random_buffers
-from simulated import check_product, choose, make_problem, product
+from simulated import check_product, choose, generate, make_problem, product
 
 from jax_mxmma._core.formats import BF16, F16, F32
+from jax_mxmma._gpu import cache
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels import staged
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]
@@ -168,12 +169,15 @@ def test_integers_of_different_widths(chip, wave_size, a, b, sparse):
 def test_a_kernel_is_read_back_from_disk_until_the_generator_changes(monkeypatch):
     problem, other = (make_problem("mxfp4", "mxfp4", 3, 5, k) for k in (32, 64))
     kernel = generate(problem, "gfx950")
-    from_disk = generate.__wrapped__
-    monkeypatch.setattr(gemm, "build", lambda plan: 1 / 0)
+
+    def from_disk(problem, chip):
+        return staged.kernel.generate.__wrapped__(make_plan(problem, chip))
+
+    monkeypatch.setattr(staged.kernel, "build", lambda plan: 1 / 0)
     assert from_disk(problem, "gfx950") == kernel
     with pytest.raises(ZeroDivisionError):
         from_disk(other, "gfx950")
-    monkeypatch.setattr(gemm.cache, "_SOURCES", b"edited")
+    monkeypatch.setattr(cache, "_SOURCES", b"edited")
     with pytest.raises(ZeroDivisionError):
         from_disk(problem, "gfx950")
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from reference import assert_product, decode, named, random_buffers
-from simulated import check_product, choose, make_problem, product
+from simulated import check_product, choose, generate, make_problem, product
 from test_assembly_loop import RAGGED, assert_no_spills, compiled
 from test_gemm import CHIPS, multiply
 
@@ -13,8 +13,7 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
 FP8, E4M3 = "fp8_1x128", "float8_e4m3fn"
@@ -56,8 +55,8 @@ def test_other_operands_and_configurations(chip, a, b, config):
 def test_scales_loaded_several_tiles_at_a_time_stay_in_their_rows(chip, config, rng):
     problem = make_problem(FP8, FP8, 125, 62, 2144)
     config = KernelConfig.parse(f"tile_n=64,tile_k=128,waves_m=2,waves_n=2,stages=2,{config}")
-    stream = make_plan(problem, chip, config).streams["a_scale"]
-    assert stream.span >= 4 and stream.part_rows < stream.rows
+    channel = make_plan(problem, chip, config).channels["a_scale"]
+    assert channel.span >= 4 and channel.part_rows < channel.rows
     buffers, a, b = random_buffers(rng, problem)
     buffers["a_scale"][3::5], a[3::5] = np.nan, np.nan
     result = simulate(generate(problem, chip, config), buffers)

@@ -6,13 +6,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from simulated import check_product, make_problem, product
+from simulated import check_product, generate, make_problem, product
 
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
-from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 

@@ -6,12 +6,11 @@ import tempfile
 import numpy as np
 import pytest
 from reference import assert_product, random_buffers
-from simulated import every_pair, make_problem
+from simulated import every_pair, generate, make_problem
 
 from jax_mxmma._core.formats import BF16
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
 GIB = 1 << 30

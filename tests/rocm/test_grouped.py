@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from reference import assert_by_rows, assert_product, decode, named, random_buffers, random_operand
+from simulated import generate
 from test_gemm_large import zeros_then
 
 from jax_mxmma._core.formats import BF16, F32, FORMATS
@@ -10,7 +11,6 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatm
 from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 

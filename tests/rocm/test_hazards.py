@@ -4,15 +4,14 @@ import re
 
 import hazards
 import pytest
-from simulated import make_problem
+from simulated import generate, make_problem
 
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.rounding import Quantize, Rounding
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.expanded import expander
-from jax_mxmma._rocm.kernels.quantizer import kernel as quantize
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.quantizer.kernel import generate as generate_quantizer
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250", "gfx1250-strict"]
@@ -30,12 +29,12 @@ PRODUCTS = {
 def assemblies(kind, chip):
     if kind == "quantising":
         roundings = (Rounding(FORMATS[name]) for name in ("mxfp8_e4m3", "mxfp4"))
-        kernels = [quantize.generate(Quantize(BF16, (256, 256), *roundings), chip)]
+        kernels = [generate_quantizer(Quantize(BF16, (256, 256), *roundings), chip)]
     else:
         a, b, config = PRODUCTS[kind]
         problem = make_problem(a, b, 13, 61, 2880, sparse=kind == "sparse")
         choice = selecting.select(problem, chip, KernelConfig.parse(config))
-        kernels = [selecting.generate(choice)]
+        kernels = [choice.kernel()]
         if kind == "expanded":
             kernels.append(expander.generate(choice.expansion))
     return [compile_kernel(kernel).assembly for kernel in kernels]
@@ -59,7 +58,7 @@ def test_a_kernel_without_its_no_ops_is_reported(chip):
 @pytest.mark.unsampled
 def test_a_tensor_load_is_not_taken_for_part_of_a_gap():
     config = KernelConfig(tile_m=64, tile_n=64, waves_m=2, waves_n=2, stages=2, split_k=1)
-    kernel = gemm.generate(make_problem("fp8_1x128", "fp8_1x128", 61, 64, 928), "gfx1250", config)
+    kernel = generate(make_problem("fp8_1x128", "fp8_1x128", 61, 64, 928), "gfx1250", config)
     assembly = compile_kernel(kernel).assembly
     assert not hazards.find(assembly, "gfx1250")
     assert hazards.find(assembly.replace("ASMSTART\n\tv_nop", ""), "gfx1250")

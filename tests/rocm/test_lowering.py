@@ -15,7 +15,6 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import CHIPS
-from jax_mxmma._rocm.kernels.few_rows import kernel as gemv
 from jax_mxmma._rocm.kernels.few_rows.candidates import make_plan
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -85,7 +84,7 @@ def test_a_gpu_with_fewer_units_gets_kernels_of_its_own(monkeypatch):
 def test_one_custom_call_carries_the_chips_code_object(gpus, chip):
     gpus.append(chip)
     text = lower(mx.scaled_matmul, *operand(5), *operand(16))
-    kernel = gemv.build(make_plan(Matmul(MXFP4, MXFP4, F32, 5, 16, 256), chip, None))
+    kernel = make_plan(Matmul(MXFP4, MXFP4, F32, 5, 16, 256), chip).kernel()
     assert targets(text) == [extension.ROCM_TARGET]
     assert code_object(text) == compile_kernel(kernel).code_object
     # Nothing is converted, padded or shuffled on the way.

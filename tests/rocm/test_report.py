@@ -1,15 +1,15 @@
 import re
 
 import pytest
-from simulated import choose, make_problem
+from simulated import choose, generate, make_problem
 
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.analysis.report import describe
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged import costs, plan
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
-from jax_mxmma._rocm.kernels.staged.choice import make_plan, rank
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels import estimate
+from jax_mxmma._rocm.kernels.staged import plan
+from jax_mxmma._rocm.kernels.staged.candidates import StagedChoice, list_plans, make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import build
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 SMALL_TILES = KernelConfig(tile_m=32, tile_n=32, stages=2)
@@ -54,9 +54,9 @@ def test_the_report_is_of_the_compiled_kernel():
 )
 def test_a_large_product_is_bound_by_the_published_peak(chip, format, published):
     chosen = make_plan(make_problem(format, format, 8192, 8192, 8192), chip)
-    cause, least = costs.roofline(chosen.problem, chosen.chip, chosen.feeding)
+    cause, least = estimate.roofline(chosen.problem, chosen.chip, chosen.feeding)
     assert 2e-6 * 8192**3 / least == pytest.approx(published, rel=0.01)
-    assert cause == "matrix instructions" and least < costs.microseconds(chosen)
+    assert cause == "matrix instructions" and least < chosen.microseconds
 
 
 def test_decoding_is_bound_by_reading_the_weights():
@@ -79,6 +79,7 @@ def test_conflicts_show_once_the_swizzle_is_gone(monkeypatch):
     assert figure("# cycles", report(problem, "gfx950", SMALL_TILES)["bank conflicts"]) == 0
     monkeypatch.setattr(plan, "choose_flips", lambda *_: ())
     # Past the caches, which hold the kernel with its swizzle.
-    monkeypatch.setattr(gemm, "generate", lambda *given: gemm.build(next(rank(*given))))
+    fresh = build(next(list_plans(problem, "gfx950", SMALL_TILES)))
+    monkeypatch.setattr(StagedChoice, "kernel", lambda _: fresh)
     lines = report(problem, "gfx950", SMALL_TILES)
     assert figure("# cycles", lines["bank conflicts"]) > 0

@@ -6,15 +6,15 @@ import re
 import numpy as np
 import pytest
 from reference import random_buffers
-from simulated import check_product, make_problem
+from simulated import check_product, generate, make_problem
 
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit, tile
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels import staged
 from jax_mxmma._rocm.kernels.staged import plan
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import build, generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
+from jax_mxmma._rocm.kernels.staged.kernel import build
 from jax_mxmma._rocm.simulator import MAX_BYTES, SimulationError, simulate
 
 PROBLEM = make_problem("bfloat16", "bfloat16", 40, 56, 320)
@@ -109,7 +109,7 @@ def test_an_access_beyond_lds(chip):
 
 @BOTH_PIPELINES
 def test_a_descriptor_that_reaches_past_its_buffer(chip, monkeypatch):
-    tamper(monkeypatch, gemm, "Rows", lambda *x: [*x[:2], CONFIG.tile_m, *x[3:]])
+    tamper(monkeypatch, staged.kernel, "Rows", lambda *x: [*x[:2], CONFIG.tile_m, *x[3:]])
     with pytest.raises(SimulationError, match=r"out-of-range .* of [ab], which has"):
         run(chip)
 
@@ -161,7 +161,7 @@ def test_a_misaligned_lds_access(monkeypatch):
 
 @pytest.mark.parametrize("chip", ["gfx950", "gfx1201", "gfx1250"])
 def test_a_load_from_an_address_that_is_no_multiple_of_4(chip, monkeypatch):
-    tamper(monkeypatch, gemm, "Rows", lambda buffer, *x: [emit.offset(buffer, 2), *x])
+    tamper(monkeypatch, staged.kernel, "Rows", lambda buffer, *x: [emit.offset(buffer, 2), *x])
     with pytest.raises(SimulationError, match=r"misaligned access .* no multiple of 4"):
         run(chip)
 
@@ -174,7 +174,8 @@ def test_an_lds_access_that_is_aligned_only_as_it_declares(monkeypatch):
 
 def test_scales_that_go_straight_to_lds_from_rows_of_90_bytes(monkeypatch):
     """As they would at K=2880, if the plan took no notice."""
-    tamper(monkeypatch, plan, "Stream", lambda *x: [*x[:-2], False, "direct"])
+    careless, channel = {"is_shifted": False, "path": "direct"}, plan.Channel
+    monkeypatch.setattr(plan, "Channel", lambda **fields: channel(**fields | careless))
     problem = make_problem("mxfp4", "mxfp4", 32, 32, 2880)
     kernel = build(make_plan(problem, "gfx950", KernelConfig(tile_m=32, tile_n=32, split_k=1)))
     with pytest.raises(SimulationError, match=r"async.lds .* misaligned .* 90 of a_scale"):

@@ -5,14 +5,13 @@ import random
 import numpy as np
 import pytest
 from reference import assert_product, random_buffers
-from simulated import check_product, make_problem, product
+from simulated import check_product, generate, make_problem, product
 
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -49,7 +48,7 @@ def test_random_shapes_and_configurations(seed, sweep):
 
 
 @pytest.mark.parametrize(
-    "chip, k, route, is_shifted",
+    "chip, k, path, is_shifted",
     [
         ("gfx950", 2176, "direct", False),
         ("gfx950", 2112, "registers", True),
@@ -58,12 +57,12 @@ def test_random_shapes_and_configurations(seed, sweep):
         ("gfx1250", 2144, "registers", True),
     ],
 )
-def test_a_nan_scale_stays_in_its_row_at_any_alignment(rng, chip, k, route, is_shifted):
+def test_a_nan_scale_stays_in_its_row_at_any_alignment(rng, chip, k, path, is_shifted):
     problem = make_problem("mxfp4", "mxfp4", 63, 63, k)
     # The tiles do not divide evenly, so one part of K has a spare turn.
     config = KernelConfig(**SMALL, tile_k=256, stages=2, split_k=2)
-    stream = make_plan(problem, chip, config).streams["a_scale"]
-    assert (stream.route, stream.is_shifted, stream.span) == (route, is_shifted, 2)
+    channel = make_plan(problem, chip, config).channels["a_scale"]
+    assert (channel.path, channel.is_shifted, channel.span) == (path, is_shifted, 2)
     buffers, a, b = random_buffers(rng, problem)
     for name, values in (("a_scale", a), ("b_scale", b)):
         buffers[name].view(np.uint8)[3::5], values[3::5] = 255, np.nan
@@ -75,7 +74,7 @@ def test_a_nan_scale_stays_in_its_row_at_any_alignment(rng, chip, k, route, is_s
 
 
 @pytest.mark.parametrize(
-    "chip, fields, span, route",
+    "chip, fields, span, path",
     [
         ("gfx950", {"tile_m": 256, "tile_n": 256, "stages": 2}, 4, "direct"),
         ("gfx950", {"tile_m": 128, "tile_n": 256, "stages": 3}, 2, "direct"),
@@ -83,10 +82,10 @@ def test_a_nan_scale_stays_in_its_row_at_any_alignment(rng, chip, k, route, is_s
         ("gfx1250", {"tile_m": 512, "tile_n": 64, "stages": 4}, 2, "registers"),
     ],
 )
-def test_a_full_lds_narrows_the_staging_and_refuses_nothing(chip, fields, span, route):
+def test_a_full_lds_narrows_the_staging_and_refuses_nothing(chip, fields, span, path):
     problem = make_problem("mxfp4", "mxfp4", 8192, 8192, 8192)
     plan = make_plan(problem, chip, KernelConfig(tile_k=256, **fields))
-    assert (plan.streams["a_scale"].span, plan.streams["a"].route) == (span, route)
+    assert (plan.channels["a_scale"].span, plan.channels["a"].path) == (span, path)
     assert plan.lds_bytes <= CHIPS[chip].lds_bytes
 
 

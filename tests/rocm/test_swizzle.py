@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulated import every_pair
 
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import banks
 from jax_mxmma._rocm.simulator.targets import TARGETS
 
@@ -16,11 +16,11 @@ def test_no_default_kernel_reads_lds_with_conflicts(chip, shape):
     reads = {}
     for problem in every_pair(*shape):
         plan = make_plan(problem, chip)
-        for buffer, stream in plan.streams.items():
-            reads[stream.access, stream.row_bytes, stream.granule] = plan, buffer
+        for buffer, channel in plan.channels.items():
+            reads[channel.access, channel.row_bytes, channel.granule] = plan, buffer
     for plan, buffer in reads.values():
-        stream, lanes = plan.streams[buffer], np.arange(plan.wave_size)
-        access, steps = stream.access, plan.fragments[2] // stream.steps_per_read
+        channel, lanes = plan.channels[buffer], np.arange(plan.wave_size)
+        access, steps = channel.access, plan.fragments[2] // channel.steps_per_read
         pieces = np.array([access.piece_bytes(step) for step in range(steps)]).reshape(-1, 1)
         rows, columns = access.layout.row(lanes), access.lane_byte(lanes) + pieces
         addresses = plan.shared_tiles[buffer].address(rows, columns)

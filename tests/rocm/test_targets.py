@@ -18,7 +18,7 @@ pytestmark = pytest.mark.unsampled
 def counted(chip, a, b, *shape):
     """Also checks that it has no spill, no bank conflict, and no atomic to reorder its sums."""
     choice = selecting.select(make_problem(a, b, *shape, BF16), chip)
-    text = compile_kernel(selecting.generate(choice)).assembly
+    text = compile_kernel(choice.kernel()).assembly
     used, count = assembly.resources(text), counting.count(choice)
     assert not any("atomic" in line.mnemonic for line in assembly.instructions(text))
     assert count.is_loop and (used.spills, used.scratch_bytes, count.bank_conflicts) == (0, 0, 0)
@@ -93,4 +93,4 @@ def test_few_rows_take_one_launch(chip):
         kinds = FORMATS[a], FORMATS[b], BF16
         gathered = IndexedMatmul(*kinds, m, n, k, (1,), (32,), index_batch=(4,))
         for problem in (make_problem(a, b, m, n, k, BF16), gathered):
-            assert selecting.route_of(selecting.select(problem, chip)) == "few rows"
+            assert selecting.select(problem, chip).route == "few rows"

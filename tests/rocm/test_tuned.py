@@ -36,7 +36,7 @@ def runner_up():
 
 
 def chosen(problem=PROBLEM, chip=CHIP, config=None):
-    return selecting.config_of(selecting.select(problem, chip, config))
+    return selecting.select(problem, chip, config).config
 
 
 def test_an_entry_serves_its_product_on_its_gpu_unless_overridden(runner_up):

@@ -75,8 +75,7 @@ def main_loop(assembly: str) -> list[Line]:
     Loops for extreme scales give way, as they have more vector work for each product. Every block
     on a path round the loop counts, even if a branch may skip it.
     """
-    blocks, labels = _blocks(assembly)
-    graph = {index: _successors(index, blocks, labels) for index in range(len(blocks))}
+    blocks, graph = _blocks(assembly)
 
     def merit(body: list[Line]) -> tuple[float, int]:
         counts = mix(body)
@@ -94,8 +93,7 @@ def main_loop(assembly: str) -> list[Line]:
 
 
 def outside_loops(assembly: str) -> list[Line]:
-    blocks, labels = _blocks(assembly)
-    graph = {index: _successors(index, blocks, labels) for index in range(len(blocks))}
+    blocks, graph = _blocks(assembly)
     straight = set(graph).difference(*_loops(set(graph), graph))
     return [instruction for index in sorted(straight) for instruction in blocks[index]]
 
@@ -148,8 +146,8 @@ def _allowed(wait: re.Match[str]) -> int:
     return int(wait["count"], 0) >> (8 if wait["is_combined"] else 0)
 
 
-def _blocks(assembly: str) -> tuple[list[list[Line]], dict[str, int]]:
-    """The basic blocks, and the block that each label starts."""
+def _blocks(assembly: str) -> tuple[list[list[Line]], dict[int, set[int]]]:
+    """The basic blocks, and the numbers of the blocks that may follow each."""
     blocks: list[list[Line]] = [[]]
     labels = {}
     for line in assembly.partition(".amdhsa_kernel")[0].splitlines():
@@ -160,7 +158,7 @@ def _blocks(assembly: str) -> tuple[list[list[Line]], dict[str, int]]:
             blocks[-1].append(Line(text[1].strip()))
             if text[1].startswith(_BRANCHES + _NO_FALL_THROUGH):
                 blocks.append([])
-    return blocks, labels
+    return blocks, {index: _successors(index, blocks, labels) for index in range(len(blocks))}
 
 
 def _successors(index: int, blocks: list[list[Line]], labels: dict[str, int]) -> set[int]:
@@ -180,9 +178,5 @@ def _loops(region: set[int], graph: dict[int, set[int]]) -> list[set[int]]:
             found |= new
             pending += new
         reach[start] = found
-    loops = [{other for other in reach[start] if start in reach[other]} for start in sorted(region)]
-    return [
-        loop
-        for start, loop in zip(sorted(region), loops, strict=True)
-        if loop and start == min(loop)
-    ]
+    loops = {start: {x for x in reach[start] if start in reach[x]} for start in sorted(region)}
+    return [loop for start, loop in loops.items() if loop and start == min(loop)]

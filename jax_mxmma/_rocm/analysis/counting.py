@@ -6,10 +6,9 @@ import math
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly, traffic
 from jax_mxmma._rocm.hardware.chips import Chip
-from jax_mxmma._rocm.kernels import estimate, selecting
-from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
+from jax_mxmma._rocm.kernels import estimate
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.kernels.selecting import Choice
-from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
@@ -35,10 +34,10 @@ class Count:
 
 
 def count(choice: Choice) -> Count:
-    kernel, planned = selecting.generate(choice), selecting.launch(choice)
-    chip, feeding = planned.chip, selecting.product_of(choice).feeding
+    kernel, planned = choice.kernel(), choice.product.launch
+    chip, feeding = planned.chip, choice.product.feeding
     text = compile_kernel(kernel).assembly
-    rows = costs.typical(choice.problem)[0]
+    rows = estimate.typical(choice.problem)[0]
     resident = min(residents(kernel, chip, assembly.resources(text)).values())
     traced = traffic.count(kernel, max(1, min(resident, planned.share)), rows)
 
@@ -67,8 +66,8 @@ def count(choice: Choice) -> Count:
         exposed_cycles=planned.step.exposed_cycles * tiles,
     )
     launch = dataclasses.replace(planned, step=step, steps=planned.steps / tiles, resident=resident)
-    repeats = choice.panels if isinstance(choice, ExpandedPlan) else 1
-    others = selecting.microseconds(choice) - repeats * planned.microseconds
+    repeats = choice.panels if isinstance(choice, ExpandedChoice) else 1
+    others = choice.microseconds - repeats * planned.microseconds
     lines = {name: lines / trips / tiles for name, lines in traced.lines.items()}
     total = repeats * launch.microseconds + others
     return Count(body, is_loop, launch, tiles, lines, traced.all_bank_conflicts, total)

@@ -7,20 +7,19 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.analysis import assembly, counting
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import KIB, SIMDS_PER_UNIT, Chip
-from jax_mxmma._rocm.kernels import selecting
-from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
+from jax_mxmma._rocm.kernels import estimate, selecting
+from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.kernels.feeding import Feeding
-from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 
 def describe(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> str:
     choice = selecting.select(problem, chip, config)
-    kernel, counted = selecting.generate(choice), counting.count(choice)
-    text, plan = compile_kernel(kernel).assembly, selecting.product_of(choice)
+    kernel, counted = choice.kernel(), counting.count(choice)
+    text, plan = compile_kernel(kernel).assembly, choice.product
     parts = ", ".join(f"{lines:.4g} of {name}" for name, lines in counted.lines.items() if lines)
     lines = {
-        "configuration": str(selecting.config_of(choice)),
+        "configuration": str(choice.config),
         "route": _route(choice),
         **resources(kernel, text, plan.chip),
         **_instruction_mix(counted),
@@ -51,12 +50,12 @@ def resources(kernel: Kernel, text: str, chip: Chip) -> dict[str, str]:
 
 
 def _route(choice: selecting.Choice) -> str:
-    text = selecting.route_of(choice)
-    if isinstance(choice, ExpandedPlan):
+    text = choice.route
+    if isinstance(choice, ExpandedChoice):
         panels = f", for each of {choice.panels} panels" * (choice.panels > 1)
         time = f"an estimated {choice.expansion_microseconds:.4g} us"
         text += f", by a launch of {time} before this kernel{panels}"
-    if (parts := selecting.product_of(choice).split_k) > 1:
+    if (parts := choice.product.split_k) > 1:
         text += f"; XLA then adds the {parts} parts of K"
     return text
 
@@ -97,8 +96,8 @@ def _estimate(counted: counting.Count) -> dict[str, str]:
 
 
 def _roofline(problem: Matmul, chip: Chip, feeding: Feeding) -> str:
-    cause, least = costs.roofline(problem, chip, feeding)
+    cause, least = estimate.roofline(problem, chip, feeding)
     return (
         f"an estimate from peak rates, not a measurement: at least {least:.4g} us, "
-        f"at most {2e-6 * costs.products(problem) / least:.5g} TFLOP/s, bound by {cause}"
+        f"at most {2e-6 * estimate.products(problem) / least:.5g} TFLOP/s, bound by {cause}"
     )

@@ -41,7 +41,7 @@ class Chip:
     widens_mx: bool = False  # Whether one makes bfloat16 of 8 or 16, and one multiplies 2 of those.
     has_maximum: bool = True  # Whether it has IEEE's maximum of floats, which NaN wins.
     # The cache policy for data that is read once: by loads of parts of lines, and of whole ones.
-    streaming_policies: tuple[int, int] = (5, 1)  # RT_NT and NT.
+    read_once_policies: tuple[int, int] = (5, 1)  # RT_NT and NT.
     # For estimates only. Those of gfx12 for LDS and L2 are assumed.
     simd_lanes: int = 16  # How many lanes of a vector instruction it does in a cycle.
     lds_bytes_per_cycle: int = 256
@@ -55,7 +55,7 @@ class Chip:
 
 
 _DWORD_FORMAT = 7 << 12 | 4 << 15
-_CDNA_STREAMING = (0, 2)  # With `nt`, L1 keeps no line for the load of its other part.
+_CDNA_READ_ONCE = (0, 2)  # With `nt`, L1 keeps no line for the load of its other part.
 _CHECK_RAW_OFFSET = 3 << 28 | 1 << 24
 
 _GFX1201 = Chip(
@@ -81,7 +81,7 @@ CHIPS = {
             lds_bytes=64 * KIB, unit_lds_bytes=64 * KIB, lds_banks=32, largest_tile=128 * 256,
             wide_read_basis=(1, 2, 20), lds_bytes_per_cycle=128,
             has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT, has_maximum=False,
-            streaming_policies=_CDNA_STREAMING,
+            read_once_policies=_CDNA_READ_ONCE,
         ),
         Chip(
             "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,
@@ -89,7 +89,7 @@ CHIPS = {
             lds_bytes=160 * KIB, unit_lds_bytes=160 * KIB, lds_banks=64, largest_tile=256 * 256,
             wide_read_basis=(1, 2, 12, 20), buffer_flags=_DWORD_FORMAT,
             has_accumulation_registers=True, loads_to_lds=True, converts_mx=True,
-            streaming_policies=_CDNA_STREAMING,
+            read_once_policies=_CDNA_READ_ONCE,
         ),
         # Half a gfx1201. Its clock and bandwidth are the RX 9060 XT's.
         dataclasses.replace(

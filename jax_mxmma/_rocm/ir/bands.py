@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, Format
 from jax_mxmma._rocm.hardware.chips import Chip
-from jax_mxmma._rocm.ir import decode as expand
-from jax_mxmma._rocm.ir import emit, floats
+from jax_mxmma._rocm.ir import decode, emit, floats
 from jax_mxmma._rocm.ir.emit import Int, Value
 
 _COUNT = 3  # Moderate, low and high, in that order.
@@ -24,7 +23,7 @@ _LIFT, _SHIFT = _MODERATE.start, 64
 Pass = Callable[[dict[str, Value]], tuple[list[Value], Value]]
 
 
-def expanded(
+def decoded(
     chip: Chip,
     format: Format,
     band: Value | None,
@@ -33,10 +32,10 @@ def expanded(
     step: int,
     steps: int,
 ) -> Value:
-    """As `expand.scaled`, with the pass's shift."""
+    """As `decode.scaled`, with the pass's shift."""
     if band is None:
-        return expand.scaled(chip, format, words, scale + _LIFT, step, steps, may_be_nan=False)
-    return expand.scaled(chip, format, *keep(band, words, scale), step, steps)
+        return decode.scaled(chip, format, words, scale + _LIFT, step, steps, may_be_nan=False)
+    return decode.scaled(chip, format, *keep(band, words, scale), step, steps)
 
 
 def keep(band: Value, words: Value, scale: Value) -> tuple[Value, Value]:
@@ -87,7 +86,7 @@ def _unshifted(sums: Iterable[Value], shift: Int) -> list[Value]:
     sums = [emit.convert("extf", each, "f32") for each in sums]
     if isinstance(shift, int):
         return [each * 2.0**-shift for each in sums]
-    half = floats.like(sums[0], expand.power_of_two((2 * E8M0_BIAS - shift) // 2))
+    half = floats.like(sums[0], decode.power_of_two((2 * E8M0_BIAS - shift) // 2))
     return [each * half * half for each in sums]
 
 

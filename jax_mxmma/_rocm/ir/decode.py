@@ -1,4 +1,4 @@
-"""Expands stored elements, in registers and exactly, to the bfloat16 or int8 of an instruction.
+"""Decodes stored elements, in registers and exactly, to the bfloat16 or int8 of an instruction.
 
 Each function takes the words that a lane read for several steps along K, and gives those of one
 `step`. What the steps have in common is built only once, as all pure operations are.

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_mxmma._rocm.ir.mlir import ir
@@ -18,12 +18,12 @@ _DYNAMIC = -(1 << 31)  # How getelementptr marks an index that is an operand.
 _NO_UNROLLING = {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}
 
 # The pure operations that are visible from the insertion point, so that none is built twice.
-_built: contextvars.ContextVar[dict[Any, "Value"]] = contextvars.ContextVar("built")
+_built: contextvars.ContextVar[dict[Hashable, "Value"]] = contextvars.ContextVar("built")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    handle: Any
+    handle: ir.Value
     type: str
 
     @property
@@ -320,7 +320,7 @@ def _create(
     operands: Sequence[Value],
     attributes: Mapping[str, str | int],
     regions: int = 0,
-) -> Any:
+) -> ir.Operation:
     texts = {key: f"{x} : i32" if isinstance(x, int) else x for key, x in attributes.items()}
     return ir.Operation.create(
         name,
@@ -332,14 +332,14 @@ def _create(
 
 
 @contextlib.contextmanager
-def _block(region: Any, types: list[str]) -> Iterator[list[Value]]:
+def _block(region: ir.Region, types: list[str]) -> Iterator[list[Value]]:
     block = ir.Block.create_at_start(region, [ir.Type.parse(type) for type in types])
     with ir.InsertionPoint(block), _scope(_built.get().copy()):
         yield list(map(Value, block.arguments, types))
 
 
 @contextlib.contextmanager
-def _scope(built: dict[Any, Value]) -> Iterator[None]:
+def _scope(built: dict[Hashable, Value]) -> Iterator[None]:
     token = _built.set(built)
     try:
         yield

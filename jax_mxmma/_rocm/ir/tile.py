@@ -288,10 +288,8 @@ def rounded(value: Value, element: Element) -> Value:
 
 def _typed(fragment: Fragment) -> Value:
     assert fragment.element
-    length, scalar = (
-        32 * fragment.value.length // fragment.element.bits,
-        MLIR_TYPES[fragment.element],
-    )
+    length = 32 * fragment.value.length // fragment.element.bits
+    scalar = MLIR_TYPES[fragment.element]
     return emit.bitcast(fragment.value, emit.vector(length, scalar) if length > 1 else scalar)
 
 
@@ -353,8 +351,7 @@ def _check(instruction: Instruction, a: Fragment, b: Fragment, c: Fragment) -> N
         if fragment.element is None or fragment.element not in layouts:
             types = " or ".join(element.name for element in layouts)
             raise _mismatch(instruction, name, _type_name(fragment.element), types)
-        if fragment.layout != layouts[fragment.element]:
-            raise _mismatch(instruction, name, fragment.layout, layouts[fragment.element])
+        _check_fragment(instruction, name, fragment, fragment.element, layouts[fragment.element])
 
 
 def _check_fragment(

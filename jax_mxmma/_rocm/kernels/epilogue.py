@@ -6,8 +6,9 @@ import math
 from jax_mxmma._core.formats import F32, Element
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.placement import Place, TiledPlan, matrix_of
+from jax_mxmma._rocm.kernels.placement import Place, matrix_of
 from jax_mxmma._rocm.kernels.staged.plan import Plan
+from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 Accumulators = dict[tuple[int, int], Value]
 

@@ -8,7 +8,11 @@ import dataclasses
 import functools
 import math
 
+from jax_mxmma._core.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, I8, Format
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, SIMDS_PER_UNIT, Chip
+from jax_mxmma._rocm.kernels.feeding import Feeding
 
 # These are assumed, and alike for all chips.
 LAUNCH_MICROSECONDS = 2.5  # The wait for its first loads included.
@@ -20,6 +24,16 @@ _NORM = 4
 
 _LDS_LANES = 32  # The most that LDS serves in a cycle.
 _REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal blocks.
+
+# Vector instructions that decode one element, and that apply its scale, as counted in compiled
+# loops: without conversions, with those of `Chip.converts_mx`, and with those of `Chip.widens_mx`.
+_DECODING = {
+    E2M1: (2.5, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (5.2, 0.5, 0.35),
+    E5M2: (3.0, 0.5, 0.35), I8: (2.5, 2.1, 2.1), F16: (6.5, 5.5, 6.5), F32: (7.0, 6.5, 7.0),
+}  # fmt: skip
+_SCALING = {None: (0.0, 0.0, 0.0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
+_WIDENING = 0.8  # Of a plain integer.
+TO_FNUZ = 8  # For a word.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +160,48 @@ def residents(
         "registers": _REGISTER_BLOCKS // math.ceil(registers / block) * SIMDS_PER_UNIT // waves,
     }
     return limits | ({"LDS": chip.unit_lds_bytes // lds_bytes} if lds_bytes else {})
+
+
+def decoding(chip: Chip, format: Format) -> float:
+    """The vector instructions that turn one element into bfloat16 or int8."""
+    if format.is_plain_integer:
+        return _WIDENING
+    column = 2 if chip.widens_mx else int(chip.converts_mx)
+    return _DECODING[format.element][column] + _SCALING[format.scale][column]
+
+
+def roofline(problem: Matmul, chip: Chip, feeding: Feeding) -> tuple[str, float]:
+    """What bounds any kernel with such instructions, and the microseconds that it allows."""
+    cycles = products(problem) * feeding.cycles_per_product / (chip.units * SIMDS_PER_UNIT)
+    moved = bytes_read(problem) + problem.outputs["out"].nbytes
+    least = {
+        "matrix instructions": cycles / (chip.clock_ghz * 1e3),
+        "memory": moved / (chip.memory_tb_per_s * 1e6),
+    }
+    return max(least.items(), key=lambda item: item[1])
+
+
+def products(problem: Matmul) -> int:
+    return math.prod(problem.out_shape) * typical(problem)[1]
+
+
+def typical(problem: Matmul) -> tuple[int, int]:
+    """The M and K of one group. Half of them are longer than the mean, so this is too."""
+    if isinstance(problem, RaggedMatmul):
+        return min(problem.m, -(-5 * problem.m // (4 * problem.groups))), problem.k
+    if isinstance(problem, RaggedContraction):
+        return problem.m, -(-problem.k // problem.groups)
+    return problem.m, problem.k
+
+
+def bytes_read(problem: Matmul) -> float:
+    """Of a stack, only as many matrices count as there are rows or indices to name them."""
+    used = 1.0
+    if isinstance(problem, RaggedMatmul):
+        used = min(1, problem.m / problem.groups)
+    elif isinstance(problem, IndexedMatmul):
+        used = min(1, math.prod(problem.index_batch) / problem.groups)
+    return sum(x.nbytes * (used if x.operand == "b" else 1) for x in problem.inputs.values())
 
 
 def _memory_bytes_per_cycle(chip: Chip) -> float:

@@ -1,4 +1,4 @@
-"""How a problem's operands reach an instruction: as they are stored, or expanded in registers.
+"""How a problem's operands reach an instruction: as they are stored, or decoded in registers.
 
 The problem's `b` is the instruction's `a`. Only that one can be sparse, and it leaves each lane
 with consecutive elements of a result row, which makes for wide stores.
@@ -8,8 +8,18 @@ import dataclasses
 import math
 
 from jax_mxmma._core.formats import BF16, E4M3, E8M0, F32, I8, PLAIN_FORMATS, Element, Format
+from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.instructions import FNUZ, MX_BLOCK, TERMS, Input, Instruction
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.instructions import (
+    FNUZ,
+    INSTRUCTIONS,
+    MX_BLOCK,
+    TERMS,
+    Input,
+    Instruction,
+)
 from jax_mxmma._rocm.hardware.layout import Layout
 
 READ_BYTES = 16
@@ -25,7 +35,7 @@ class Feed:
     format: Format
     element: Element
     input: Input
-    is_expanded: bool
+    is_decoded: bool
 
     @property
     def layout(self) -> Layout:
@@ -33,7 +43,7 @@ class Feed:
 
     @property
     def terms(self) -> int:
-        return TERMS.get(self.format.element, 1) if self.is_expanded else 1
+        return TERMS.get(self.format.element, 1) if self.is_decoded else 1
 
     @property
     def steps_per_read(self) -> int:
@@ -43,8 +53,8 @@ class Feed:
 
     @property
     def is_banded(self) -> bool:
-        """Whether some scales are too extreme to fold into the expanded elements."""
-        return self.is_expanded and self.format.scale == E8M0
+        """Whether some scales are too extreme to fold into the decoded elements."""
+        return self.is_decoded and self.format.scale == E8M0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +75,8 @@ class Feeding:
         return self.a.element == FNUZ
 
     @property
-    def expansions(self) -> int:
-        return self.a.is_expanded + self.b.is_expanded
+    def decodings(self) -> int:
+        return self.a.is_decoded + self.b.is_decoded
 
     @property
     def cycles_per_product(self) -> float:
@@ -75,6 +85,11 @@ class Feeding:
         is_slow = any(feed.element.bits in instruction.slow_bits for feed in (self.a, self.b))
         cycles = instruction.cycles * (2 if is_slow else 1) * self.a.terms * self.b.terms
         return cycles / math.prod(instruction.shape)
+
+    @property
+    def merit(self) -> tuple[int, float, int]:
+        """Less is better. Unscaled instructions win a tie, as they read no scales."""
+        return self.decodings, self.cycles_per_product, self.instruction.block
 
     @property
     def merged_steps(self) -> int:
@@ -98,7 +113,26 @@ class Feeding:
         return max(32, *sizes)
 
 
-def find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
+def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Feeding]:
+    """The feedings that `config` allows, best first."""
+    wave_size = config.wave_size or chip.wave_sizes[0]
+    if wave_size not in chip.wave_sizes:
+        raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
+    rows = [row for row in INSTRUCTIONS[chip.family] if row.wave_size == wave_size]
+    feedings = [feeding for row in rows if (feeding := _find_feeding(row, problem))]
+    product = f"{problem.a.name} by {'sparse ' * problem.sparse}{problem.b.name} on {chip.name}"
+    if config.instruction:
+        chosen = [x for x in feedings if x.instruction.mnemonic == config.instruction]
+    else:
+        chosen = [x for x in feedings if x.instruction.accumulator.bits == 32]
+    if not chosen:
+        known = ", ".join(feeding.instruction.mnemonic for feeding in feedings) or "none"
+        culprit = config.instruction or "the instruction table"
+        raise UnsupportedError(f"{culprit} cannot multiply {product}; those that can: {known}")
+    return sorted(chosen, key=lambda feeding: feeding.merit)
+
+
+def _find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
     if instruction.is_sparse != problem.sparse:
         return None
     float_block = max(x.block if x.has_float_scale else 0 for x in (problem.a, problem.b))
@@ -119,6 +153,6 @@ def _feed(instruction: Instruction, input: Input, format: Format) -> Feed | None
         same_scales = format.scale is None
     element = FNUZ if format.element == E4M3 and FNUZ in input.layouts else format.element
     if same_scales and element in input.layouts:
-        return Feed(format, element, input, is_expanded=False)
+        return Feed(format, element, input, is_decoded=False)
     target = I8 if format.element.is_integer and not format.scale else BF16
-    return Feed(format, target, input, is_expanded=True) if target in input.layouts else None
+    return Feed(format, target, input, is_decoded=True) if target in input.layouts else None

@@ -2,38 +2,15 @@
 
 import dataclasses
 import math
-from typing import Protocol
 
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Buffer
-from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 # Workgroups that run together on one die cover this many tiles along M, and so a near square.
 _GROUP_M = 4
-
-
-class TiledPlan(Protocol):
-    """What the plan of either kernel says of its workgroups."""
-
-    @property
-    def problem(self) -> Matmul: ...
-    @property
-    def chip(self) -> Chip: ...
-    @property
-    def tile_m(self) -> int: ...
-    @property
-    def tile_n(self) -> int: ...
-    @property
-    def tiles(self) -> tuple[int, int, int]: ...
-    @property
-    def split_k(self) -> int: ...
-    @property
-    def workgroups(self) -> int: ...
-    @property
-    def wave_size(self) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,18 +84,12 @@ def matrix_of(buffer: Buffer, plan: TiledPlan, place: Place) -> Int:
     return matrix
 
 
-def first_row_of(plan: TiledPlan, name: str, pointer: Value, place: Place) -> tuple[Value, Int]:
-    """Where the tile starts in an operand's buffer, and how many of its rows exist."""
-    row, existing = rows_of(plan, name, place)
-    return emit.offset(pointer, row * plan.problem.inputs[name].row_bytes), existing
-
-
 def rows_of(plan: TiledPlan, name: str, place: Place) -> tuple[Int, Int]:
-    """The same, with the first row as a 64-bit number."""
+    """A tile's first row in an operand's buffer, in 64 bits, and how many of its rows exist."""
     problem, buffer = plan.problem, plan.problem.inputs[name]
     if buffer.operand == "a":
         start, end, rows = place.row, place.row_end, plan.tile_m
-        may_be_short = isinstance(problem, RaggedMatmul) or problem.m % rows != 0
+        may_be_short = plan.has_short_tiles
     else:
         start, end, rows = place.column, problem.n, plan.tile_n
         may_be_short = problem.n % rows != 0
@@ -139,7 +110,7 @@ def _number(plan: TiledPlan, workgroup: Value) -> Value:
 
 
 def _tile_of(plan: TiledPlan, index: Value) -> Place:
-    """In an order that keeps a range of tiles compact."""
+    """The tile with that number, in an order that keeps a range of tiles compact."""
     tiles_m, tiles_n, _ = plan.tiles
     batches = math.prod(plan.problem.batch)
     product, index = index // (tiles_m * tiles_n), index % (tiles_m * tiles_n)
@@ -162,7 +133,7 @@ def _tile_of(plan: TiledPlan, index: Value) -> Place:
 
 
 def _has_slot_for_each_row(plan: TiledPlan) -> bool:
-    """With fewer rows than segments that takes fewer. Only a tile's first row has work."""
+    """Whether each row has a slot, to save slots. Only the first row of a tile then has work."""
     return plan.tiles[0] == plan.problem.m
 
 

@@ -4,28 +4,26 @@ A configuration that the caller gives comes first, then one that `tune` has kept
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
 
+from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import tuned
-from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.config import EXPANDED, KernelConfig
+from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.expanded import candidates as route
-from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
-from jax_mxmma._rocm.kernels.few_rows import candidates as gemv_choosing
-from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.staged import choice as choosing
-from jax_mxmma._rocm.kernels.staged import costs
-from jax_mxmma._rocm.kernels.staged.plan import Plan
+from jax_mxmma._rocm.kernels.expanded import candidates as expanded
+from jax_mxmma._rocm.kernels.few_rows import candidates as few_rows
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE
+from jax_mxmma._rocm.kernels.staged import candidates as staged
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
-Choice = Plan | FewRowsPlan | ExpandedPlan
+# A plan with its `route`, the `config` that names it, its estimated `microseconds` with every
+# launch, and the `kernel()` that multiplies. Generators import only the plan that it extends.
+Choice = staged.StagedChoice | few_rows.FewRowsChoice | expanded.ExpandedChoice
 TUNED = tuned.Tables(toolchain_version, KernelConfig.parse)
 
 _DENSE_PLANS = 4  # The candidates for each way to expand beforehand.
@@ -48,90 +46,49 @@ def select(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
 
 
 def _is_listed(choice: Choice) -> bool:
-    """Other plans could spill, or change how sums are rounded."""
-    plan = product_of(choice)
-    listed = gemv_choosing.candidates if isinstance(plan, FewRowsPlan) else choosing.rank
-    return plan in listed(plan.problem, plan.chip)
+    """Whether `tune` could have timed that plan. Others could spill, or round sums differently."""
+    plan = choice.product
+    route = few_rows if isinstance(plan, few_rows.FewRowsChoice) else staged
+    return plan in route.list_plans(plan.problem, plan.chip)
 
 
 @functools.lru_cache(maxsize=256)
 def by_estimate(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> Choice:
     """Up to 16 rows always take the one launch of the few-rows kernel, if there is one."""
-    if gemv_choosing.is_wanted(problem, config):
+    is_possible = not (problem.clamp or isinstance(problem, RaggedContraction))
+    is_short = is_possible and estimate.typical(problem)[0] <= EDGE
+    if config.has_few_rows if config and str(config) else is_short:
         try:
-            return gemv_choosing.make_plan(problem, chip, config)
+            return few_rows.make_plan(problem, chip, config)
         except UnsupportedError:
             if config:
                 raise
-    best = route.choose_route(problem, chip, config) or choosing.make_plan(problem, chip, config)
-    has_two_launches = isinstance(best, ExpandedPlan) or best.split_k > 1
+    best = expanded.make_plan(problem, chip, config) or staged.make_plan(problem, chip, config)
+    has_two_launches = isinstance(best, expanded.ExpandedChoice) or best.split_k > 1
     if has_two_launches and not config and _has_some_rows(problem):
         with contextlib.suppress(UnsupportedError):
-            few = gemv_choosing.make_plan(problem, chip)
-            return few if _LEAST_GAIN * microseconds(few) < microseconds(best) else best
+            few = few_rows.make_plan(problem, chip)
+            return few if _LEAST_GAIN * few.microseconds < best.microseconds else best
     return best
 
 
 def _has_some_rows(problem: Matmul) -> bool:
     """Whether the few-rows kernel is worth a thought, though it reads weights for each 16 rows."""
-    return costs.typical(problem)[0] <= _SOME_ROWS
+    return estimate.typical(problem)[0] <= _SOME_ROWS
 
 
 def candidates(problem: Matmul, chip: Chip) -> dict[KernelConfig, Choice]:
     """Of every route: first what `by_estimate` gives, then from the least estimated time up."""
-    others = sorted(_every_choice(problem, chip), key=microseconds)
-    return {config_of(choice): choice for choice in (by_estimate(problem, chip), *others)}
+    others = sorted(_every_choice(problem, chip), key=lambda x: x.microseconds)
+    return {choice.config: choice for choice in (by_estimate(problem, chip), *others)}
 
 
 def _every_choice(problem: Matmul, chip: Chip) -> Iterator[Choice]:
-    yield from choosing.rank(problem, chip)
+    yield from staged.list_plans(problem, chip)
     if _has_some_rows(problem):
         with contextlib.suppress(UnsupportedError):
-            yield from gemv_choosing.candidates(problem, chip)
-    for each in route.candidates(problem, chip):
-        for dense in itertools.islice(choosing.rank(each.dense.problem, chip), _DENSE_PLANS):
+            yield from few_rows.list_plans(problem, chip)
+    for each in expanded.list_plans(problem, chip):
+        for dense in itertools.islice(staged.list_plans(each.product.problem, chip), _DENSE_PLANS):
             with contextlib.suppress(UnsupportedError):
-                config = choosing.config_of(dense)
-                yield route.make_route(problem, chip, each.expansion.operands, config)
-
-
-def generate(choice: Choice) -> Kernel:
-    """The kernel that multiplies."""
-    from jax_mxmma._rocm.kernels import expanded_gemm, gemm, gemv  # They need the `rocm` extra.
-
-    if isinstance(choice, ExpandedPlan):
-        return expanded_gemm.generate(choice)
-    if isinstance(choice, FewRowsPlan):
-        return gemv.build(choice)
-    return gemm.generate(choice.problem, choice.chip, config_of(choice))
-
-
-def route_of(choice: Choice) -> str:
-    return {Plan: "staged", FewRowsPlan: "few rows", ExpandedPlan: "expanded"}[type(choice)]
-
-
-def product_of(choice: Choice) -> Plan | FewRowsPlan:
-    """The plan of the kernel that multiplies."""
-    return choice.dense if isinstance(choice, ExpandedPlan) else choice
-
-
-def config_of(choice: Choice) -> KernelConfig:
-    if isinstance(choice, ExpandedPlan):
-        (name,) = (x for x, operands in EXPANDED.items() if operands == choice.expansion.operands)
-        return dataclasses.replace(choosing.config_of(choice.dense), expand=name)
-    if isinstance(choice, FewRowsPlan):
-        return gemv_choosing.config_of(choice)
-    return choosing.config_of(choice)
-
-
-def launch(choice: Choice) -> estimate.Launch:
-    """Of the kernel that multiplies."""
-    plan = product_of(choice)
-    return gemv_choosing.launch(plan) if isinstance(plan, FewRowsPlan) else costs.launch(plan)
-
-
-def microseconds(choice: Choice) -> float:
-    """An estimate, with every launch."""
-    if isinstance(choice, ExpandedPlan):
-        return choice.microseconds
-    return costs.microseconds(choice) if isinstance(choice, Plan) else launch(choice).microseconds
+                yield expanded.with_product(problem, each.expansion, dense)

@@ -134,7 +134,7 @@ def _scaled_wmma(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
 
 
 def _by_mnemonic(
-    machine: Machine, op: Op, registers: list[np.ndarray], flags: dict[str, Any]
+    machine: Machine, op: Op, registers: list[np.ndarray], flags: dict[str, object]
 ) -> np.ndarray:
     if not (parts := _MNEMONIC.search(op.name)) or "bf16f32" in op.name:
         raise SimulationError("the simulator does not know this instruction")

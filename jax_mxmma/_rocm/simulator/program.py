@@ -92,7 +92,7 @@ def _type(text: str) -> Type:
     return Type(repeated[2], int(repeated[1])) if repeated else Type(text)
 
 
-def _attribute(attribute: Any) -> Any:
+def _attribute(attribute: ir.Attribute) -> Any:
     match attribute:
         case ir.UnitAttr():
             return True
@@ -122,17 +122,17 @@ def _constant(value: Any, type: Type) -> np.ndarray:
 
 class _Parser:
     def __init__(self) -> None:
-        self._values: dict[Any, Variable] = {}
+        self._values: dict[ir.Value, Variable] = {}
         # MLIR interns types and attributes, so each is converted once.
         self._type = functools.cache(lambda type: _type(str(type)))
         self._attribute = functools.cache(_attribute)
 
-    def attributes(self, operation: Any) -> dict[str, Any]:
+    def attributes(self, operation: ir.Operation) -> dict[str, Any]:
         attributes = operation.attributes
         named = (attributes[i] for i in range(len(attributes)))
         return {item.name: self._attribute(item.attr) for item in named}
 
-    def block(self, region: Any) -> Block:
+    def block(self, region: ir.Region) -> Block:
         (block,) = region.blocks
         arguments = self._define(block.arguments)
         *ops, terminator = (self._op(view.operation) for view in block.operations)
@@ -144,12 +144,12 @@ class _Parser:
             needed |= used
         return Block(arguments, ops, terminator.operands, needed - local)
 
-    def _define(self, values: Iterable[Any]) -> tuple[Variable, ...]:
+    def _define(self, values: Iterable[ir.Value]) -> tuple[Variable, ...]:
         defined = {value: Variable(self._type(value.type)) for value in values}
         self._values.update(defined)
         return tuple(defined.values())
 
-    def _op(self, operation: Any) -> Op:
+    def _op(self, operation: ir.Operation) -> Op:
         op = Op(
             operation.name,
             tuple(self._values[operand] for operand in operation.operands),

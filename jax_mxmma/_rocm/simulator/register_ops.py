@@ -145,7 +145,7 @@ def _widen(machine: Machine, op: Op, packed: np.ndarray, scales: np.ndarray) -> 
 
 
 @handles("rocdl.cvt.scalef32.pk*.bf16.[fb][pf][468]", "rocdl.cvt.scalef32.pk.f32.fp4")
-def _expand(machine: Machine, op: Op, packed: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def _widen_and_scale(machine: Machine, op: Op, packed: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Widens one run of packed elements. Only the exponent field of a scale counts."""
     scalar = machine.target.scalar(op.name.rsplit(".", 1)[1])
     codes = scalars.regroup(packed, 32, scalars.width(scalar))

@@ -20,7 +20,7 @@ from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.kernels.staged.kernel import generate
+from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -193,7 +193,7 @@ def test_a_product_from_the_backend_to_the_launch(hip, monkeypatch, split_k):
     monkeypatch.setenv("JAX_MXMMA_CHIP", "gfx950")
     problem = Matmul(FORMATS["mxfp8_e4m3"], FORMATS["mxfp4"], BF16, 5, 24, 1024, (2,), (1,))
     config = KernelConfig(split_k=split_k)
-    kernel = generate(problem, "gfx950", config)
+    kernel = make_plan(problem, "gfx950", config).kernel()
 
     def run(launch):
         *inputs, out = launch.buffers([x.nbytes for x in (*kernel.inputs, *kernel.outputs)])

@@ -8,53 +8,33 @@ import math
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.problem import UnsupportedError, round_up
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import EXPANDED, KernelConfig
-from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT, Chip, find_chip
+from jax_mxmma._rocm.hardware.chips import Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.expanded.plan import Expansion
+from jax_mxmma._rocm.kernels.expanded.plan import WIDEST_STORE, ExpandedPlan, Expansion
+from jax_mxmma._rocm.kernels.feeding import rank_feedings
 from jax_mxmma._rocm.kernels.few_rows.plan import EDGE
-from jax_mxmma._rocm.kernels.staged import costs
-from jax_mxmma._rocm.kernels.staged.candidates import rank_feedings
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
+from jax_mxmma._rocm.kernels.staged import candidates as staged
+from jax_mxmma._rocm.kernels.staged.candidates import StagedChoice
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 WORKSPACE_BYTES = 512 << 20
 _ADDRESSING = 2  # Vector instructions for an element, besides those that expand it.
-_WIDEST_STORE = 8  # In elements.
 _LARGEST_TILE, _BANDED_TILE = 256, 64
 # A workspace is not worth a smaller gain, which the estimate could not tell from none.
 _LEAST_GAIN = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
-class ExpandedPlan:
-    """Two launches for each panel of `problem`.
-
-    Attributes:
-      expansion: of one panel.
-      banded: how a workgroup of `dense` multiplies the stored operands, if rows can be marked.
-    """
-
-    problem: Matmul
-    expansion: Expansion
-    dense: Plan
-    banded: Plan | None
+class ExpandedChoice(ExpandedPlan):
+    product: StagedChoice
+    route = "expanded"
 
     @property
-    def panel(self) -> Matmul:
-        return self.expansion.problem
-
-    @property
-    def panels(self) -> int:
-        return -(-self.problem.m // self.panel.m) * -(-self.problem.n // self.panel.n)
-
-    @property
-    def is_in_place(self) -> bool:
-        """Whether each panel's product writes straight into the whole result."""
-        # No store may straddle a panel's edge, and an instruction's rows must span under 2 GiB.
-        is_even = self.panel.n % math.gcd(_WIDEST_STORE, self.problem.n) == 0
-        span = self.dense.feeding.instruction.result.rows * self.problem.outputs["out"].row_bytes
-        return self.panels > 1 and self.dense.split_k == 1 and is_even and span < SPAN_LIMIT
+    def config(self) -> KernelConfig:
+        (name,) = (x for x, operands in EXPANDED.items() if operands == self.expansion.operands)
+        return dataclasses.replace(self.product.config, expand=name)
 
     @property
     def expansion_microseconds(self) -> float:
@@ -62,7 +42,7 @@ class ExpandedPlan:
         expansion, chip = self.expansion, self.expansion.chip
         moved = sum(x.nbytes for x in (*expansion.inputs, *expansion.outputs))
         column = sum(
-            expansion.rows(x) * (costs.expanding(chip, expansion.folded(x)) + _ADDRESSING)
+            expansion.rows(x) * (estimate.decoding(chip, expansion.folded(x)) + _ADDRESSING)
             for x in expansion.operands
         )
         return estimate.pass_microseconds(chip, moved, column * self.panel.k / chip.wave_sizes[0])
@@ -70,58 +50,67 @@ class ExpandedPlan:
     @functools.cached_property
     def microseconds(self) -> float:
         """An estimate, with every launch."""
-        total = self.panels * (self.expansion_microseconds + costs.microseconds(self.dense))
+        total = self.panels * (self.expansion_microseconds + self.product.microseconds)
         if self.panels == 1:
             return total
         # XLA counts the panels, and may copy their parts out of the whole or into it.
         parts = self.panel.inputs if self.is_in_place else self.panel.buffers
         copied = [2 * x.nbytes for name, x in parts.items() if x != self.problem.buffers[name]]
-        passes = [estimate.pass_microseconds(self.dense.chip, size) for size in (0, 0, *copied)]
+        passes = [estimate.pass_microseconds(self.product.chip, size) for size in (0, 0, *copied)]
         return total + self.panels * sum(passes)
 
+    def kernel(self) -> Kernel:
+        from jax_mxmma._rocm.kernels.expanded.kernel import generate  # It needs the `rocm` extra.
 
-def choose_route(
+        return generate(self)
+
+
+def make_plan(
     problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
-) -> ExpandedPlan | None:
+) -> ExpandedChoice | None:
     """None if one kernel is to read the operands as they are stored."""
     chip, config = find_chip(chip), config or KernelConfig()
     if config != KernelConfig():
         operands = EXPANDED[config.expand or "neither"]
-        return make_route(problem, chip, operands, config) if operands else None
-    limit = costs.microseconds(make_plan(problem, chip)) / _LEAST_GAIN
-    best = min(candidates(problem, chip, limit), key=lambda x: x.microseconds, default=None)
+        return _expanding(problem, chip, operands, config) if operands else None
+    limit = staged.make_plan(problem, chip).microseconds / _LEAST_GAIN
+    best = min(list_plans(problem, chip, limit), key=lambda x: x.microseconds, default=None)
     return best if best and best.microseconds < limit else None
 
 
-def candidates(problem: Matmul, chip: Chip, limit: float = math.inf) -> list[ExpandedPlan]:
+def list_plans(problem: Matmul, chip: Chip, limit: float = math.inf) -> list[ExpandedChoice]:
     """Without those that are sure to take more than `limit` microseconds."""
-    if costs.typical(problem)[0] <= EDGE:  # So few rows keep to one launch.
+    if estimate.typical(problem)[0] <= EDGE:  # So few rows keep to one launch.
         return []
-    routes, feeding = [], make_plan(problem, chip).feeding
-    product = estimate.LAUNCH_MICROSECONDS + costs.roofline(problem, chip, feeding)[1]
+    found, feeding = [], staged.make_plan(problem, chip).feeding
+    product = estimate.LAUNCH_MICROSECONDS + estimate.roofline(problem, chip, feeding)[1]
     for operands in filter(None, EXPANDED.values()):
         rows = sum(math.prod(problem.inputs[name].shape[:-1]) for name in operands)
         if product + estimate.pass_microseconds(chip, 2 * rows * problem.k) < limit:
             with contextlib.suppress(UnsupportedError):
-                routes.append(make_route(problem, chip, operands, KernelConfig()))
-    return routes
+                found.append(_expanding(problem, chip, operands, KernelConfig()))
+    return found
 
 
-def make_route(problem: Matmul, chip: Chip, operands: str, config: KernelConfig) -> ExpandedPlan:
-    """Raises `UnsupportedError`, with the reason, if there is no such route."""
+def _expanding(problem: Matmul, chip: Chip, operands: str, config: KernelConfig) -> ExpandedChoice:
+    """Raises `UnsupportedError`, with the reason, if there is no such plan."""
     if problem.sparse:
         raise UnsupportedError("expand is for dense products only")
-    feeds = make_plan(problem, chip).feeds
+    feeds = staged.make_plan(problem, chip).feeds
     for name in operands:
-        if not (feeds[name].is_expanded and _is_narrow_float(feeds[name].format)):
+        if not (feeds[name].is_decoded and _is_narrow_float(feeds[name].format)):
             raise UnsupportedError(
                 f"expand names {name}, but {chip.name} does not expand it to one bfloat16 term "
                 f"when it multiplies {problem.a} by {problem.b}"
             )
     expansion = _in_panels(Expansion(problem, chip, operands))
-    dense = make_plan(expansion.dense, chip, dataclasses.replace(config, expand=None))
-    banded = _banded_plan(expansion.problem, dense) if expansion.marked else None
-    return ExpandedPlan(problem, expansion, dense, banded)
+    product = staged.make_plan(expansion.dense, chip, dataclasses.replace(config, expand=None))
+    return with_product(problem, expansion, product)
+
+
+def with_product(problem: Matmul, expansion: Expansion, product: StagedChoice) -> ExpandedChoice:
+    banded = _banded_plan(expansion.problem, product) if expansion.marked else None
+    return ExpandedChoice(problem, expansion, product, banded)
 
 
 def _is_narrow_float(format: Format) -> bool:
@@ -141,7 +130,7 @@ def _in_panels(whole: Expansion) -> Expansion:
                 f"one row of each matrix of {name} takes {needs[name] // sizes[name]} bytes in "
                 f"bfloat16, and the workspace has {room} for it"
             )
-        unit = next(size for size in (_LARGEST_TILE, _WIDEST_STORE, 1) if size <= most)
+        unit = next(size for size in (_LARGEST_TILE, WIDEST_STORE, 1) if size <= most)
         count = -(-sizes[name] // (most - most % unit))
         sizes[name] = round_up(-(-sizes[name] // count), unit)
     panel = dataclasses.replace(whole.problem, m=sizes["a"], n=sizes["b"])
@@ -162,7 +151,7 @@ def _banded_plan(problem: Matmul, dense: Plan) -> Plan:
         stages=1 + dense.chip.loads_to_lds,
         split_k=dense.split_k,
     )
-    plan = make_plan(problem, dense.chip, config)
+    plan = staged.make_plan(problem, dense.chip, config)
     if plan.split_k != dense.split_k:
         raise UnsupportedError(
             f"split_k is {dense.split_k}; with expand, this product takes at most {plan.split_k}"

@@ -1,14 +1,13 @@
-"""The kernel that expands operands to bfloat16 in memory. Each wave streams through one row."""
+"""The kernel that expands operands to bfloat16 in memory. Each wave works through one row."""
 
 import functools
 import math
 
-from jax_mxmma._core.formats import BF16, E8M0, Format
+from jax_mxmma._core.formats import BF16, E8M0
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
+from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT
 from jax_mxmma._rocm.hardware.instructions import MX_BLOCK
-from jax_mxmma._rocm.ir import bands, emit, tile
-from jax_mxmma._rocm.ir import decode as expand
+from jax_mxmma._rocm.ir import bands, decode, emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.kernels.expanded.plan import Expansion
 
@@ -41,11 +40,8 @@ def _kernel(expansion: Expansion, arguments: dict[str, Value]) -> None:
 def _row(
     expansion: Expansion, arguments: dict[str, Value], operand: str, row: Value, lane: Value
 ) -> None:
-    chip, format, wave_size = (
-        expansion.chip,
-        expansion.format(operand),
-        expansion.chip.wave_sizes[0],
-    )
+    chip, format = expansion.chip, expansion.format(operand)
+    wave_size = chip.wave_sizes[0]
     # Past the end of the row, loads give zeros and stores do nothing.
     rows = {
         x.name: tile.Descriptor.at(
@@ -84,7 +80,10 @@ def _row(
                 dropped |= bands.dropped(moderate, format, words, scale)
                 words, scale = bands.keep(moderate, words, scale)
             for store in range(stores):
-                wide = _expanded(chip, format, words, scale, store, stores)
+                if scale:
+                    wide = decode.scaled(chip, format, words, scale, store, stores)
+                else:
+                    (wide,) = decode.plain(chip, format.element, words, store, stores)
                 rows[f"{operand}_wide"].store(wide, (index * stores + store) * _STORE_BYTES)
         return [dropped]
 
@@ -92,12 +91,3 @@ def _row(
     if operand in expansion.marked:
         lanes = emit.count_lanes(emit.less(0, dropped), wave_size)
         rows[f"{operand}_marks"].store(lanes, lane * 4)  # Only the first lane is in range.
-
-
-def _expanded(
-    chip: Chip, format: Format, words: Value, scale: Value | None, step: int, steps: int
-) -> Value:
-    if scale:
-        return expand.scaled(chip, format, words, scale, step, steps)
-    (term,) = expand.plain(chip, format.element, words, step, steps)
-    return term

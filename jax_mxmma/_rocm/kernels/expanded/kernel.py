@@ -14,61 +14,62 @@ from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
-from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedPlan
+from jax_mxmma._rocm.kernels.expanded.plan import ExpandedPlan
 from jax_mxmma._rocm.kernels.placement import Place, find_place, matrix_of
-from jax_mxmma._rocm.kernels.staged import kernel as gemm
+from jax_mxmma._rocm.kernels.staged.kernel import compute
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 _CORNER = Buffer("corner", (2,), I32.dtype)  # The first row and column of a panel.
 
 
-def generate(route: ExpandedPlan) -> Kernel:
-    plan, stored = route.dense, route.expansion.inputs if route.banded else ()
-    kept = [x for x in plan.inputs if x.name not in route.expansion.operands]
-    inputs = (*kept, *stored, *route.expansion.outputs)
+def generate(whole: ExpandedPlan) -> Kernel:
+    plan, stored = whole.product, whole.expansion.inputs if whole.banded else ()
+    kept = [x for x in plan.inputs if x.name not in whole.expansion.operands]
+    inputs = (*kept, *stored, *whole.expansion.outputs)
     name, output = f"{plan.name}_expanded", plan.output
-    if route.is_in_place:
-        output = route.problem.outputs["out"]
+    if whole.is_in_place:
+        output = whole.problem.outputs["out"]
         inputs += (_CORNER, dataclasses.replace(output, name="result"))
 
     def build() -> bytes:
-        lds_bytes = max(each.lds_bytes for each in (plan, route.banded) if each)
+        lds_bytes = max(each.lds_bytes for each in (plan, whole.banded) if each)
         sizes = plan.threads, lds_bytes, plan.reserved_registers
         names = [x.name for x in (*inputs, output)]
-        return emit.kernel_module(name, names, *sizes, functools.partial(_kernel, route)).encode()
+        return emit.kernel_module(name, names, *sizes, functools.partial(_kernel, whole)).encode()
 
-    mlir = cache.read_or_make(cache.make_key(toolchain_version(), route), build)
+    mlir = cache.read_or_make(cache.make_key(toolchain_version(), whole), build)
     launch = plan.wave_size, (plan.workgroups, 1, 1), plan.threads
     return Kernel(
-        mlir.decode(), name, plan.chip.name, *launch, inputs, (output,), route.is_in_place
+        mlir.decode(), name, plan.chip.name, *launch, inputs, (output,), whole.is_in_place
     )
 
 
-def _kernel(route: ExpandedPlan, arguments: dict[str, Value]) -> None:
-    plan, expansion = route.dense, route.expansion
+def _kernel(whole: ExpandedPlan, arguments: dict[str, Value]) -> None:
+    plan, expansion = whole.product, whole.expansion
     thread = emit.op("rocdl.workitem.id.x", "i32")
     lane = thread % plan.wave_size
     place = find_place(plan, arguments, emit.op("rocdl.workgroup.id.x", "i32"), lane)
-    if route.is_in_place:
-        place = dataclasses.replace(place, whole=(route.problem.m, route.problem.n))
-        arguments = arguments | {"out": _panel_start(route, arguments)}
+    if whole.is_in_place:
+        place = dataclasses.replace(place, whole=(whole.problem.m, whole.problem.n))
+        arguments = arguments | {"out": _panel_start(whole, arguments)}
     wide = arguments | {name: arguments[f"{name}_wide"] for name in expansion.operands}
-    dense = functools.partial(gemm.compute, plan, wide, place, thread)
-    if not route.banded:
+    dense = functools.partial(compute, plan, wide, place, thread)
+    if not whole.banded:
         return dense()
     buffers = [x for x in expansion.outputs if x.name.endswith("_marks")]
     marks = [mark for x in buffers for mark in _marks(plan, x, arguments[x.name], place, lane)]
     count = emit.count_lanes(emit.less(0, functools.reduce(operator.or_, marks)), plan.wave_size)
-    banded = functools.partial(_in_small_tiles, plan, route.banded, arguments, place, thread)
+    banded = functools.partial(_in_small_tiles, plan, whole.banded, arguments, place, thread)
     emit.branch(emit.equal(count, 0), dense, banded)
 
 
-def _panel_start(route: ExpandedPlan, arguments: dict[str, Value]) -> Value:
-    corner = tile.Descriptor.at(arguments["corner"], _CORNER.nbytes, route.dense.chip.buffer_flags)
+def _panel_start(whole: ExpandedPlan, arguments: dict[str, Value]) -> Value:
+    flags = whole.product.chip.buffer_flags
+    corner = tile.Descriptor.at(arguments["corner"], _CORNER.nbytes, flags)
     row, column = map(emit.uniform, emit.elements(corner.load(8, emit.constant(0), 0)))
-    first = emit.widen(row) * route.problem.n + emit.widen(column)
-    return emit.offset(arguments["out"], first * route.problem.out.dtype.itemsize)
+    first = emit.widen(row) * whole.problem.n + emit.widen(column)
+    return emit.offset(arguments["out"], first * whole.problem.out.dtype.itemsize)
 
 
 def _marks(plan: Plan, buffer: Buffer, pointer: Value, place: Place, lane: Value) -> list[Value]:
@@ -96,7 +97,7 @@ def _in_small_tiles(
         # A workgroup that is not live has no marks.
         part = dataclasses.replace(place, row=row, column=column, is_live=None)
         exists = emit.less(row, place.row_end) & emit.less(column, large.problem.n)
-        emit.branch(exists, functools.partial(gemm.compute, small, arguments, part, thread))
+        emit.branch(exists, functools.partial(compute, small, arguments, part, thread))
         tile.barrier()
         return state
 

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from jax_mxmma._core.formats import BF16, E8M0, PLAIN_FORMATS, U32, Format
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
+from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, SPAN_LIMIT, Chip
+from jax_mxmma._rocm.kernels.staged.plan import Plan
+
+WIDEST_STORE = 8  # In elements.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,37 @@ class Expansion:
         if operand in self.marked:
             shape = (*wide.shape[:-1], 1)
             yield dataclasses.replace(wide, name=f"{operand}_marks", shape=shape, dtype=U32.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpandedPlan:
+    """Two launches for each panel of `problem`.
+
+    Attributes:
+      expansion: of one panel.
+      banded: how a workgroup of `product` multiplies the stored operands, if rows can be marked.
+    """
+
+    problem: Matmul
+    expansion: Expansion
+    product: Plan
+    banded: Plan | None
+
+    @property
+    def panel(self) -> Matmul:
+        return self.expansion.problem
+
+    @property
+    def panels(self) -> int:
+        return -(-self.problem.m // self.panel.m) * -(-self.problem.n // self.panel.n)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether each panel's product writes straight into the whole result."""
+        # No store may straddle a panel's edge, and an instruction's rows must span under 2 GiB.
+        is_even = self.panel.n % math.gcd(WIDEST_STORE, self.problem.n) == 0
+        span = self.product.feeding.instruction.result.rows * self.problem.outputs["out"].row_bytes
+        return self.panels > 1 and self.product.split_k == 1 and is_even and span < SPAN_LIMIT
 
 
 def _wide(format: Format) -> Format:

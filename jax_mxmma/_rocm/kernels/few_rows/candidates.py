@@ -5,16 +5,14 @@ import itertools
 import math
 
 from jax_mxmma._core.grouped import RaggedContraction, RaggedMatmul
-from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._core.problem import UnsupportedError, round_up
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, MAX_THREADS, SIMDS_PER_UNIT, Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.feeding import Feeding
-from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan, LaneSource
-from jax_mxmma._rocm.kernels.staged import costs
-from jax_mxmma._rocm.kernels.staged.candidates import rank_feedings
-from jax_mxmma._rocm.kernels.staged.obstacles import out_of_reach
+from jax_mxmma._rocm.kernels.feeding import Feeding, rank_feedings
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan, LaneSource, steps_in_turn
 
 _FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
 _VECTOR_REGISTERS = 256  # The most that loads can reach.
@@ -23,75 +21,80 @@ _COUNTED_LOADS = 63  # The most that a wave can have in flight.
 _STAGED_ONLY = ("tile_m", "tile_n", "tile_k", "waves_m", "waves_n")
 
 
-def is_wanted(problem: Matmul, config: KernelConfig | None) -> bool:
-    """Whether `config` asks for this kernel, or leaves it a candidate."""
-    if config and str(config):
-        return config.has_few_rows
-    is_possible = not (problem.clamp or isinstance(problem, RaggedContraction))
-    return is_possible and costs.typical(problem)[0] <= EDGE
+class FewRowsChoice(FewRowsPlan):
+    route = "few rows"
+
+    @property
+    def config(self) -> KernelConfig:
+        return KernelConfig(
+            instruction=self.feeding.instruction.mnemonic, wave_size=self.wave_size, few_rows=True,
+            fold=self.fold, columns=self.tile_n, waves_k=self.waves_k, stages=self.stages,
+        )  # fmt: skip
+
+    @property
+    def launch(self) -> estimate.Launch:
+        sizes = self.waves, self.wave_size, _registers(self), self.lds_bytes
+        resident = min(estimate.residents(self.chip, *sizes).values())
+        return estimate.Launch(
+            self.chip, _step(self), self.trips * self.stages, _busy(self), self.waves, resident,
+            estimate.bytes_read(self.problem), self.output.nbytes, self.wave_size,
+        )  # fmt: skip
+
+    @property
+    def microseconds(self) -> float:
+        return self.launch.microseconds
+
+    def kernel(self) -> Kernel:
+        from jax_mxmma._rocm.kernels.few_rows.kernel import generate  # It needs the `rocm` extra.
+
+        return generate(self)
 
 
 @functools.lru_cache(maxsize=256)
-def make_plan(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> FewRowsPlan:
-    return min(candidates(problem, chip, config), key=microseconds)
-
-
-def config_of(plan: FewRowsPlan) -> KernelConfig:
-    return KernelConfig(
-        instruction=plan.feeding.instruction.mnemonic, wave_size=plan.wave_size, few_rows=True,
-        fold=plan.fold, columns=plan.tile_n, waves_k=plan.waves_k, stages=plan.stages,
-    )  # fmt: skip
-
-
-def candidates(
+def make_plan(
     problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
-) -> list[FewRowsPlan]:
+) -> FewRowsChoice:
+    return min(list_plans(problem, chip, config), key=lambda x: x.microseconds)
+
+
+def list_plans(
+    problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
+) -> list[FewRowsChoice]:
     """Raises `UnsupportedError`, with the reason, if there is none."""
     chip, config = find_chip(chip), config or KernelConfig()
     feeding, plans = _feeding(problem, chip, config), []
     rows = min(problem.m, EDGE)
     if isinstance(problem, RaggedMatmul):  # A longer group reads its weights again.
-        rows = min(rows, 2 * costs.typical(problem)[0])
+        rows = min(rows, 2 * estimate.typical(problem)[0])
+    depths = [config.stages] if config.stages else (2, 3, 4)
     for fold in [config.fold] if config.fold else _FOLDS:
         edge = EDGE // fold
         widths = [config.columns] if config.columns else [edge * count for count in _FRAGMENTS]
-        for tile_n, waves in itertools.product(
-            widths, [config.waves_k] if config.waves_k else _WAVES
-        ):
-            sizes = problem, chip, feeding, fold, -(-rows // edge) * edge, tile_n, waves
-            turns = FewRowsPlan(*sizes, 1).tiles[2]
-            depths = {
-                min(turns, stages) for stages in ([config.stages] if config.stages else (2, 3, 4))
-            }
-            plans += [FewRowsPlan(*sizes, stages) for stages in sorted(depths)]
+        counts = [config.waves_k] if config.waves_k else _WAVES
+        for tile_n, waves in itertools.product(widths, counts):
+            tile_k = feeding.instruction.shape[2] * steps_in_turn(feeding) * fold * waves
+            plans += [
+                FewRowsChoice(
+                    problem=problem, chip=chip, feeding=feeding, fold=fold, waves_k=waves,
+                    tile_m=round_up(rows, edge), tile_n=tile_n, tile_k=tile_k, stages=stages,
+                )
+                for stages in sorted({min(-(-problem.k // tile_k), x) for x in depths})
+            ]  # fmt: skip
     possible = [plan for plan in plans if not _obstacle(plan)]
     if not possible:
         given = f" with {config}" if str(config) else ""
         raise UnsupportedError(f"no few-rows kernel for {chip.name}{given}: {_obstacle(plans[-1])}")
-    return [plan for plan in possible if _is_sensible(plan)] or [min(possible, key=registers)]
+    return [plan for plan in possible if _is_sensible(plan)] or [min(possible, key=_registers)]
 
 
-def microseconds(plan: FewRowsPlan) -> float:
-    return launch(plan).microseconds
-
-
-def launch(plan: FewRowsPlan) -> estimate.Launch:
-    problem, sizes = plan.problem, (plan.waves_k, plan.wave_size, registers(plan), plan.lds_bytes)
-    resident = min(estimate.residents(plan.chip, *sizes).values())
-    return estimate.Launch(
-        plan.chip, step(plan), plan.trips * plan.stages, _busy(plan), plan.waves_k, resident,
-        costs.bytes_read(problem), plan.output.nbytes, plan.wave_size,
-    )  # fmt: skip
-
-
-def step(plan: FewRowsPlan) -> estimate.Step:
+def _step(plan: FewRowsPlan) -> estimate.Step:
     """One turn, with its share of the sum that follows the loop."""
     feeding, turns = plan.feeding, plan.trips * plan.stages
     pairs, shape = math.prod(plan.fragments.values()), feeding.instruction.shape
     products = pairs * plan.steps * feeding.a.terms * feeding.b.terms
     sums = pairs * feeding.instruction.result.count
     vector = _vector_instructions(plan) + (2 * sums + plan.loads + plan.waves_k) / turns
-    rows = {"a": min(plan.tile_m, costs.typical(plan.problem)[0]), "b": plan.tile_n}
+    rows = {"a": min(plan.tile_m, estimate.typical(plan.problem)[0]), "b": plan.tile_n}
     lines = sum(rows[x.operand] * _lines(plan, x) for x in plan.sources.values())
     loaded = sum(rows[x.operand] * x.row_bytes for x in plan.sources.values()) / turns
     return estimate.Step(
@@ -107,7 +110,7 @@ def step(plan: FewRowsPlan) -> estimate.Step:
     )
 
 
-def registers(plan: FewRowsPlan) -> int:
+def _registers(plan: FewRowsPlan) -> int:
     """Of a lane, roughly."""
     feeding, sources = plan.feeding, plan.sources.values()
     stage = sum(plan.fragments[x.operand] * x.loads * -(-x.width // 4) for x in sources)
@@ -116,9 +119,9 @@ def registers(plan: FewRowsPlan) -> int:
     terms = sum(
         plan.fragments[name] * feed.terms * feed.layout.count // 2
         for name, feed in plan.feeds.items()
-        if feed.is_expanded
+        if feed.is_decoded
     )
-    others = _OTHER_REGISTERS * (1 + feeding.expansions)
+    others = _OTHER_REGISTERS * (1 + feeding.decodings)
     # The passes for extreme scales hold the sums twice too, but they have only one stage.
     looping = plan.stages * stage + sums * (2 if feeding.float_block else 1)
     return max(looping, stage + 2 * sums) + addresses + terms + others
@@ -156,7 +159,7 @@ def _obstacle(plan: FewRowsPlan) -> str | None:
     rows = {"a": plan.tile_m, "b": plan.tile_n}
     spans = [rows[x.operand] * (x.row_bytes + x.size(plan.tile_k)) for x in plan.sources.values()]
     spans += [min(plan.tile_m, problem.m) * plan.output.row_bytes]
-    return out_of_reach(plan, *spans, plan.tiles[0] * plan.tile_m)
+    return plan.out_of_reach(*spans, plan.tiles[0] * plan.tile_m)
 
 
 def _is_sensible(plan: FewRowsPlan) -> bool:
@@ -165,7 +168,7 @@ def _is_sensible(plan: FewRowsPlan) -> bool:
     room = min(_VECTOR_REGISTERS, plan.chip.simd_register_bytes // 4 // lanes_per_simd)
     problem = plan.problem
     has_work = plan.tile_k - plan.wave_k < problem.k and plan.tile_n < 2 * max(problem.n, EDGE)
-    return has_work and registers(plan) <= room and plan.stages * plan.loads <= _COUNTED_LOADS
+    return has_work and _registers(plan) <= room and plan.stages * plan.loads <= _COUNTED_LOADS
 
 
 def _busy(plan: FewRowsPlan) -> int:
@@ -179,9 +182,9 @@ def _vector_instructions(plan: FewRowsPlan) -> float:
     feeding, count = plan.feeding, 0.0
     for name, feed in plan.feeds.items():
         elements = plan.fragments[name] * plan.steps * feed.layout.count
-        if feed.is_expanded:
-            count += elements * costs.expanding(plan.chip, feed.format)
-        count += elements * costs.TO_FNUZ / 4 * feeding.is_halved
+        if feed.is_decoded:
+            count += elements * estimate.decoding(plan.chip, feed.format)
+        count += elements * estimate.TO_FNUZ / 4 * feeding.is_halved
     sums = math.prod(plan.fragments.values()) * feeding.instruction.result.count
     return count + sums * bool(feeding.float_block)
 

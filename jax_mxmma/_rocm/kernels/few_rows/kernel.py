@@ -13,12 +13,11 @@ from jax_mxmma._rocm.kernels.placement import Place, find_place
 
 
 @functools.lru_cache(maxsize=256)
-def build(plan: FewRowsPlan) -> Kernel:
+def generate(plan: FewRowsPlan) -> Kernel:
     names = [buffer.name for buffer in (*plan.inputs, plan.output)]
     body = functools.partial(_kernel, plan)
-    mlir = emit.kernel_module(plan.name, names, plan.threads, plan.lds_bytes, 0, body)
-    sizes = plan.wave_size, (plan.workgroups, 1, 1), plan.threads
-    return Kernel(mlir, plan.name, plan.chip.name, *sizes, plan.inputs, (plan.output,))
+    sizes = plan.threads, plan.lds_bytes, 0
+    return plan.with_source(emit.kernel_module(plan.name, names, *sizes, body))
 
 
 def _kernel(plan: FewRowsPlan, arguments: dict[str, Value]) -> None:

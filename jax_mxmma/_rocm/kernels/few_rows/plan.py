@@ -17,13 +17,12 @@ from typing import Any
 import numpy as np
 
 from jax_mxmma._core.formats import F32
-from jax_mxmma._core.grouped import RaggedMatmul, Stacked
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer
-from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.chips import LINE_BYTES, Chip
+from jax_mxmma._core.grouped import Stacked
+from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._rocm.hardware.chips import LINE_BYTES
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.kernels.feeding import READ_BYTES, Feed, Feeding
-from jax_mxmma._rocm.kernels.staged.plan import kernel_name
+from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 EDGE = 16  # The rows of a fragment, and so the most that a workgroup takes of `a`.
 
@@ -89,42 +88,19 @@ class LaneSource:
         return (column // self.unit * self.fold + slice) * self.unit + column % self.unit
 
 
-@dataclasses.dataclass(frozen=True)
-class FewRowsPlan:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FewRowsPlan(TiledPlan):
     """A workgroup's waves all have the same tile of the result, and take turns along K.
 
     Attributes:
       stages: the turns that a wave has in flight, in its registers.
     """
 
-    problem: Matmul
-    chip: Chip
-    feeding: Feeding
     fold: int
-    tile_m: int
-    tile_n: int
-    waves_k: int
-    stages: int
 
     @property
     def name(self) -> str:
-        return f"few_rows_{kernel_name(self.problem)}"
-
-    @property
-    def split_k(self) -> int:
-        return 1
-
-    @property
-    def wave_size(self) -> int:
-        return self.feeding.instruction.wave_size
-
-    @property
-    def threads(self) -> int:
-        return self.waves_k * self.wave_size
-
-    @property
-    def feeds(self) -> dict[str, Feed]:
-        return {"a": self.feeding.a, "b": self.feeding.b}
+        return f"few_rows_{super().name}"
 
     @property
     def fragment_rows(self) -> int:
@@ -137,16 +113,12 @@ class FewRowsPlan:
 
     @functools.cached_property
     def steps(self) -> int:
-        return _steps(self.feeding)
+        return steps_in_turn(self.feeding)
 
     @property
     def wave_k(self) -> int:
         """How much of K a wave takes in one turn."""
-        return self.feeding.instruction.shape[2] * self.steps * self.fold
-
-    @property
-    def tile_k(self) -> int:
-        return self.wave_k * self.waves_k
+        return self.tile_k // self.waves_k
 
     @property
     def k_unit(self) -> int:
@@ -155,12 +127,9 @@ class FewRowsPlan:
 
     @property
     def tiles(self) -> tuple[int, int, int]:
-        """How many there are along M, N and K, at most."""
-        problem = self.problem
-        along_m = -(-problem.m // self.tile_m)
-        if isinstance(problem, RaggedMatmul):
-            along_m = min(problem.m, problem.m // self.tile_m + problem.segments)
-        return along_m, -(-problem.n // self.tile_n), -(-problem.k // self.tile_k)
+        """A ragged product needs no more tiles along M than it has rows."""
+        along_m, along_n, along_k = super().tiles
+        return min(along_m, self.problem.m), along_n, along_k
 
     @property
     def trips(self) -> int:
@@ -170,18 +139,6 @@ class FewRowsPlan:
     def loads(self) -> int:
         """Of a wave, in one turn."""
         return sum(self.fragments[x.operand] * x.loads for x in self.sources.values())
-
-    @property
-    def workgroups(self) -> int:
-        return math.prod(self.problem.batch) * self.tiles[0] * self.tiles[1]
-
-    @property
-    def inputs(self) -> tuple[Buffer, ...]:
-        return (*self.problem.inputs.values(),)
-
-    @property
-    def output(self) -> Buffer:
-        return self.problem.outputs["out"]
 
     @property
     def lds_bytes(self) -> int:
@@ -203,7 +160,7 @@ class FewRowsPlan:
         return _sources(self.feeding, self.steps, self.fold, row_bytes)
 
 
-def _steps(feeding: Feeding) -> int:
+def steps_in_turn(feeding: Feeding) -> int:
     """The instructions along K in a turn: as many as use up 16 bytes of the narrower operand."""
 
     def needed(feed: Feed) -> int:
@@ -225,8 +182,8 @@ def _sources(
         span = instruction.shape[2] // feed.layout.columns  # 2 if it is sparse.
         layout = feed.layout.widened(steps * span)
         if format_scale := feed.format.scale:
-            native = feed.input.scales and feed.input.scales.widened(feed.format.block)
-            found[f"{name}_scale"] = name, native or layout, format_scale.bits, feed.format.block
+            taken = feed.input.scales and feed.input.scales.widened(feed.format.block)
+            found[f"{name}_scale"] = name, taken or layout, format_scale.bits, feed.format.block
         elif f"{name}_scale" in lengths:
             whole = Layout(EDGE, (0,) * len(layout.turns), depth, depth)
             found[f"{name}_scale"] = name, whole, F32.bits, feeding.float_block

@@ -5,13 +5,11 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, emit, floats, tile
-from jax_mxmma._rocm.ir import decode as expand
+from jax_mxmma._rocm.ir import bands, decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.placement import Place, first_row_of
+from jax_mxmma._rocm.kernels.multiplying import add_product
+from jax_mxmma._rocm.kernels.placement import Place, rows_of
 
 # A lane's registers for one turn, by buffer and fragment.
 Operands = dict[tuple[str, int], Value]
@@ -25,7 +23,8 @@ class LaneLoader:
     ) -> None:
         self.name, self.source, self._chip = name, (source := plan.sources[name]), plan.chip
         self.fragments = plan.fragments[source.operand]
-        self._first_row, rows = first_row_of(plan, name, pointer, place)
+        first, rows = rows_of(plan, name, place)
+        self._first_row = emit.offset(pointer, first * source.row_bytes)
         self._size, self._turn_bytes = rows * source.row_bytes, source.size(plan.tile_k)
         self._byte = source.size(source.lane_k(lane) + wave * plan.wave_k)
         self._offsets = [
@@ -35,7 +34,7 @@ class LaneLoader:
         ]
         self._policy = 0
         if name == "b" and plan.reads_weights_once:
-            self._policy = plan.chip.streaming_policies[source.takes_whole_lines]
+            self._policy = plan.chip.read_once_policies[source.takes_whole_lines]
 
     def load(self, turn: Int, exists: Value | None, may_end: bool) -> Iterator[Value]:
         """Zeros unless the turn `exists`. If rows `may_end` in it, zeros follow them too."""
@@ -139,10 +138,9 @@ class FewRowsWave:
         pairs = [*itertools.product(range(plan.fragments["a"]), range(plan.fragments["b"]))]
         totals, sums = sums, self._start()[1:] if plan.feeding.float_block else sums
         for step in range(plan.steps):
-            sums = [
-                self._add_product(each, operands, *pair, step, chosen)
-                for each, pair in zip(sums, pairs, strict=True)
-            ]
+            for at, pair in enumerate(pairs):
+                fetch = functools.partial(self._fetch, operands, *pair, step)
+                sums[at] = add_product(plan, sums[at], fetch, chosen)
         if plan.feeding.float_block:
             sums = [
                 floats.fma(each, self._float_scales(each, operands, *pair), total)
@@ -153,54 +151,16 @@ class FewRowsWave:
                 largest_scale = floats.larger(largest_scale, operands[f"{name}_scale", fragment])
         return [largest_scale, *sums]
 
-    def _add_product(
-        self, sums: Value, operands: Operands, m: int, n: int, step: int, chosen: dict[str, Value]
-    ) -> Value:
-        instruction = self._plan.feeding.instruction
-        c = Fragment(sums, instruction.accumulator, instruction.result)
-        for b in self._terms(operands, "b", n, step, chosen.get("b")):
-            for a in self._terms(operands, "a", m, step, chosen.get("a")):
-                if instruction.scale:
-                    b_scale, a_scale = self._scale(operands, "b", n), self._scale(operands, "a", m)
-                    c = tile.scaled_mma(instruction, b, b_scale, a, a_scale, c)
-                elif instruction.is_sparse:
-                    c = tile.sparse_mma(instruction, b, self._index(operands, n, step), a, c)
-                else:
-                    c = tile.mma(instruction, b, a, c)
-        return c.value
-
-    def _terms(
-        self, operands: Operands, name: str, fragment: int, step: int, band: Value | None
-    ) -> list[Fragment]:
-        """The instruction's operand, as a sum of fragments."""
-        chip, feed, steps = self._plan.chip, self._plan.feeds[name], self._plan.steps
-        words, scales = operands[name, fragment], operands.get((f"{name}_scale", fragment))
-        if self._plan.feeding.is_halved:
-            words = expand.to_fnuz(words)
-        if not feed.is_expanded:
-            terms = [emit.part(words, step, steps)]
-        elif not (feed.format.scale and scales):
-            terms = expand.plain(chip, feed.format.element, words, step, steps)
-        elif feed.is_banded:
-            terms = [bands.expanded(chip, feed.format, band, words, scales, step, steps)]
-        else:
-            terms = [expand.scaled(chip, feed.format, words, scales, step, steps)]
-        return [Fragment(term, feed.element, feed.layout) for term in terms]
-
-    def _scale(self, operands: Operands, name: str, fragment: int) -> Fragment:
-        feed, value = self._plan.feeds[name], emit.constant(E8M0_BIAS * 0x01010101)
-        assert feed.input.scales
-        if feed.format.scale:
-            value = operands[f"{name}_scale", fragment]
-        return Fragment(value, self._plan.feeding.instruction.scale, feed.input.scales)
-
-    def _index(self, operands: Operands, fragment: int, step: int) -> Fragment:
-        layout, words = self._plan.feeding.b.input.index, operands["b_index", fragment]
-        assert layout
-        if layout.count <= 16:
-            word, bit = divmod(2 * step * layout.count, 32)
-            words = emit.elements(words)[word] >> bit
-        return Fragment(words, None, layout)
+    def _fetch(
+        self, operands: Operands, m: int, n: int, step: int, name: str
+    ) -> tuple[Value, int, int]:
+        plan = self._plan
+        words = operands[name, m if plan.sources[name].operand == "a" else n]
+        if name.endswith("_scale"):  # One word serves the whole turn.
+            return words, 0, 1
+        if plan.feeding.is_halved and name in plan.feeds:
+            words = decode.to_fnuz(words)
+        return words, step, plan.steps
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
         """The scales meet each other first, so that opposite extremes cancel."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from jax_mxmma._core.formats import WHOLE
 from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.hardware.chips import KIB, SPAN_LIMIT, THREAD_LIMIT, Chip, find_chip
 
+_Side = TypeVar("_Side")
 RUN = K_MULTIPLE  # The elements that a thread has in each direction: whole rotations and seeds.
 VECTOR_BYTES = 16
 _LEAST_THREADS = 64
@@ -76,7 +77,7 @@ class Tiling:
         return address
 
 
-def oriented(direction: str, down: Any, across: Any) -> tuple[Any, Any]:
+def oriented(direction: str, down: _Side, across: _Side) -> tuple[_Side, _Side]:
     """Swaps a pair for the transposed result."""
     return (down, across) if direction == "rows" else (across, down)
 

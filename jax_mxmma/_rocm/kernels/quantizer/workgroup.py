@@ -43,10 +43,8 @@ class Workgroup:
     def index(self, direction: str) -> tuple[Int, Int]:
         """Of its tile, in the result."""
         down, across = self.tiling.tiles
-        row, column = (
-            self.tile // across if down > 1 else 0,
-            self.tile % across if across > 1 else 0,
-        )
+        row = self.tile // across if down > 1 else 0
+        column = self.tile % across if across > 1 else 0
         return oriented(direction, row, column)
 
     def place(self, direction: str) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, Padding, SharedTile, choos
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class Channel:
     """Its sizes are those of one tile.
 
     Attributes:
@@ -20,7 +20,7 @@ class Stream:
       alignment: divides the address at which a row starts, and its length.
       is_shifted: a word that straddles two in memory is cut out of both. If not, it is loaded in
         pieces that the alignment allows.
-      route: through registers, straight to LDS lane by lane, or as a whole by the data mover.
+      path: through registers, straight to LDS lane by lane, or as a whole by the data mover.
       span: a row's bytes for this many tiles are loaded together, to touch fewer cache lines.
     """
 
@@ -36,7 +36,7 @@ class Stream:
     slots: int
     alignment: int
     is_shifted: bool
-    route: Literal["registers", "direct", "tensor"]
+    path: Literal["registers", "direct", "tensor"]
     span: int = 1
     padding: Padding | None = None
 
@@ -65,13 +65,13 @@ class Stream:
     def piece_bytes(self) -> int:
         return math.gcd(self.alignment, 4) if self.alignment % 4 else self.granule
 
-    def spanning(self, span: int) -> "Stream":
+    def spanning(self, span: int) -> "Channel":
         # A span is first written `span - 1` tiles early, and last read that many tiles late.
-        ahead = self.slots if self.route == "direct" else 2
+        ahead = self.slots if self.path == "direct" else 2
         slots = 1 << (2 * (span - 1) + ahead - 1).bit_length()
         return dataclasses.replace(self, span=span, slots=slots)
 
-    def as_tensor(self, chip: Chip, waves: int) -> "Stream | None":
+    def as_tensor(self, chip: Chip, waves: int) -> "Channel | None":
         """The data mover cannot swizzle, so this is None unless padding clears all conflicts."""
         # Each wave's share, and each fragment, has to start right after a gap.
         rows = min(self.rows // waves, self.access.layout.lanes)
@@ -80,5 +80,5 @@ class Stream:
             return None
         size = SharedTile(0, self.row_bytes, (), padding).distance(self.rows)
         return dataclasses.replace(
-            self, route="tensor", padding=padding, loads=1, stage_bytes=round_up(size, ALIGNMENT)
+            self, path="tensor", padding=padding, loads=1, stage_bytes=round_up(size, ALIGNMENT)
         )

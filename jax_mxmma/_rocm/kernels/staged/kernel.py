@@ -5,18 +5,14 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import bands, emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels import epilogue
 from jax_mxmma._rocm.kernels.epilogue import Accumulators
 from jax_mxmma._rocm.kernels.placement import Place, find_place, rows_of
 from jax_mxmma._rocm.kernels.staged import pipeline
-from jax_mxmma._rocm.kernels.staged.choice import make_plan
 from jax_mxmma._rocm.kernels.staged.loaders import Loader, Rows, TensorLoader, ThreadLoader
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.kernels.staged.wave import Wave
@@ -24,25 +20,17 @@ from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
 
 @functools.lru_cache(maxsize=256)
-def generate(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> Kernel:
-    """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
-    plan = make_plan(problem, chip, config)
+def generate(plan: Plan) -> Kernel:
     # Large kernels take longer to build than to read back, so their text is kept on disk too.
     key = cache.make_key(toolchain_version(), plan)
-    return _launch(plan, cache.read_or_make(key, lambda: build(plan).source.encode()).decode())
+    return plan.with_source(cache.read_or_make(key, lambda: build(plan).source.encode()).decode())
 
 
 def build(plan: Plan) -> Kernel:
     body = functools.partial(_kernel, plan)
     sizes = plan.threads, plan.lds_bytes, plan.reserved_registers
     names = [buffer.name for buffer in (*plan.inputs, plan.output)]
-    return _launch(plan, emit.kernel_module(plan.name, names, *sizes, body))
-
-
-def _launch(plan: Plan, mlir: str) -> Kernel:
-    sizes = plan.wave_size, (plan.workgroups, 1, 1), plan.threads
-    buffers = plan.inputs, (plan.output,)
-    return Kernel(mlir, plan.name, plan.chip.name, *sizes, *buffers)
+    return plan.with_source(emit.kernel_module(plan.name, names, *sizes, body))
 
 
 def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
@@ -65,7 +53,7 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
     corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
 
     def multiply() -> None:
-        loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]
+        loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.channels]
         wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column}, share)
         sums = _sum(wave, loaders, _span(plan, place), wave_index)
         if plan.feeding.is_halved:
@@ -104,7 +92,7 @@ def _span(plan: Plan, place: Place) -> pipeline.Span:
 
 def _loader(plan: Plan, name: str, pointer: Value, place: Place, thread: Value) -> Loader:
     rows = Rows(pointer, *rows_of(plan, name, place), place.k_start, place.k_length)
-    is_tensor = plan.streams[name].route == "tensor"
+    is_tensor = plan.channels[name].path == "tensor"
     return (TensorLoader if is_tensor else ThreadLoader)(plan, name, thread, rows)
 
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
-from jax_mxmma._rocm.ir import decode as expand
-from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._rocm.ir import decode, emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
@@ -35,11 +34,11 @@ class Rows:
 
 class Loader:
     def __init__(self, plan: Plan, name: str, thread: Value, rows: Rows) -> None:
-        self.stream = stream = plan.streams[name]
+        self.channel = channel = plan.channels[name]
         self._plan, self._name, self._shared = plan, name, plan.shared_tiles[name]
         self._row_bytes = plan.problem.inputs[name].row_bytes
-        step = plan.feeding.float_block if stream.scales_sums else K_MULTIPLE
-        step_bytes = stream.row_bytes * step // plan.tile_k
+        step = plan.feeding.float_block if channel.scales_sums else K_MULTIPLE
+        step_bytes = channel.row_bytes * step // plan.tile_k
         skipped, is_part = rows.k_start // step * step_bytes, isinstance(rows.k_length, Value)
         self._length = rows.k_length // step * step_bytes if is_part else self._row_bytes
         self._start = rows.first * self._row_bytes + emit.widen(skipped)
@@ -60,27 +59,27 @@ class TensorLoader(Loader):
     """Each wave has gfx1250's data mover copy a share of the rows, with zeros past their ends."""
 
     def _locate(self, thread: Value, rows: Rows) -> None:
-        self._share = self.stream.rows // self._plan.waves
+        self._share = self.channel.rows // self._plan.waves
         first = emit.uniform(thread) // self._plan.wave_size * self._share
         self._rows = emit.minimum(rows.count - emit.minimum(rows.count, first), self._share)
         self._corner = emit.offset(self._pointer, emit.widen(first) * self._row_bytes)
         self._target = self._shared.address(first, 0)
 
     def load_to_lds(self, load: int, source: Source, stage: int, first_thread: Value) -> None:
-        size = self.stream.row_bytes
+        size = self.channel.row_bytes
         length = size if source.exists is None else emit.select(source.exists, size, 0)
         self._copy(source.number, length, stage)
 
     def load_ragged_to_lds(self, number: Int) -> None:
         """Starts a tile in which the rows may end, into the first stage."""
-        size = self.stream.row_bytes
+        size = self.channel.row_bytes
         self._copy(number, emit.minimum(self._length - number * size, size), 0)
 
     def _copy(self, number: Int, length: Int, stage: int) -> None:
-        size = self.stream.row_bytes
+        size = self.channel.row_bytes
         tile.load_tensor(
             emit.offset(self._corner, emit.widen(number * size)), self._row_bytes,
-            emit.shared(self._target + stage * self.stream.stage_bytes), self._shared.padding,
+            emit.shared(self._target + stage * self.channel.stage_bytes), self._shared.padding,
             shape=(self._share, size), existing=(self._rows, length),
         )  # fmt: skip
 
@@ -88,37 +87,37 @@ class TensorLoader(Loader):
 class ThreadLoader(Loader):
     """Threads fill LDS in order, as loads straight to LDS must, so the swizzle is in the source.
 
-    A stream with a `span` has a ring of parts in LDS. With each tile comes one part: the next
+    A channel with a `span` has a ring of parts in LDS. With each tile comes one part: the next
     `span` tiles' bytes, for a share of the rows.
     """
 
     def _locate(self, thread: Value, rows: Rows) -> None:
-        plan, stream, shared = self._plan, self.stream, self._shared
+        plan, channel, shared = self._plan, self.channel, self._shared
         self._flags: Int = plan.chip.buffer_flags
         if plan.chip.loads_to_lds:  # Or descriptors share a register, and the loop copies it.
             self._flags = emit.pinned(self._flags)
-        self._load_bytes = plan.wave_size * stream.granule
+        self._load_bytes = plan.wave_size * channel.granule
         lane = thread % plan.wave_size
-        first = ((thread - lane) * stream.loads + lane) * stream.granule
+        first = ((thread - lane) * channel.loads + lane) * channel.granule
         self._thread_target = emit.shared(first + shared.start)
         self._sources = []
         self._is_swapped: dict[int, Value] = {}
-        length, result = stream.span * stream.row_bytes, plan.feeding.instruction.result
-        for load in range(stream.loads):
+        length, result = channel.span * channel.row_bytes, plan.feeding.instruction.result
+        for load in range(channel.loads):
             position = first + load * self._load_bytes
-            if stream.scales_sums:
-                blocks = length // stream.pitch
-                position = interleave(position, stream.block_bytes, stream.pitch, blocks)
+            if channel.scales_sums:
+                blocks = length // channel.pitch
+                position = interleave(position, channel.block_bytes, channel.pitch, blocks)
             row = position // length
-            byte = position % length ^ shared.swizzle(row) & -stream.granule
-            if any(flip % stream.granule for flip in shared.flips):
-                self._is_swapped[load] = emit.less(0, shared.swizzle(row) % stream.granule)
-            if stream.operand == "b":  # Gives neighbouring accumulators neighbouring columns.
+            byte = position % length ^ shared.swizzle(row) & -channel.granule
+            if any(flip % channel.granule for flip in shared.flips):
+                self._is_swapped[load] = emit.less(0, shared.swizzle(row) % channel.granule)
+            if channel.operand == "b":  # Gives neighbouring accumulators neighbouring columns.
                 row = interleave(row, result.columns, result.run, plan.fragments_per_store)
             # The row after the last fails the range check.
             offset = emit.constant(emit.minimum(row, rows.count)) * self._row_bytes + byte
             self._sources.append((offset, byte))
-        if stream.is_shifted:
+        if channel.is_shifted:
             self._locate_words(rows)
 
     def _locate_words(self, rows: Rows) -> None:
@@ -132,42 +131,42 @@ class ThreadLoader(Loader):
     @property
     def pieces(self) -> int:
         """How many values `load` gives."""
-        stream = self.stream
-        return stream.loads * (1 if stream.is_shifted else stream.granule // stream.piece_bytes)
+        channel = self.channel
+        return channel.loads * (1 if channel.is_shifted else channel.granule // channel.piece_bytes)
 
     def load_to_lds(self, load: int, source: Source, stage: int, first_thread: Value) -> None:
         # Loads share a target register, and differ in the instruction's offset. That moves the
         # source too, so the descriptor starts earlier.
         far, near = divmod(load * self._load_bytes, _REACH)
         place = self._shared.start + far * _REACH + self._place(source.order, stage)
-        target = emit.shared(first_thread * (self.stream.granule * self.stream.loads) + place)
+        target = emit.shared(first_thread * (self.channel.granule * self.channel.loads) + place)
         pointer = emit.offset(self._pointer, -_REACH)
         offset = self._sources[load][0] + (_REACH - near)
         buffer, offset, start = self._address(source, pointer, self._size + _REACH, offset)
-        buffer.load_to_lds(self.stream.granule, offset, start, target, near)
+        buffer.load_to_lds(self.channel.granule, offset, start, target, near)
 
     def load(self, source: Source) -> list[Value]:
         """Starts this thread's loads of a tile. Nothing waits for them until `store`."""
-        stream, pieces = self.stream, []
+        channel, pieces = self.channel, []
         for offset, _ in self._sources:
-            if stream.is_shifted:
+            if channel.is_shifted:
                 pieces += [self._words.load(8, (offset + self._lead & -4) + self._skip(source), 0)]
                 continue
             buffer, offset, start = self._address(source, self._pointer, self._size, offset)
-            for at in range(0, stream.granule, stream.piece_bytes):
-                piece = buffer.load(stream.piece_bytes, offset + at, start)
-                is_narrow = stream.piece_bytes < 4
+            for at in range(0, channel.granule, channel.piece_bytes):
+                piece = buffer.load(channel.piece_bytes, offset + at, start)
+                is_narrow = channel.piece_bytes < 4
                 pieces += [emit.fenced(emit.convert("extui", piece, "i32")) if is_narrow else piece]
         return pieces
 
     def store(self, pieces: list[Value], order: Int, stage: int) -> None:
-        count, place = len(pieces) // self.stream.loads, self._place(order, stage)
+        count, place = len(pieces) // self.channel.loads, self._place(order, stage)
         for load, (offset, _) in enumerate(self._sources):
             part, *others = pieces[load * count : (load + 1) * count]
-            if self.stream.is_shifted:
+            if self.channel.is_shifted:
                 part = tile.word_at(part, (offset + self._lead) % 4)
             for index, piece in enumerate(others, 1):
-                part |= piece << 8 * self.stream.piece_bytes * index
+                part |= piece << 8 * self.channel.piece_bytes * index
             self._write(part, load, place)
 
     def load_ragged(self, number: Int) -> list[Value]:
@@ -175,30 +174,30 @@ class ThreadLoader(Loader):
 
         It comes before the first whole tile, so it is the last in a span of its own.
         """
-        stream, buffer, parts = self.stream, self._descriptor(self._pointer, self._size), []
-        size = math.gcd(stream.granule, stream.alignment)
-        start, before = number * stream.row_bytes, (stream.span - 1) * stream.row_bytes
-        length = emit.minimum(self._length - start, stream.row_bytes)
-        for part in range(stream.span):
-            skip = part * stream.part_rows * self._row_bytes - before
+        channel, buffer, parts = self.channel, self._descriptor(self._pointer, self._size), []
+        size = math.gcd(channel.granule, channel.alignment)
+        start, before = number * channel.row_bytes, (channel.span - 1) * channel.row_bytes
+        length = emit.minimum(self._length - start, channel.row_bytes)
+        for part in range(channel.span):
+            skip = part * channel.part_rows * self._row_bytes - before
             for offset, byte in self._sources:
                 pieces = []
-                for at in range(0, stream.granule, size):
+                for at in range(0, channel.granule, size):
                     exists = emit.less(byte + (at - before), length)
                     lane_offset = emit.select(exists, offset + (skip + at), tile.MASKED)
                     pieces += [buffer.load(size, lane_offset, start)]
-                parts += [emit.bitcast(emit.concatenate(pieces), emit.bytes_type(stream.granule))]
+                parts += [emit.bitcast(emit.concatenate(pieces), emit.bytes_type(channel.granule))]
         return parts
 
     def store_ragged(self, parts: list[Value]) -> None:
-        stream = self.stream
+        channel = self.channel
         for index, part in enumerate(parts):
-            order = index // stream.loads + 1 - 2 * stream.span
-            self._write(part, index % stream.loads, self._place(order, 0))
+            order = index // channel.loads + 1 - 2 * channel.span
+            self._write(part, index % channel.loads, self._place(order, 0))
 
     def _write(self, part: Value, load: int, place: Int) -> None:
         if self._plan.feeding.is_halved and self._name in self._plan.feeds:
-            part = expand.to_fnuz(part)
+            part = decode.to_fnuz(part)
         if load in self._is_swapped:
             swapped = emit.shuffle(part, part, (2, 3, 0, 1))
             part = emit.select(self._is_swapped[load], swapped, part)
@@ -206,28 +205,28 @@ class ThreadLoader(Loader):
         tile.store_shared(part, emit.offset(target, load * self._load_bytes))
 
     def _place(self, order: Int, stage: int) -> Int:
-        stream = self.stream
-        slot = stage if stream.span == 1 else order + (stream.span - 1) & stream.slots - 1
-        return slot * stream.stage_bytes
+        channel = self.channel
+        slot = stage if channel.span == 1 else order + (channel.span - 1) & channel.slots - 1
+        return slot * channel.stage_bytes
 
     def _address(
         self, source: Source, pointer: Value, size: Int, offset: Value
     ) -> tuple[tile.Descriptor, Value, Int]:
         """A descriptor, the lane's offset and the wave's."""
-        if self.stream.span > 1:
+        if self.channel.span > 1:
             return self._descriptor(pointer, size), offset + self._skip(source), 0
         size = size if source.exists is None else emit.select(source.exists, size, 0)
-        return self._descriptor(pointer, size), offset, source.number * self.stream.row_bytes
+        return self._descriptor(pointer, size), offset, source.number * self.channel.row_bytes
 
     def _skip(self, source: Source) -> Int:
         """For loads that may pass the last row's end: only a lane's offset is range-checked."""
-        stream = self.stream
-        if stream.span > 1:  # A tile that does not exist needs no zeros here: its elements are.
-            ahead = stream.span - 1
-            down = stream.part_rows * self._row_bytes - stream.row_bytes
+        channel = self.channel
+        if channel.span > 1:  # A tile that does not exist needs no zeros here: its elements are.
+            ahead = channel.span - 1
+            down = channel.part_rows * self._row_bytes - channel.row_bytes
             part = source.order + ahead & ahead
-            return emit.whole((source.number + ahead) * stream.row_bytes + part * down)
-        skip = source.number * stream.row_bytes
+            return emit.whole((source.number + ahead) * channel.row_bytes + part * down)
+        skip = source.number * channel.row_bytes
         return skip if source.exists is None else emit.select(source.exists, skip, tile.MASKED)
 
     def _descriptor(self, pointer: Value, size: Int) -> tile.Descriptor:

@@ -72,7 +72,7 @@ class Span:
 
     def head_start(self, loader: Loader) -> list[Source]:
         """What brings the rest of the rows that share a span with the first whole tile."""
-        return [Source(self.first + order, order) for order in range(1 - loader.stream.span, 0)]
+        return [Source(self.first + order, order) for order in range(1 - loader.channel.span, 0)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _Carrier:
 
 
 def accumulate(wave: Wave, loaders: Sequence[Loader], span: Span) -> Registers:
-    carried = [x for x in loaders if isinstance(x, ThreadLoader) and x.stream.route == "registers"]
+    carried = [x for x in loaders if isinstance(x, ThreadLoader) and x.channel.path == "registers"]
     direct, carrier = [x for x in loaders if x not in carried], _Carrier(carried, span)
     return _straight_to_lds(wave, direct, carrier) if direct else _through_registers(wave, carrier)
 
@@ -132,7 +132,7 @@ def _straight_to_lds(wave: Wave, loaders: list[Loader], carrier: _Carrier) -> Re
     third, two_thirds = count // 3, count - count // 3
     early = _early_reads(wave, third)
     late = [read for read in wave.first_uses if read not in early]
-    loads = [(loader, load) for loader in loaders for load in range(loader.stream.loads)]
+    loads = [(loader, load) for loader in loaders for load in range(loader.channel.loads)]
     burst = 8 if wave.plan.changes_banks else 1  # Products between one group of reads and the next.
     # Reads end early in their third, so that nothing waits for the last of them.
     late_at = _spread(late, 0, third * 3 // 4, burst)
@@ -217,7 +217,7 @@ def _straight_to_lds(wave: Wave, loaders: list[Loader], carrier: _Carrier) -> Re
     for read in early:
         value = wave.read(read, span.order(0), 0)
         # Or LLVM carries narrow scales round the loop as they are, and widens them inside it.
-        is_narrow = wave.plan.streams[read.buffer].access.width < 4
+        is_narrow = wave.plan.channels[read.buffer].access.width < 4
         registers.fragments[read] = emit.opaque(value) if is_narrow else value
     trips, left = span.trips(stages + 1)
     registers, held = unflatten(emit.repeat(trips, body, flatten(registers, held)))
@@ -235,7 +235,7 @@ def _early_reads(wave: Wave, position: int) -> list[Read]:
     needed = [read for read, use in wave.first_uses.items() if use <= position]
     if wave.plan.changes_banks:  # The first bank has no room for more scales.
         return needed
-    rings = {(x.buffer, x.slice) for x in needed if wave.plan.streams[x.buffer].span > 1}
+    rings = {(x.buffer, x.slice) for x in needed if wave.plan.channels[x.buffer].span > 1}
     return [x for x in wave.first_uses if x in needed or (x.buffer, x.slice) in rings]
 
 

@@ -5,12 +5,9 @@ import functools
 import operator
 from typing import NamedTuple
 
-from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, emit, floats, tile
-from jax_mxmma._rocm.ir import decode as expand
+from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.tile import Fragment
-from jax_mxmma._rocm.kernels.feeding import Feed
+from jax_mxmma._rocm.kernels.multiplying import add_product
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -76,8 +73,8 @@ class Wave:
         ]
         self._addresses = {
             (buffer, index): self._locate(buffer, index)
-            for buffer, stream in plan.streams.items()
-            for index in range(steps // stream.steps_per_read)
+            for buffer, channel in plan.channels.items()
+            for index in range(steps // channel.steps_per_read)
         }
 
     def start(self) -> Registers:
@@ -89,29 +86,29 @@ class Wave:
         """Every read, in the order of the first product that needs it."""
         uses: dict[Read, int] = {}
         for position, product in enumerate(self.products):
-            for buffer, stream in self.plan.streams.items():
-                if not stream.scales_sums or self._ends_block(product):
+            for buffer, channel in self.plan.channels.items():
+                if not channel.scales_sums or self._ends_block(product):
                     uses.setdefault(self._source(buffer, product), position)
         return uses
 
     def read(self, read: Read, order: Int, stage: int) -> Value:
         """From the tile in `stage`, which follows `order` whole ones."""
-        stream, shared = self.plan.streams[read.buffer], self.plan.shared_tiles[read.buffer]
-        row = read.fragment * stream.access.layout.rows
-        offset = stream.row_place(row) if stream.scales_sums else shared.distance(row)
-        if stream.span == 1:
+        channel, shared = self.plan.channels[read.buffer], self.plan.shared_tiles[read.buffer]
+        row = read.fragment * channel.access.layout.rows
+        offset = channel.row_place(row) if channel.scales_sums else shared.distance(row)
+        if channel.span == 1:
             pointers = self._addresses[read.buffer, read.slice]
-            offset += stage * stream.stage_bytes
+            offset += stage * channel.stage_bytes
         else:
-            across, down = order & stream.span - 1, order & stream.slots - stream.span
-            width = stream.row_bytes
-            if stream.scales_sums:
-                width = width // stream.pitch * stream.block_bytes
-            flip = emit.whole(across * width | down * stream.stage_bytes)
+            across, down = order & channel.span - 1, order & channel.slots - channel.span
+            width = channel.row_bytes
+            if channel.scales_sums:
+                width = width // channel.pitch * channel.block_bytes
+            flip = emit.whole(across * width | down * channel.stage_bytes)
             pointers = self._locate(read.buffer, read.slice, flip)
         # Scales have to be in the first bank of registers, where LLVM may find no room for a pair.
         is_alone = self.plan.changes_banks and read.buffer.endswith("_scale")
-        return tile.read(shared, stream.access, pointers, offset, is_alone=is_alone)
+        return tile.read(shared, channel.access, pointers, offset, is_alone=is_alone)
 
     def multiply(self, position: int, registers: Registers) -> None:
         product = self.products[position]
@@ -129,36 +126,32 @@ class Wave:
 
     def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
         plan, product = self.plan, self.products[position]
-        feeding, instruction = plan.feeding, plan.feeding.instruction
-        c = Fragment(sums, instruction.accumulator, instruction.result)
-        for b in self._terms("b", feeding.b, product, registers):
-            for a in self._terms("a", feeding.a, product, registers):
-                if instruction.scale:
-                    b_scale, selector = self._scale("b", feeding.b, product, registers)
-                    a_scale, other = self._scale("a", feeding.a, product, registers)
-                    selector = max(selector, other)
-                    c = tile.scaled_mma(instruction, b, b_scale, a, a_scale, c, selector=selector)
-                elif instruction.is_sparse:
-                    index, reuse = self._index(product, registers), self._reuse(position)
-                    c = tile.sparse_mma(instruction, b, index, a, c, clamp=plan.clamp, reuse=reuse)
-                else:
-                    c = tile.mma(instruction, b, a, c, clamp=plan.clamp)
-        return c.value
+
+        def fetch(buffer: str) -> tuple[Value, int, int]:
+            words = registers.fragments[self._source(buffer, product)]
+            operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
+            if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
+                across = product.n if operand == "a" else product.m
+                if across == 0 and product.step % plan.channels[operand].steps_per_read == 0:
+                    registers.largest_scale = floats.larger(registers.largest_scale, words)
+            return words, product.step % steps, steps
+
+        return add_product(plan, sums, fetch, self.bands, self._reuse(position))
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
         """The scales meet each other first, so that opposite extremes cancel."""
         sums, key = registers.unscaled.pop(self._block(product)), (product.m, product.n)
         scales = [
             self._for_each(sums, registers.fragments[self._source(buffer, product)])
-            for buffer, stream in self.plan.streams.items()
-            if stream.scales_sums
+            for buffer, channel in self.plan.channels.items()
+            if channel.scales_sums
         ]
         scale = functools.reduce(operator.mul, scales)
         registers.accumulators[key] = floats.fma(sums, scale, registers.accumulators[key])
 
     def _for_each(self, sums: Value, words: Value) -> Value:
         """The float32 scale of each of `sums`."""
-        is_carried = any(x.route == "registers" for x in self.plan.streams.values())
+        is_carried = any(x.path == "registers" for x in self.plan.channels.values())
         if words.length == 1 and is_carried and self.plan.loads_to_lds:
             # Packed instructions name a pair of registers, and would wait for a load to the other.
             words = emit.concatenate([words, emit.fenced(words)] * (sums.length // 2))
@@ -172,63 +165,19 @@ class Wave:
 
     def _locate(self, buffer: str, index: Int, flip: Int = 0) -> list[Value]:
         """Where the lane finds its part of slice `index` of the wave's first fragment."""
-        stream, shared = self.plan.streams[buffer], self.plan.shared_tiles[buffer]
-        lane, first_row = self._lane, self._first_rows[stream.operand]
-        index += self._share * (self.plan.fragments[2] // stream.steps_per_read)
-        if not stream.scales_sums:
-            return tile.addresses(shared, stream.access, lane, first_row, index, flip)
-        offset = stream.row_place(first_row) + index * stream.block_bytes + flip
-        return [emit.offset(at, offset) for at in tile.addresses(shared, stream.access, lane, 0, 0)]
+        channel, shared = self.plan.channels[buffer], self.plan.shared_tiles[buffer]
+        lane, first_row = self._lane, self._first_rows[channel.operand]
+        index += self._share * (self.plan.fragments[2] // channel.steps_per_read)
+        if not channel.scales_sums:
+            return tile.addresses(shared, channel.access, lane, first_row, index, flip)
+        offset = channel.row_place(first_row) + index * channel.block_bytes + flip
+        starts = tile.addresses(shared, channel.access, lane, 0, 0)
+        return [emit.offset(start, offset) for start in starts]
 
     def _source(self, buffer: str, product: Multiplication) -> Read:
-        stream = self.plan.streams[buffer]
-        fragment = product.m if stream.operand == "a" else product.n
-        return Read(buffer, fragment, product.step // stream.steps_per_read)
-
-    def _terms(
-        self, buffer: str, feed: Feed, product: Multiplication, registers: Registers
-    ) -> list[Fragment]:
-        """The instruction's operand, as a sum of fragments."""
-        steps = self.plan.streams[buffer].steps_per_read
-        step, words = product.step % steps, registers.fragments[self._source(buffer, product)]
-        if not feed.is_expanded:
-            terms = [emit.part(words, step, steps)]
-        elif not feed.format.scale:
-            terms = expand.plain(self.plan.chip, feed.format.element, words, step, steps)
-        else:
-            scales = registers.fragments[self._source(f"{buffer}_scale", product)]
-            chip, band = self.plan.chip, self.bands.get(buffer)
-            if not feed.is_banded:
-                terms = [expand.scaled(chip, feed.format, words, scales, step, steps)]
-            else:
-                if not band and step == 0 and (product.n if buffer == "a" else product.m) == 0:
-                    registers.largest_scale = floats.larger(registers.largest_scale, scales)
-                terms = [bands.expanded(chip, feed.format, band, words, scales, step, steps)]
-        return [Fragment(term, feed.element, feed.layout) for term in terms]
-
-    def _scale(
-        self, buffer: str, feed: Feed, product: Multiplication, registers: Registers
-    ) -> tuple[Fragment, int]:
-        """The register that holds the instruction's scales, and the byte at which they start."""
-        assert feed.input.scales
-        if feed.format.scale:
-            value = registers.fragments[self._source(f"{buffer}_scale", product)]
-            steps = self.plan.streams[f"{buffer}_scale"].steps_per_read
-            selector = product.step % steps
-            if self.plan.feeding.instruction.op == "scaled_wmma":  # It takes whole registers.
-                value, selector = emit.part(value, selector, steps), 0
-        else:
-            value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
-        return Fragment(value, self.plan.feeding.instruction.scale, feed.input.scales), selector
-
-    def _index(self, product: Multiplication, registers: Registers) -> Fragment:
-        layout = self.plan.feeding.b.input.index
-        assert layout
-        words = registers.fragments[self._source("b_index", product)]
-        bit = product.step % self.plan.streams["b_index"].steps_per_read * 2 * layout.count
-        if layout.count <= 16:
-            words = emit.elements(words)[bit // 32] >> bit % 32
-        return Fragment(words, None, layout)
+        channel = self.plan.channels[buffer]
+        fragment = product.m if channel.operand == "a" else product.n
+        return Read(buffer, fragment, product.step // channel.steps_per_read)
 
     def _reuse(self, position: int) -> tuple[bool, bool]:
         """The ISA guide ties a hint to the next instruction and to the last, so we ask for both."""
