@@ -10,7 +10,7 @@ OLDEST = 80
 
 @dataclasses.dataclass(frozen=True)
 class NvidiaChip:
-    """A device reports these itself.
+    """An NVIDIA GPU, by the figures that a device reports.
 
     Attributes:
       capability: ten times its compute capability.
@@ -32,7 +32,7 @@ class NvidiaChip:
 
     @property
     def is_hopper(self) -> bool:
-        """Whether it has wgmma, which later chips lack again."""
+        """Whether the chip has wgmma, which later chips lack again."""
         return self.capability == 90
 
     @property

@@ -20,7 +20,7 @@ def can_expand(format: Format) -> bool:
 
 
 def expand(format: Format, stored: Shape, chip: NvidiaChip) -> Kernel:
-    """From `x`, which has that shape, and `x_scale` to `values`."""
+    """The kernel that expands `x`, of shape `stored`, and `x_scale` to `values`."""
     *rows, k = shape = (*stored[:-1], format.length(stored[-1]))
     inputs = [Buffer("x", stored, format.storage_dtype)]
     if format.scale:
@@ -40,7 +40,7 @@ def expand(format: Format, stored: Shape, chip: NvidiaChip) -> Kernel:
 
 
 def mend(problem: Matmul, doubted: list[str], expanded: list[str], chip: NvidiaChip) -> Kernel:
-    """From the problem's inputs and its `result` so far.
+    """The kernel that corrects the `result` so far, from the problem's inputs.
 
     Args:
       doubted: the operands that may have lost values under extreme scales.

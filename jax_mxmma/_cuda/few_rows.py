@@ -18,7 +18,8 @@ _MOST_TASKS_ALONG_Y = 65535
 
 @dataclasses.dataclass(frozen=True)
 class FewRows(product.Choice):
-    """
+    """A plan for the few-rows kernel.
+
     Attributes:
       tokens: the rows of `a` in a block.
       tiles: how many times 16 columns a warp has.
@@ -42,7 +43,7 @@ class FewRows(product.Choice):
         return 16 * self.tiles * self.warps_n
 
     def shared_bytes(self, format: Format) -> int:
-        """No less than the kernel needs, which it asserts."""
+        """A bound on the shared memory that the kernel needs. The kernel asserts that it holds."""
         stage_k = 4 * self.run * self.steps * _WARPS_K
         weights = format.row_bytes(stage_k) + 32 * (format.element.bits == 6)
         slot = self.tokens * stage_k * 2 + self.columns * weights
@@ -52,7 +53,7 @@ class FewRows(product.Choice):
 
 
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[FewRows]:
-    """First the narrowest blocks that cover the result in the fewest waves of one to a unit."""
+    """The plans, first the narrowest that cover the result in fewest waves of one to a unit."""
     tokens = _tokens(problem, chip)
     tasks = product.most_pieces(problem, tokens)
     if isinstance(problem, RaggedMatmul):

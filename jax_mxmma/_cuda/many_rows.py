@@ -17,12 +17,13 @@ _SHORT_GROUP = 96
 
 @dataclasses.dataclass(frozen=True)
 class ManyRows(product.Choice):
-    """
+    """A plan for the many-rows kernel.
+
     Attributes:
       tile_n: 128 or 256, for two or four warpgroups of consumers.
       row_unit: a tile with fewer rows than `tile_m` pays for the next multiple of this.
       split: how many blocks divide K, 1 or 2.
-      slices: how many times 16 of K are expanded at once, 2 or 4.
+      slices: how many times 16 of K are decoded at once, 2 or 4.
     """
 
     route = "many_rows"
@@ -40,12 +41,12 @@ def serves(problem: Matmul, chip: NvidiaChip) -> bool:
 
 
 def is_float8(a: Format, b: Format) -> bool:
-    """Whether it multiplies the elements as they are. Scales for each 32 would cost too much."""
+    """Whether the kernel multiplies elements as stored. Scales for each 32 cost too much."""
     return all(x.element == E4M3 and x.scale != E8M0 for x in (a, b))
 
 
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
-    """The likeliest first."""
+    """The plans for a product, the likeliest first."""
     is_fp4, as_float8 = problem.b.element == E2M1, is_float8(problem.a, problem.b)
     if isinstance(problem, RaggedMatmul):
         short = ManyRows(128, 128 if as_float8 else 256, 32, 1, 4 if is_fp4 else 2)
@@ -53,7 +54,7 @@ def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
         return [short, long] if product.typical_rows(problem) <= _SHORT_GROUP else [long, short]
 
     def cost(plan: ManyRows) -> float:
-        """Expanding a tile's weights takes about as long as 128 more rows would."""
+        """Decoding a tile's weights takes about as long as 128 more rows would."""
         waves = ceil_div(_tiles(problem, plan) * plan.split, chip.units)
         return waves * (plan.tile_m + 128) / plan.split
 

@@ -21,7 +21,7 @@ _OPTIONS = ("--std=c++17", "--diag-suppress=177", "--ptxas-options=--verbose")
 
 
 class Cubin(NamedTuple):
-    """`log` has what ptxas says of its registers, spills and lost speed."""
+    """A compiled kernel. `log` has what ptxas says of registers, spills and lost speed."""
 
     code_object: bytes
     log: str

@@ -25,19 +25,19 @@ def segments(problem: Matmul) -> int:
 
 
 def rows(problem: Matmul) -> int:
-    """Those of the whole result."""
+    """How many rows the whole result has."""
     return math.prod(problem.batch) * problem.m
 
 
 def typical_rows(problem: Matmul) -> int:
-    """Those that meet one matrix, if groups are of one size."""
+    """How many rows meet one matrix, if groups are of one size."""
     if isinstance(problem, RaggedMatmul):
         return source.ceil_div(problem.m, min(problem.groups, problem.segments))
     return problem.m
 
 
 def most_pieces(problem: Matmul, length: int) -> int:
-    """How many there can be, when each segment is cut into pieces of `length` rows."""
+    """How many pieces there can be, when each segment is cut into pieces of `length` rows."""
     pieces = source.ceil_div(problem.m, length)
     if isinstance(problem, RaggedMatmul):
         return min(problem.m, pieces + problem.segments - 1)

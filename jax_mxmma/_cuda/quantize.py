@@ -64,7 +64,7 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
 
 
 def _blocks_in_a_unit(problem: Quantize | Peaks) -> int:
-    """With two, one loads while the other computes. The longest kernels would then spill."""
+    """With two blocks, one loads while the other computes, but the longest kernels spill."""
     roundings = problem.roundings.values()
     extras = [len(roundings) > 1, problem.shape[-1] % 8 != 0]
     extras += [

@@ -70,7 +70,7 @@ def select(problem: Matmul, chip: NvidiaChip, name: str | None = None) -> Choice
 
 
 def candidates(problem: Matmul, chip: NvidiaChip) -> dict[str, Choice]:
-    """By their names. The rule's comes first, and then the best of each other route."""
+    """The choices by name. The rule's comes first, and then the best of each other route."""
     routes: dict[type, list] = {ByLibrary: [ByLibrary()]}
     if is_narrow(problem, "b"):
         routes[FewRows] = few_rows.candidates(in_bfloat16(problem), chip)
@@ -109,14 +109,14 @@ def _can_swap(problem: Matmul) -> bool:
 
 
 def in_bfloat16(problem: Matmul) -> Matmul:
-    """With each row of `a` as its terms. The sums of several are finished afterwards."""
+    """The product with each row of `a` as its bfloat16 terms, whose sums are finished later."""
     terms = problem.a.bfloat16_terms
     problem = problem if terms == 1 else problem.sums
     return dataclasses.replace(problem, a=PLAIN_FORMATS["bfloat16"], m=problem.m * terms)
 
 
 def for_kernel(problem: Matmul, route: type) -> Matmul:
-    """What a kernel is given."""
+    """The product as the kernel of that route sees it."""
     return problem if _is_in_float8(problem, route) else in_bfloat16(problem)
 
 

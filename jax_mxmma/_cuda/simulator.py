@@ -41,14 +41,14 @@ class HostLaunch(ctypes.Structure):
 
 
 def prepare(kernel: Kernel) -> None:
-    """Compiles it, or raises if it is too large to simulate."""
+    """Compiles the kernel, or raises if it is too large to simulate."""
     if (size := sum(x.nbytes for x in (*kernel.inputs, *kernel.outputs))) > MOST_BYTES:
         raise ValueError(f"the buffers have {size} bytes; the simulator takes at most {MOST_BYTES}")
     _entry(kernel.source, kernel.name)
 
 
 def simulate(kernel: Kernel, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Results start as NaN, and no buffer has readable memory after it."""
+    """Runs the kernel. Results start as NaN, and no readable memory follows any buffer."""
     arrays = [_guarded(x) for x in kernel.inputs]
     for array, buffer in zip(arrays, kernel.inputs, strict=True):
         array[:] = np.ascontiguousarray(inputs[buffer.name]).reshape(-1).view(np.uint8)
@@ -87,7 +87,7 @@ def compiler() -> list[str]:
 
 
 def _guarded(buffer: Buffer) -> np.ndarray:
-    """Its bytes, all ones, at a multiple of 16 and as near as that allows to a forbidden page."""
+    """A buffer's bytes, all ones, at the last multiple of 16 before a forbidden page."""
     size = _GUARD_BYTES + buffer.nbytes + -buffer.nbytes % mmap.PAGESIZE + _GUARD_BYTES
     memory = np.frombuffer(mmap.mmap(-1, size), np.uint8)
     memory[_GUARD_BYTES:-_GUARD_BYTES] = 0xFF
@@ -99,7 +99,7 @@ def _guarded(buffer: Buffer) -> np.ndarray:
 
 @functools.cache
 def _machine() -> ctypes.CDLL:
-    """The kernels find their primitives in it."""
+    """The library in which the kernels find their primitives."""
     library = _build('#include "machine.cc"', ["-O3"], ctypes.RTLD_GLOBAL)
     library.RunBlocks.argtypes = ctypes.POINTER(HostLaunch), ctypes.c_uint64, ctypes.c_uint64
     library.RunBlocks.restype = ctypes.c_char_p

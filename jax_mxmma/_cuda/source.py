@@ -46,7 +46,7 @@ def format_type(format: Format, element: str | None = None) -> str:
 
 
 def constants(values: Mapping[str, object]) -> str:
-    """They may stand in a namespace or in a struct."""
+    """C++ declarations of `values`, which may stand in a namespace or in a struct."""
 
     def declare(name: str, value: object) -> str:
         if isinstance(value, bool):
@@ -75,7 +75,7 @@ def make_kernel(
     tensor_maps: tuple[TensorMap, ...] = (),
     cluster: int = 1,
 ) -> Kernel:
-    """It puts its arguments in a `Buffers`, by their names, and calls `Main`.
+    """A kernel that puts its arguments in a `Buffers`, by their names, and calls `Main`.
 
     Args:
       declarations: what the `includes` expect to come before them.

@@ -39,7 +39,7 @@ def key(problem: Matmul) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Tables(Generic[Config]):
-    """One vendor's. `parse` is the inverse of `str` for its configurations."""
+    """One vendor's tuned choices. `parse` is the inverse of `str` for its configurations."""
 
     toolchain_version: Callable[[], str]
     parse: Callable[[str], Config]
@@ -48,7 +48,7 @@ class Tables(Generic[Config]):
         return self.read(chip).get(key(problem))
 
     def read(self, chip: AnyChip) -> dict[str, Config]:
-        """Empty, after a warning, if the file is damaged or stale."""
+        """The chip's table. It is empty, after a warning, if the file is damaged or stale."""
         file = path(chip)
         try:
             return _parse(self, file, file.read_bytes())

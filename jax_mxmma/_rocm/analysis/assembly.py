@@ -70,7 +70,7 @@ def instructions(assembly: str) -> list[Line]:
 
 
 def main_loop(assembly: str) -> list[Line]:
-    """Of the innermost loops with matrix instructions, the one with most; nothing if none has any.
+    """The innermost loop with most matrix instructions, or nothing if no loop has any.
 
     Loops for extreme scales give way, as they have more vector work for each product. Every block
     on a path round the loop counts, even if a branch may skip it.
@@ -142,7 +142,7 @@ def lds_widths(body: list[Line]) -> list[int]:
 
 
 def _allowed(wait: re.Match[str]) -> int:
-    """The loads that may still be in flight after it."""
+    """How many loads may still be in flight after a wait."""
     return int(wait["count"], 0) >> (8 if wait["is_combined"] else 0)
 
 

@@ -14,7 +14,7 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 @dataclasses.dataclass(frozen=True)
 class Count:
-    """Of the kernel that multiplies.
+    """The figures of the kernel that multiplies.
 
     Attributes:
       body: the main loop, or the whole kernel if that has none.

@@ -17,7 +17,7 @@ _TRIPS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """Of one workgroup, while each of its waves issues `products` matrix instructions."""
+    """What one workgroup fetches while each wave issues `products` matrix instructions."""
 
     products: int
     lines: collections.Counter[str]  # For each buffer.
@@ -27,7 +27,7 @@ class Traffic:
 
 
 def count(kernel: Kernel, neighbours: int = 1, rows: int = 0) -> Traffic:
-    """Two trips from the middle of the loop, or the whole run if that is short.
+    """The traffic of two trips from the middle of the loop, or of the whole run if short.
 
     A line is fetched unless it is among the last that this workgroup used, in its share of an L1
     that serves `neighbours` workgroups. If the product is ragged, its groups have `rows`.

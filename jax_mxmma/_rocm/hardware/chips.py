@@ -49,7 +49,7 @@ class Chip:
     has_separate_matrix_unit: bool = True  # Whether vector instructions run beside it.
 
     def with_units(self, units: int) -> "Chip":
-        """A product that has fewer of them, or one partition of a GPU."""
+        """This chip with fewer units, as in a smaller GPU or one partition of a GPU."""
         dies = min(self.dies, max(1, round(self.dies * units / self.units)))
         return dataclasses.replace(self, units=units, dies=dies)
 

@@ -1,1 +1,1 @@
-"""What kernels are written in: MLIR values, tiles, LDS and expansion."""
+"""What kernels are written in: MLIR values, tiles, LDS and decoding."""

@@ -32,7 +32,7 @@ def decoded(
     step: int,
     steps: int,
 ) -> Value:
-    """As `decode.scaled`, with the pass's shift."""
+    """Decodes a block as `decode.scaled` does, with its scale shifted for this pass."""
     if band is None:
         return decode.scaled(chip, format, words, scale + _LIFT, step, steps, may_be_nan=False)
     return decode.scaled(chip, format, *keep(band, words, scale), step, steps)
@@ -46,7 +46,7 @@ def keep(band: Value, words: Value, scale: Value) -> tuple[Value, Value]:
 
 
 def dropped(band: Value, format: Format, words: Value, scale: Value) -> Value:
-    """Not zero if `keep` loses something. A block of zeros has scale byte 0, and loses nothing."""
+    """A word that is not zero if `keep` loses something. A block of zeros loses nothing."""
     bits = format.element.bits
     magnitude = (1 << bits) - 1 if format.element.is_integer else (1 << bits - 1) - 1
     mask = sum(magnitude << bits * index for index in range(format.block))

@@ -28,7 +28,7 @@ def rotate(values: Value, size: int) -> Value:
 
 
 def global_scale(format: Format, peak: Value) -> Value:
-    """From the bits of a matrix's largest magnitude."""
+    """A matrix's global scale, from the bits of its largest magnitude."""
     assert format.scale
     ratio = floats.from_bits(peak) * float(
         np.float32(1 / (format.element.largest * format.scale.largest))
@@ -53,13 +53,13 @@ class LaneBlock:
 
     @property
     def peak(self) -> Value:
-        """The bits of its largest magnitude, or 0 if that is not finite."""
+        """The bits of the block's largest magnitude, or 0 if that is not finite."""
         least = floats.SMALLEST_NORMAL if self.rounding.format.has_global_scale else 0
         counts = emit.less(self.largest - least, floats.INFINITY - least)
         return emit.select(counts, self.largest, 0)
 
     def quantize(self, global_scale: Value | None, seed: Value | None) -> tuple[Value, Value]:
-        """Its words, and the byte of its scale. A seed makes the rounding stochastic."""
+        """The block's words, and the byte of its scale. A seed makes the rounding stochastic."""
         format = self.rounding.format
         assert format.scale
         if global_scale is None:
@@ -73,7 +73,7 @@ class LaneBlock:
         return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
 
     def quantize_under(self, largest: Value, seed: Value | None) -> tuple[Value, Value]:
-        """Its words, and the bits of a float32 scale, from those of the whole block's `largest`."""
+        """The lane's words and a float32 scale's bits, from the whole block's `largest` bits."""
         top = emit.constant(self.rounding.format.element.largest, "f32")
         ratio = emit.pure("arith.divf", "f32", floats.from_bits(largest), top)
         scale = floats.larger(floats.to_bits(ratio), floats.SMALLEST_NORMAL)
@@ -138,7 +138,7 @@ class LaneBlock:
 
     @property
     def _may_overflow(self) -> bool:
-        """Unless each mantissa above that of the largest element carries into the scale."""
+        """False if each mantissa above that of the largest element carries into the scale."""
         format = self.rounding.format
         mantissa = floats.bits_of(format.element.largest) & _MANTISSA_MASK
         return format.scale != E8M0 or mantissa + self.rounding.scale_carry < _MANTISSA_MASK

@@ -96,7 +96,7 @@ def power_of_two(biased_exponent: Value) -> Value:
 
 
 def _convert(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
-    """With the instructions made for it, which read only the exponent of `scale`."""
+    """Decodes with the instructions made for that, which read only the exponent of `scale`."""
     if element.bits == 6:
         name = f"rocdl.cvt.scalef32.pk32.bf16.{TYPE_NAMES[element]}"
         whole = emit.pure(name, "vector<32xbf16>", words, scale)
@@ -122,7 +122,7 @@ def _convert_pairs(
 
 
 def _widen(element: Element, words: Value, step: int, steps: int) -> Value:
-    """With scales of one. The ISA guide and LLVM disagree on which lane supplies a lane's scale."""
+    """Decodes with scales of one, as the ISA guide and LLVM disagree on a scale's lane."""
     count = 16 if element.bits == 6 else 8
     if (ways := steps * count * element.bits // (32 * words.length)) > 1:  # Steps that share one.
         return emit.part(_widen(element, words, step // ways, steps // ways), step % ways, ways)
@@ -169,7 +169,7 @@ def _look_up(
 
 
 def _multiply(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
-    """Through float32, for any type on any chip."""
+    """Decodes through float32, which serves any type on any chip."""
     if element.bits == 6:
         words = _spread_fp6(words)
     values, factor = _decode(element, emit.part(words, step, steps))
@@ -207,7 +207,7 @@ def _decode(element: Element, words: Value) -> tuple[Value, float]:
 
 
 def _spread_fp6(words: Value) -> Value:
-    """From four codes in every three bytes to two in the low bits of every half word."""
+    """Moves four codes in every three bytes to two in the low bits of every half word."""
     source, groups = emit.elements(words), []
     for bit in range(0, 32 * words.length, 24):
         word, at = divmod(bit, 32)

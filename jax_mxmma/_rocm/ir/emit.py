@@ -237,7 +237,7 @@ def opaque(value: Value) -> Value:
 
 
 def fenced(word: Value) -> Value:
-    """As `opaque`, but it does not wait for a load. LLVM must not know that lanes agree on it."""
+    """Hides a word as `opaque` does, with no wait for a load. LLVM must not see it as uniform."""
     return bitcast(intrinsic("llvm.arithmetic.fence", "f32", bitcast(word, "f32")), "i32")
 
 

@@ -90,12 +90,12 @@ def divide(values: Value, divisor: Value) -> Value:
 
 
 def larger(left: Value, right: Int) -> Value:
-    """Of unsigned integers, and so also of the bits of magnitudes."""
+    """The maximum of unsigned integers, and so also of the bits of magnitudes."""
     return emit.pure("arith.maxui", left.type, left, emit.constant(right, left.type))
 
 
 def largest_magnitude(chip: Chip, values: Value) -> Value:
-    """Its bits, in which NaN lies above infinity."""
+    """The bits of the largest magnitude, in which NaN lies above infinity."""
     if chip.has_maximum:
         return to_bits(fold("arith.maximumf", absolute(values))) & SIGN - 1
     # Unsigned, the largest negative value wins, and signed, the largest positive one.

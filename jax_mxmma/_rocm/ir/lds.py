@@ -97,7 +97,7 @@ def choose_flips(chip: Chip, access: Access, row_bytes: int, granule: int) -> tu
 
 @functools.cache
 def choose_padding(chip: Chip, access: Access, row_bytes: int, rows: int) -> Padding | None:
-    """The least that leaves no conflict, and has a gap after so many `rows`."""
+    """The least padding that leaves no conflict, and has a gap after so many `rows`."""
     intervals = [1 << bit for bit in range(10, 4, -1) if rows and rows * row_bytes % 2**bit == 0]
     steps = max(1, row_bytes * 8 // (access.layout.columns * access.bits))
     tiles = [SharedTile(0, row_bytes, (), Padding(x, y)) for x in intervals for y in (16, 32)]

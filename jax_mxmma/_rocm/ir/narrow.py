@@ -56,7 +56,7 @@ def encode(element: Element, values: Value, boosts: Value | None) -> Value:
     magnitudes, bits = magnitude_codes(element, values, boosts), element.bits
 
     def codes(first: int, step: int) -> Value:
-        """Of some of the values, one in each byte."""
+        """The codes of every `step`th value from `first` on, one in each byte."""
         positions = range(first, values.length, step)
         code, sign = (
             _bytes(emit.shuffle(x, x, positions), 3) for x in (magnitudes, floats.to_bits(values))
@@ -86,7 +86,7 @@ def magnitude_codes(element: Element, values: Value, boosts: Int | None) -> Valu
 
 
 def _fixed_point(element: Element, magnitudes: Value, *, is_exact: bool) -> Value:
-    """In the element's smallest steps. Only values below half a step have more bits than fit.
+    """Counts the element's smallest steps. Only values below half a step lose bits.
 
     If those matter they round up, so that they still exceed the thresholds that they did.
     """
@@ -124,6 +124,6 @@ def _gather(picks: list[tuple[Value, int]]) -> Value:
 
 
 def _squeeze_fp6(words: Value) -> Value:
-    """From a code in every byte to four in every three."""
+    """Packs a code in every byte to four codes in every three bytes."""
     pairs = words & 0x3F * _EACH_HALF | words >> 2 & 0xFC0 * _EACH_HALF
     return _bytes(pairs & 0xFFF | pairs >> 4 & 0xFFF000, 0, 1, 2)

@@ -151,7 +151,7 @@ def vacate(count: int) -> None:
 
 
 def load_shared(pointer: Value, size: int, *, is_alone: bool = False) -> Value:
-    """Unless it `is_alone`, LLVM may pair it with another in one instruction."""
+    """Reads LDS. Unless the read `is_alone`, LLVM may pair it with another."""
     flags = {"volatile_": "unit"} if is_alone else {}
     return emit.op("llvm.load", emit.bytes_type(size), pointer, alignment=f"{size} : i64", **flags)
 

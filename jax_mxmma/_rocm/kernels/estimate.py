@@ -82,7 +82,7 @@ class Launch:
 
     @property
     def together(self) -> int:
-        """How many of those run at once."""
+        """How many of the busiest unit's workgroups run at once."""
         return max(1, min(self.resident, self.share))
 
     @property
@@ -138,7 +138,7 @@ class Launch:
 
 
 def pass_microseconds(chip: Chip, moved_bytes: float, wave_instructions: float = 0) -> float:
-    """Of a launch that streams through memory, whose waves have so many vector instructions."""
+    """The time of a launch that moves so many bytes, with so many vector instructions."""
     memory = moved_bytes / _memory_bytes_per_cycle(chip)
     vector = wave_instructions * chip.wave_sizes[0] / chip.simd_lanes / SIMDS_PER_UNIT / chip.units
     cycles = float((memory**_NORM + vector**_NORM) ** (1 / _NORM))
@@ -146,7 +146,7 @@ def pass_microseconds(chip: Chip, moved_bytes: float, wave_instructions: float =
 
 
 def lds_cycles(chip: Chip, wave_size: int, width: int) -> float:
-    """Of one wave's access to `width` bytes a lane."""
+    """The cycles that one wave takes to read or write `width` bytes a lane."""
     return wave_size * max(width / chip.lds_bytes_per_cycle, 1 / _LDS_LANES)
 
 
@@ -195,7 +195,7 @@ def typical(problem: Matmul) -> tuple[int, int]:
 
 
 def bytes_read(problem: Matmul) -> float:
-    """Of a stack, only as many matrices count as there are rows or indices to name them."""
+    """The inputs' size, with only as many matrices of a stack as rows or indices can name."""
     used = 1.0
     if isinstance(problem, RaggedMatmul):
         used = min(1, problem.m / problem.groups)

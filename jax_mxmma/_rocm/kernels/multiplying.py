@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import bands, decode, emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
@@ -16,16 +15,20 @@ def add_product(
     plan: TiledPlan,
     sums: Value,
     fetch: Fetch,
+    scale: Callable[[str], tuple[Fragment, int]],
     chosen: dict[str, Value],
     reuse: tuple[bool, bool] = (False, False),
 ) -> Value:
-    """`chosen` has each operand's band of scales, and is empty in the first pass."""
+    """`scale` gives an operand's scales for the instruction, and the byte at which they start.
+
+    `chosen` has each operand's band of scales, and is empty in the first pass.
+    """
     instruction = plan.feeding.instruction
     c = Fragment(sums, instruction.accumulator, instruction.result)
     for b in _terms(plan, "b", fetch, chosen.get("b")):
         for a in _terms(plan, "a", fetch, chosen.get("a")):
             if instruction.scale:
-                (b_scale, b_byte), (a_scale, a_byte) = (_scale(plan, x, fetch) for x in "ba")
+                (b_scale, b_byte), (a_scale, a_byte) = scale("b"), scale("a")
                 selector = max(b_byte, a_byte)
                 c = tile.scaled_mma(instruction, b, b_scale, a, a_scale, c, selector=selector)
             elif instruction.is_sparse:
@@ -50,19 +53,6 @@ def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list
         else:
             terms = [decode.scaled(plan.chip, feed.format, words, scales, step, steps)]
     return [Fragment(term, feed.element, feed.layout) for term in terms]
-
-
-def _scale(plan: TiledPlan, name: str, fetch: Fetch) -> tuple[Fragment, int]:
-    """The register that holds the instruction's scales, and the byte at which they start."""
-    feed, instruction = plan.feeds[name], plan.feeding.instruction
-    assert feed.input.scales
-    if feed.format.scale:
-        value, selector, steps = fetch(f"{name}_scale")
-        if instruction.op == "scaled_wmma":  # It takes whole registers.
-            value, selector = emit.part(value, selector, steps), 0
-    else:
-        value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
-    return Fragment(value, instruction.scale, feed.input.scales), selector
 
 
 def _index(plan: TiledPlan, fetch: Fetch) -> Fragment:

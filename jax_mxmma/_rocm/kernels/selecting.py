@@ -78,7 +78,7 @@ def _has_some_rows(problem: Matmul) -> bool:
 
 
 def candidates(problem: Matmul, chip: Chip) -> dict[KernelConfig, Choice]:
-    """Of every route: first what `by_estimate` gives, then from the least estimated time up."""
+    """The plans of every route: first what `by_estimate` gives, then by estimated time."""
     others = sorted(_every_choice(problem, chip), key=lambda x: x.microseconds)
     return {choice.config: choice for choice in (by_estimate(problem, chip), *others)}
 

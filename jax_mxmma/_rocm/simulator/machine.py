@@ -48,7 +48,7 @@ def _handler(name: str) -> Handler:
 
 
 class _LocatedError(SimulationError):
-    """Already names its operation, so that enclosing loops leave it as it is."""
+    """An error that already names its operation, so enclosing loops leave it alone."""
 
 
 class Machine:
@@ -204,4 +204,4 @@ def _fence(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
 
 @handles("rocdl.sched.barrier")
 def _scheduling_hint(machine: Machine, op: Op) -> None:
-    """Only LLVM heeds it."""
+    """Only LLVM heeds a scheduling barrier."""

@@ -73,13 +73,13 @@ def _input_layout(form: Form, rows: int, columns: int, bits: int, *, doubled: bo
 
 
 def a_layout(form: Form) -> np.ndarray:
-    """By row and k, or by row and kept value where A is sparse."""
+    """Where A's elements lie, by row and k, or by row and kept value where A is sparse."""
     columns = form.k // 2 if form.sparse else form.k
     return _input_layout(form, form.m, columns, scalars.width(form.a), doubled=False)
 
 
 def b_layout(form: Form) -> np.ndarray:
-    """By column and k."""
+    """Where B's elements lie, by column and k."""
     return _input_layout(form, form.n, form.k, scalars.width(form.b), doubled=form.sparse)
 
 
@@ -91,7 +91,7 @@ def index_layout(form: Form) -> np.ndarray:
 
 
 def accumulator_layout(form: Form) -> np.ndarray:
-    """By row and column."""
+    """Where the sums lie, by row and column."""
     run = 8 if form.wave_size == 32 else 4
     return _deal(form.n, form.m, form.n, _groups(form, interleaved=True), run).T
 

@@ -155,7 +155,7 @@ def _rocdl(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
 
 @handles("llvm.amdgcn.swmmac.*.16x16x128.*")
 def _intrinsic(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
-    """The only way to pass all 64 bits of the index."""
+    """LLVM's intrinsic is the only way to pass all 64 bits of the index."""
     if op.name.endswith("iu8"):
         names = ["signA", "a", "signB", "b", "c", "index", "reuseA", "reuseB", "clamp"]
     else:

@@ -211,7 +211,7 @@ class Lds:
         *,
         is_new: bool = True,
     ) -> None:
-        """Unless it `is_new`, this is another piece of the queue's last access."""
+        """Writes each row. Unless the write `is_new`, it is part of the queue's last access."""
         group, wave, _ = lanes.places
         size = rows.shape[-1]
         self._check_range(lanes, address, size)

@@ -33,7 +33,7 @@ class _Group:
         self._bits = scalars.regroup(machine.lanes.pick(words)[:: machine.shape[2]], 32, 1)
 
     def field(self, high: int, low: int) -> np.ndarray:
-        """For each running wave, in a column."""
+        """The bits from `high` down to `low`, as a column with a row for each running wave."""
         weights = 1 << np.arange(high - low + 1, dtype=np.int64)
         return self._bits[:, low : high + 1] @ weights[:, None]
 

@@ -38,7 +38,7 @@ class ExpandedChoice(ExpandedPlan):
 
     @property
     def expansion_microseconds(self) -> float:
-        """An estimate, for one panel."""
+        """The estimated time to expand the operands of one panel."""
         expansion, chip = self.expansion, self.expansion.chip
         moved = sum(x.nbytes for x in (*expansion.inputs, *expansion.outputs))
         column = sum(
@@ -49,7 +49,7 @@ class ExpandedChoice(ExpandedPlan):
 
     @functools.cached_property
     def microseconds(self) -> float:
-        """An estimate, with every launch."""
+        """The estimated time of every launch together."""
         total = self.panels * (self.expansion_microseconds + self.product.microseconds)
         if self.panels == 1:
             return total
@@ -68,7 +68,7 @@ class ExpandedChoice(ExpandedPlan):
 def make_plan(
     problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
 ) -> ExpandedChoice | None:
-    """None if one kernel is to read the operands as they are stored."""
+    """The best plan, or None if one kernel is to read the operands as they are stored."""
     chip, config = find_chip(chip), config or KernelConfig()
     if config != KernelConfig():
         operands = EXPANDED[config.expand or "neither"]
@@ -79,7 +79,7 @@ def make_plan(
 
 
 def list_plans(problem: Matmul, chip: Chip, limit: float = math.inf) -> list[ExpandedChoice]:
-    """Without those that are sure to take more than `limit` microseconds."""
+    """A plan for each set of operands, unless it is sure to take over `limit` microseconds."""
     if estimate.typical(problem)[0] <= EDGE:  # So few rows keep to one launch.
         return []
     found, feeding = [], staged.make_plan(problem, chip).feeding
@@ -138,7 +138,7 @@ def _in_panels(whole: Expansion) -> Expansion:
 
 
 def _banded_plan(problem: Matmul, dense: Plan) -> Plan:
-    """It has the launch of `dense`, so its waves and its split of K, and it takes little LDS."""
+    """The plan for marked rows. It has the waves and split of K of `dense`, and little LDS."""
     feeding = rank_feedings(problem, dense.chip, KernelConfig(wave_size=dense.wave_size))[0]
     config = KernelConfig(
         wave_size=dense.wave_size,

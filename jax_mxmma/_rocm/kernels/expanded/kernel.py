@@ -73,7 +73,7 @@ def _panel_start(whole: ExpandedPlan, arguments: dict[str, Value]) -> Value:
 
 
 def _marks(plan: Plan, buffer: Buffer, pointer: Value, place: Place, lane: Value) -> list[Value]:
-    """Those of the workgroup's rows. Every wave reads them all, so that they agree."""
+    """The marks of the workgroup's rows. Every wave reads them all, so that the waves agree."""
     if buffer.operand == "a":
         start, end, most = place.row, place.row_end, plan.tile_m
     else:

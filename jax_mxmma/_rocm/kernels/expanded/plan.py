@@ -31,12 +31,12 @@ class Expansion:
         return self.problem.a if operand == "a" else self.problem.b
 
     def folded(self, operand: str) -> Format:
-        """The part of its format that goes into the bfloat16 values."""
+        """The part of an operand's format that goes into the bfloat16 values."""
         format = self.format(operand)
         return PLAIN_FORMATS[format.element.dtype.name] if format.has_float_scale else format
 
     def rows(self, operand: str) -> int:
-        """Of all its matrices."""
+        """How many rows an operand has, in all its matrices together."""
         return math.prod(self.problem.inputs[operand].shape[:-1])
 
     def workgroups(self, operand: str) -> int:

@@ -111,7 +111,7 @@ def _step(plan: FewRowsPlan) -> estimate.Step:
 
 
 def _registers(plan: FewRowsPlan) -> int:
-    """Of a lane, roughly."""
+    """About how many registers a lane needs."""
     feeding, sources = plan.feeding, plan.sources.values()
     stage = sum(plan.fragments[x.operand] * x.loads * -(-x.width // 4) for x in sources)
     addresses = sum(plan.fragments[x.operand] * len(x.lane_rows(0)) for x in sources)
@@ -163,7 +163,7 @@ def _obstacle(plan: FewRowsPlan) -> str | None:
 
 
 def _is_sensible(plan: FewRowsPlan) -> bool:
-    """It should not spill, and each of its waves and fragments has work."""
+    """Whether the plan is unlikely to spill, and has work for each wave and fragment."""
     lanes_per_simd = -(-plan.waves_k // SIMDS_PER_UNIT) * plan.wave_size
     room = min(_VECTOR_REGISTERS, plan.chip.simd_register_bytes // 4 // lanes_per_simd)
     problem = plan.problem
@@ -190,7 +190,7 @@ def _vector_instructions(plan: FewRowsPlan) -> float:
 
 
 def _lines(plan: FewRowsPlan, source: LaneSource) -> float:
-    """For one whole row. More is in flight than L1 holds, so each wave fetches all it touches."""
+    """The cache lines fetched for one row. L1 cannot hold all loads, so waves share none."""
     size = min(max(source.size(plan.wave_k), source.width), source.row_bytes)
     spanned = 1 + (size - math.gcd(source.row_bytes, size, LINE_BYTES)) / LINE_BYTES
     return spanned * max(1, plan.problem.k / plan.wave_k)

@@ -53,7 +53,7 @@ class LaneSource:
 
     @functools.cached_property
     def width(self) -> int:
-        """The bytes of one load. It is aligned in every row, and never straddles the end of one."""
+        """The bytes of one load, which is aligned in every row and never straddles an end."""
         run_bytes = max(1, self.size(self.layout.run), self.bits // 8)
         return math.gcd(run_bytes, self.row_bytes, READ_BYTES)
 
@@ -79,7 +79,7 @@ class LaneSource:
 
     @functools.cached_property
     def takes_whole_lines(self) -> bool:
-        """Whether one load does, from rows that start a line."""
+        """Whether one load takes whole cache lines, if the rows start a line."""
         lanes = np.arange(EDGE * len(self.layout.turns))
         starts = np.unique(self.size(self.lane_k(lanes)))
         return starts.size * self.width == np.unique(starts // LINE_BYTES).size * LINE_BYTES
@@ -108,7 +108,7 @@ class FewRowsPlan(TiledPlan):
 
     @property
     def fragments(self) -> dict[str, int]:
-        """Of each operand."""
+        """How many fragments a tile has of each operand."""
         return {"a": self.tile_m // self.fragment_rows, "b": self.tile_n // self.fragment_rows}
 
     @functools.cached_property
@@ -122,7 +122,7 @@ class FewRowsPlan(TiledPlan):
 
     @property
     def k_unit(self) -> int:
-        """A turn ends at a multiple of this."""
+        """The length of K that divides the end of every turn."""
         return max(K_MULTIPLE, self.feeding.float_block)
 
     @property
@@ -137,7 +137,7 @@ class FewRowsPlan(TiledPlan):
 
     @property
     def loads(self) -> int:
-        """Of a wave, in one turn."""
+        """How many loads a wave starts in one turn."""
         return sum(self.fragments[x.operand] * x.loads for x in self.sources.values())
 
     @property
@@ -147,7 +147,7 @@ class FewRowsPlan(TiledPlan):
 
     @property
     def reads_weights_once(self) -> bool:
-        """Or most of them, where indices choose them."""
+        """Whether each weight is read once; or most are, where indices choose them."""
         problem = self.problem
         if isinstance(problem, Stacked):
             return math.prod(problem.batch) * problem.m <= problem.groups * self.tile_m
@@ -155,7 +155,7 @@ class FewRowsPlan(TiledPlan):
 
     @functools.cached_property
     def sources(self) -> dict[str, LaneSource]:
-        """By the name of each input, in the order of their loads."""
+        """The source of each input by its name, in the order of the loads."""
         row_bytes = tuple((name, x.row_bytes) for name, x in self.problem.inputs.items())
         return _sources(self.feeding, self.steps, self.fold, row_bytes)
 

@@ -5,8 +5,10 @@ import itertools
 import operator
 from collections.abc import Iterator
 
+from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
 from jax_mxmma._rocm.kernels.multiplying import add_product
 from jax_mxmma._rocm.kernels.placement import Place, rows_of
@@ -16,7 +18,7 @@ Operands = dict[tuple[str, int], Value]
 
 
 class LaneLoader:
-    """Rows that do not exist lie beyond a descriptor, and read as zeros."""
+    """Loads one input to a lane's registers. Rows that do not exist read as zeros."""
 
     def __init__(
         self, plan: FewRowsPlan, name: str, pointer: Value, place: Place, lane: Value, wave: Value
@@ -37,7 +39,7 @@ class LaneLoader:
             self._policy = plan.chip.read_once_policies[source.takes_whole_lines]
 
     def load(self, turn: Int, exists: Value | None, may_end: bool) -> Iterator[Value]:
-        """Zeros unless the turn `exists`. If rows `may_end` in it, zeros follow them too."""
+        """Starts a turn's loads: zeros unless it `exists`, and past rows that `may_end`."""
         source, start = self.source, turn * self._turn_bytes
         size = self._size if exists is None else emit.select(exists, self._size, 0)
         buffer = tile.Descriptor.at(self._first_row, size, self._chip.buffer_flags)
@@ -61,14 +63,14 @@ class LaneLoader:
 
 
 class FewRowsWave:
-    """Its sums are in the order of `itertools.product` over the fragments of `a` and of `b`."""
+    """One wave's loop. Its sums are ordered by the fragment of `a`, and then by that of `b`."""
 
     def __init__(self, plan: FewRowsPlan, loaders: list[LaneLoader]) -> None:
         self._plan, self._loaders = plan, loaders
         self._is_ragged = plan.problem.k % plan.tile_k != 0
 
     def sums(self) -> list[Value]:
-        """Over its own turns. No wave waits for another, so each decides on further passes."""
+        """The sums of this wave's turns. It waits for no other, and decides on more passes."""
         plan = self._plan
 
         def anywhere(condition: Value) -> Value:
@@ -138,9 +140,10 @@ class FewRowsWave:
         pairs = [*itertools.product(range(plan.fragments["a"]), range(plan.fragments["b"]))]
         totals, sums = sums, self._start()[1:] if plan.feeding.float_block else sums
         for step in range(plan.steps):
-            for at, pair in enumerate(pairs):
-                fetch = functools.partial(self._fetch, operands, *pair, step)
-                sums[at] = add_product(plan, sums[at], fetch, chosen)
+            sums = [
+                self._add_product(each, operands, *pair, step, chosen)
+                for each, pair in zip(sums, pairs, strict=True)
+            ]
         if plan.feeding.float_block:
             sums = [
                 floats.fma(each, self._float_scales(each, operands, *pair), total)
@@ -151,16 +154,23 @@ class FewRowsWave:
                 largest_scale = floats.larger(largest_scale, operands[f"{name}_scale", fragment])
         return [largest_scale, *sums]
 
-    def _fetch(
-        self, operands: Operands, m: int, n: int, step: int, name: str
-    ) -> tuple[Value, int, int]:
+    def _add_product(
+        self, sums: Value, operands: Operands, m: int, n: int, step: int, chosen: dict[str, Value]
+    ) -> Value:
         plan = self._plan
-        words = operands[name, m if plan.sources[name].operand == "a" else n]
-        if name.endswith("_scale"):  # One word serves the whole turn.
-            return words, 0, 1
-        if plan.feeding.is_halved and name in plan.feeds:
-            words = decode.to_fnuz(words)
-        return words, step, plan.steps
+
+        def fetch(name: str) -> tuple[Value, int, int]:
+            words = operands[name, m if plan.sources[name].operand == "a" else n]
+            is_halved = plan.feeding.is_halved and name in plan.feeds
+            return decode.to_fnuz(words) if is_halved else words, step, plan.steps
+
+        def scale(operand: str) -> tuple[Fragment, int]:
+            feed, ones = plan.feeds[operand], emit.constant(E8M0_BIAS * 0x01010101)
+            assert feed.input.scales
+            value = fetch(f"{operand}_scale")[0] if feed.format.scale else ones
+            return Fragment(value, plan.feeding.instruction.scale, feed.input.scales), 0
+
+        return add_product(plan, sums, fetch, scale, chosen)
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
         """The scales meet each other first, so that opposite extremes cancel."""

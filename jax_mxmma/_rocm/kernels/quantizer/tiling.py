@@ -36,7 +36,7 @@ class Tiling:
 
     @property
     def tiles(self) -> tuple[int, int]:
-        """Down and across one matrix."""
+        """How many tiles there are down and across one matrix."""
         rows, columns = self.problem.shape[-2:]
         return -(-rows // self.height), -(-columns // self.width)
 

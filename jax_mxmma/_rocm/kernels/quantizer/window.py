@@ -12,7 +12,7 @@ from jax_mxmma._rocm.kernels.quantizer.tiling import VECTOR_BYTES
 
 
 class Window:
-    """Its descriptor starts at its corner, so that offsets fit 32 bits however large the buffer."""
+    """A tile's descriptor starts at its corner, so offsets fit 32 bits in any buffer."""
 
     def __init__(
         self,

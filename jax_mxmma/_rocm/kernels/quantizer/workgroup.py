@@ -41,7 +41,7 @@ class Workgroup:
         return Window(self.tiling.chip, buffer, pointer, self.matrix, index, extents)
 
     def index(self, direction: str) -> tuple[Int, Int]:
-        """Of its tile, in the result."""
+        """The row and column of this workgroup's tile, among the result's tiles."""
         down, across = self.tiling.tiles
         row = self.tile // across if down > 1 else 0
         column = self.tile % across if across > 1 else 0

@@ -123,7 +123,7 @@ def _best_first(
 
 
 def _tiles(problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig) -> list[Tile]:
-    """The smallest safe one comes last."""
+    """The tiles that are worth a try. The smallest safe one comes last."""
     largest = chip.largest_tile
     if feeding.decodings:  # Decoded elements need registers too, and float32 the most.
         is_wide = F32 in (problem.a.element, problem.b.element)
@@ -175,7 +175,7 @@ def _fill(
 def _plans(
     problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig, tile: Tile
 ) -> list[StagedChoice]:
-    """Those with this tile: the usual one, and others with other waves or more of K in flight."""
+    """The usual plan with this tile, and variants with other waves or more of K in flight."""
     usual = _fill(problem, chip, feeding, config, tile.m, tile.n)
     if _obstacle(usual):
         return []
@@ -217,7 +217,7 @@ def _may_lengthen(plan: Plan, config: KernelConfig) -> bool:
 
 
 def _deeper(plan: StagedChoice, config: KernelConfig) -> Iterator[StagedChoice]:
-    """With more of K in flight: tiles twice as long, or more of them."""
+    """Variants of `plan` with more of K in flight: tiles twice as long, or more of them."""
     depth = estimate.typical(plan.problem)[1] // plan.split_k
     if config.stages:
         counts: tuple[int, ...] = (config.stages,)
@@ -230,7 +230,7 @@ def _deeper(plan: StagedChoice, config: KernelConfig) -> Iterator[StagedChoice]:
 
 
 def _has_room(plan: Plan) -> bool:
-    """Whether it can be built, with registers to spare."""
+    """Whether the plan can be built, with registers to spare."""
     most = min(_MOST_REGISTERS, plan.lane_registers * 3 // 4)
     if plan.chip.loads_tensors and not (plan.problem.sparse and plan.feeding.decodings):
         most = plan.lane_registers * 7 // 8
@@ -244,7 +244,7 @@ def _has_room(plan: Plan) -> bool:
 
 
 def _is_modest(deeper: Plan, plan: Plan) -> bool:
-    """Whether that variant of `plan` has room, and a loop that compiles quickly."""
+    """Whether `deeper`, a variant of `plan`, has room and a loop that compiles quickly."""
     if not _has_room(deeper) or deeper.stages * costs.step(deeper).instructions > _LONGEST_LOOP:
         return False
     # Past gfx1250's first bank of registers, LLVM spills from long loops of tensor loads.
@@ -254,7 +254,7 @@ def _is_modest(deeper: Plan, plan: Plan) -> bool:
 
 
 def _splits(plan: Plan, config: KernelConfig) -> list[int]:
-    """Those that give every unit one workgroup, or a few, if it would otherwise have none."""
+    """The splits of K that give every unit a workgroup or a few, if it would have none."""
     # Ragged products have enough tiles, and their partial sums would take several launches.
     is_ragged = isinstance(plan.problem, RaggedMatmul | RaggedContraction)
     units, steps = plan.chip.units, plan.tiles[2]

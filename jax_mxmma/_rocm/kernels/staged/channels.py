@@ -11,7 +11,7 @@ from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, Padding, SharedTile, choos
 
 @dataclasses.dataclass(frozen=True)
 class Channel:
-    """Its sizes are those of one tile.
+    """The way of one input buffer into LDS. The sizes are for one tile.
 
     Attributes:
       scales_sums: it holds float32 scales. LDS has them transposed, so that one read finds those
@@ -72,7 +72,7 @@ class Channel:
         return dataclasses.replace(self, span=span, slots=slots)
 
     def as_tensor(self, chip: Chip, waves: int) -> "Channel | None":
-        """The data mover cannot swizzle, so this is None unless padding clears all conflicts."""
+        """This channel by the data mover, which cannot swizzle. None if padding is not enough."""
         # Each wave's share, and each fragment, has to start right after a gap.
         rows = min(self.rows // waves, self.access.layout.lanes)
         padding = choose_padding(chip, self.access, self.row_bytes, rows)

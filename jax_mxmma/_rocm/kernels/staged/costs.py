@@ -29,7 +29,7 @@ def microseconds(plan: Plan, split_k: int) -> float:
 def least_microseconds(
     problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
 ) -> float:
-    """No plan with this tile has a lower estimate. It takes all of K as one ideal step."""
+    """A bound on the estimate of any plan with this tile, from all of K as one ideal step."""
     (rows, depth), busy = typical(problem), _busy(problem, tile_m, tile_n)
     lanes, loaded, vector = feeding.instruction.wave_size, 0.0, 0.0
     for feed, tile, existing in ((feeding.a, tile_m, rows), (feeding.b, tile_n, problem.n)):
@@ -86,7 +86,7 @@ def step(plan: Plan, neighbours: int = 1) -> estimate.Step:
 
 
 def registers(plan: Plan) -> int:
-    """Of a lane, roughly."""
+    """About how many registers a lane needs."""
     feeding, channels = plan.feeding, plan.channels.values()
     is_held_twice = feeding.float_block or feeding.a.is_banded or feeding.b.is_banded
     sums = plan.accumulator_registers * (2 if is_held_twice else 1)
@@ -111,7 +111,7 @@ def _busy(problem: Matmul, tile_m: int, tile_n: int) -> int:
 
 
 def _rows(plan: Plan, channel: Channel) -> int:
-    """Those of a tile that exist."""
+    """How many rows of a tile exist."""
     return min(
         channel.rows,
         typical(plan.problem)[0] if channel.operand == "a" else plan.problem.n,

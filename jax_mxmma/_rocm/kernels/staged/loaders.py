@@ -170,7 +170,7 @@ class ThreadLoader(Loader):
             self._write(part, load, place)
 
     def load_ragged(self, number: Int) -> list[Value]:
-        """Of a tile in which the rows may end. Zeros follow them, not the next row.
+        """Starts the loads of a tile in which rows may end. Zeros follow, not the next row.
 
         It comes before the first whole tile, so it is the last in a span of its own.
         """
@@ -219,7 +219,7 @@ class ThreadLoader(Loader):
         return self._descriptor(pointer, size), offset, source.number * self.channel.row_bytes
 
     def _skip(self, source: Source) -> Int:
-        """For loads that may pass the last row's end: only a lane's offset is range-checked."""
+        """What a tile adds to a lane's offset, the only one that is range-checked."""
         channel = self.channel
         if channel.span > 1:  # A tile that does not exist needs no zeros here: its elements are.
             ahead = channel.span - 1

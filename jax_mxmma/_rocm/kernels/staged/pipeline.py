@@ -33,7 +33,7 @@ class Span:
     is_known: bool = True
 
     def lasts(self, turns: int) -> bool:
-        """Whether it may take that many."""
+        """Whether the span may take that many turns."""
         return not self.is_known or turns <= self._turns
 
     def trips(self, fewest_turns: int) -> tuple[Int, int]:
@@ -71,7 +71,7 @@ class Span:
         return Source(self.first + order, order, in_doubt)
 
     def head_start(self, loader: Loader) -> list[Source]:
-        """What brings the rest of the rows that share a span with the first whole tile."""
+        """The tiles whose loads bring the other rows of the first whole tile's span."""
         return [Source(self.first + order, order) for order in range(1 - loader.channel.span, 0)]
 
 
@@ -231,7 +231,7 @@ def _straight_to_lds(wave: Wave, loaders: list[Loader], carrier: _Carrier) -> Re
 
 
 def _early_reads(wave: Wave, position: int) -> list[Read]:
-    """Those needed by `position`. A slice in a ring is read whole, to find its place only once."""
+    """The reads needed by `position`. A slice in a ring is read whole, to locate it once."""
     needed = [read for read, use in wave.first_uses.items() if use <= position]
     if wave.plan.changes_banks:  # The first bank has no room for more scales.
         return needed

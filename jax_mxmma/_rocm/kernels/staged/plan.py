@@ -31,7 +31,7 @@ class Plan(TiledPlan):
 
     @property
     def lane_registers(self) -> int:
-        """How many a lane can have while the whole workgroup is on one unit."""
+        """How many registers a lane can have while the whole workgroup is on one unit."""
         lanes_per_simd = max(self.wave_size, self.threads // SIMDS_PER_UNIT)
         return min(self.chip.registers, self.chip.simd_register_bytes // 4 // lanes_per_simd)
 
@@ -50,7 +50,7 @@ class Plan(TiledPlan):
 
     @property
     def fragments_per_store(self) -> int:
-        """How many neighbours along N pool their runs, so that a lane stores 16 bytes."""
+        """How many neighbouring fragments along N pool their runs, so a lane stores 16 bytes."""
         run_bits = self.feeding.instruction.result.run * self.out.bits
         return min(self.fragments[1], max(1, 128 // run_bits))
 
@@ -61,18 +61,18 @@ class Plan(TiledPlan):
 
     @property
     def changes_banks(self) -> bool:
-        """Whether it needs gfx1250's further banks of registers. Each change is an instruction."""
+        """Whether the sums need gfx1250's further banks. Each change is an instruction."""
         is_banked = not self.chip.has_accumulation_registers
         return is_banked and self.accumulator_registers >= BANK_REGISTERS
 
     @property
     def vacates_first_bank(self) -> bool:
-        """Whether sums keep out of it, as scales need it. Wider operands would fill it instead."""
+        """Whether sums leave the first bank to the scales. Wider operands would fill it."""
         return self.changes_banks and all(x.element.bits < 8 for x in self.feeds.values())
 
     @functools.cached_property
     def channels(self) -> dict[str, Channel]:
-        """By the name of each input. Elements come last, as they do in LDS."""
+        """The channel of each input, by name. Elements come last, as they do in LDS."""
         plain = self._as_tensors(channels := self._plain_channels()) or channels
         # Spans may not cost a unit its second workgroup.
         sums = self.accumulator_registers * (2 if self.feeding.float_block else 1)
@@ -87,7 +87,7 @@ class Plan(TiledPlan):
         return plain
 
     def _as_tensors(self, channels: dict[str, Channel]) -> dict[str, Channel] | None:
-        """With the elements left to the data mover, where that is possible."""
+        """The channels with the elements left to the data mover, or None if it cannot serve."""
         # Decoding needs the registers in which that loop holds a whole tile's fragments.
         if not self.chip.loads_tensors or self.stages < 2 or self.feeding.decodings:
             return None
