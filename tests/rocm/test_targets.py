@@ -18,7 +18,7 @@ pytestmark = pytest.mark.unsampled
 def counted(chip, a, b, *shape):
     """Also checks that it has no spill, no bank conflict, and no atomic to reorder its sums."""
     choice = selecting.select(make_problem(a, b, *shape, BF16), chip)
-    text = compile_kernel(selecting.generate(choice)).assembly
+    text = compile_kernel(choice.kernel()).assembly
     used, count = assembly.resources(text), counting.count(choice)
     assert not any("atomic" in line.mnemonic for line in assembly.instructions(text))
     assert count.is_loop and (used.spills, used.scratch_bytes, count.bank_conflicts) == (0, 0, 0)
@@ -87,10 +87,10 @@ def test_one_row_keeps_enough_in_flight_to_fill_memory(chip):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_few_rows_take_one_launch(chip):
-    """`test_gemv.py` has that kernel's loop, and `test_plugin.py` what XLA adds."""
+    """`test_few_rows.py` has that kernel's loop, and `test_plugin.py` what XLA adds."""
     pairs = [("bfloat16", "mxfp4"), ("nvfp4", "nvfp4"), ("fp8_1x128", "fp8_1x128")]
     for (a, b), (m, n, k) in itertools.product(pairs, [(1, 576, 7168), (16, 201088, 2880)]):
         kinds = FORMATS[a], FORMATS[b], BF16
         gathered = IndexedMatmul(*kinds, m, n, k, (1,), (32,), index_batch=(4,))
         for problem in (make_problem(a, b, m, n, k, BF16), gathered):
-            assert selecting.route_of(selecting.select(problem, chip)) == "few rows"
+            assert selecting.select(problem, chip).route == "few rows"

@@ -134,7 +134,7 @@ def _scaled_wmma(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
 
 
 def _by_mnemonic(
-    machine: Machine, op: Op, registers: list[np.ndarray], flags: dict[str, Any]
+    machine: Machine, op: Op, registers: list[np.ndarray], flags: dict[str, object]
 ) -> np.ndarray:
     if not (parts := _MNEMONIC.search(op.name)) or "bf16f32" in op.name:
         raise SimulationError("the simulator does not know this instruction")
@@ -155,7 +155,7 @@ def _rocdl(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
 
 @handles("llvm.amdgcn.swmmac.*.16x16x128.*")
 def _intrinsic(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
-    """The only way to pass all 64 bits of the index."""
+    """LLVM's intrinsic is the only way to pass all 64 bits of the index."""
     if op.name.endswith("iu8"):
         names = ["signA", "a", "signB", "b", "c", "index", "reuseA", "reuseB", "clamp"]
     else:

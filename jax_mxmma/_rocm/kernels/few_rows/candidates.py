@@ -1,0 +1,196 @@
+"""Lists the few-rows kernel's plans for a product, and estimates the time of each."""
+
+import functools
+import itertools
+import math
+
+from jax_mxmma._core.grouped import RaggedContraction, RaggedMatmul
+from jax_mxmma._core.problem import UnsupportedError, round_up
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu.kernel import Kernel
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.hardware.chips import LINE_BYTES, MAX_THREADS, SIMDS_PER_UNIT, Chip, find_chip
+from jax_mxmma._rocm.kernels import estimate
+from jax_mxmma._rocm.kernels.feeding import Feeding, rank_feedings
+from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan, LaneSource, steps_in_turn
+
+_FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
+_VECTOR_REGISTERS = 256  # The most that loads can reach.
+_OTHER_REGISTERS = 24
+_COUNTED_LOADS = 63  # The most that a wave can have in flight.
+_STAGED_ONLY = ("tile_m", "tile_n", "tile_k", "waves_m", "waves_n")
+
+
+class FewRowsChoice(FewRowsPlan):
+    route = "few rows"
+
+    @property
+    def config(self) -> KernelConfig:
+        return KernelConfig(
+            instruction=self.feeding.instruction.mnemonic, wave_size=self.wave_size, few_rows=True,
+            fold=self.fold, columns=self.tile_n, waves_k=self.waves_k, stages=self.stages,
+        )  # fmt: skip
+
+    @property
+    def launch(self) -> estimate.Launch:
+        sizes = self.waves, self.wave_size, _registers(self), self.lds_bytes
+        resident = min(estimate.residents(self.chip, *sizes).values())
+        return estimate.Launch(
+            self.chip, _step(self), self.trips * self.stages, _busy(self), self.waves, resident,
+            estimate.bytes_read(self.problem), self.output.nbytes, self.wave_size,
+        )  # fmt: skip
+
+    @property
+    def microseconds(self) -> float:
+        return self.launch.microseconds
+
+    def kernel(self) -> Kernel:
+        from jax_mxmma._rocm.kernels.few_rows.kernel import generate  # It needs the `rocm` extra.
+
+        return generate(self)
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(
+    problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
+) -> FewRowsChoice:
+    return min(list_plans(problem, chip, config), key=lambda x: x.microseconds)
+
+
+def list_plans(
+    problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
+) -> list[FewRowsChoice]:
+    """Raises `UnsupportedError`, with the reason, if there is none."""
+    chip, config = find_chip(chip), config or KernelConfig()
+    feeding, plans = _feeding(problem, chip, config), []
+    rows = min(problem.m, EDGE)
+    if isinstance(problem, RaggedMatmul):  # A longer group reads its weights again.
+        rows = min(rows, 2 * estimate.typical(problem)[0])
+    depths = [config.stages] if config.stages else (2, 3, 4)
+    for fold in [config.fold] if config.fold else _FOLDS:
+        edge = EDGE // fold
+        widths = [config.columns] if config.columns else [edge * count for count in _FRAGMENTS]
+        counts = [config.waves_k] if config.waves_k else _WAVES
+        for tile_n, waves in itertools.product(widths, counts):
+            tile_k = feeding.instruction.shape[2] * steps_in_turn(feeding) * fold * waves
+            plans += [
+                FewRowsChoice(
+                    problem=problem, chip=chip, feeding=feeding, fold=fold, waves_k=waves,
+                    tile_m=round_up(rows, edge), tile_n=tile_n, tile_k=tile_k, stages=stages,
+                )
+                for stages in sorted({min(-(-problem.k // tile_k), x) for x in depths})
+            ]  # fmt: skip
+    possible = [plan for plan in plans if not _obstacle(plan)]
+    if not possible:
+        given = f" with {config}" if str(config) else ""
+        raise UnsupportedError(f"no few-rows kernel for {chip.name}{given}: {_obstacle(plans[-1])}")
+    return [plan for plan in possible if _is_sensible(plan)] or [min(possible, key=_registers)]
+
+
+def _step(plan: FewRowsPlan) -> estimate.Step:
+    """One turn, with its share of the sum that follows the loop."""
+    feeding, turns = plan.feeding, plan.trips * plan.stages
+    pairs, shape = math.prod(plan.fragments.values()), feeding.instruction.shape
+    products = pairs * plan.steps * feeding.a.terms * feeding.b.terms
+    sums = pairs * feeding.instruction.result.count
+    vector = _vector_instructions(plan) + (2 * sums + plan.loads + plan.waves_k) / turns
+    rows = {"a": min(plan.tile_m, estimate.typical(plan.problem)[0]), "b": plan.tile_n}
+    lines = sum(rows[x.operand] * _lines(plan, x) for x in plan.sources.values())
+    loaded = sum(rows[x.operand] * x.row_bytes for x in plan.sources.values()) / turns
+    return estimate.Step(
+        matrix_cycles=pairs * plan.steps * math.prod(shape) * feeding.cycles_per_product,
+        vector_instructions=vector,
+        instructions=products + vector + 2 * plan.loads,
+        barriers=1 / turns,
+        lds_cycles=2 * plan.lds_bytes / plan.chip.lds_bytes_per_cycle / turns,
+        lines=lines / turns,
+        loaded_bytes=loaded,
+        # In a loop, the stage that is being multiplied has arrived.
+        bytes_in_flight=loaded * (plan.stages if plan.trips == 1 else plan.stages - 0.5),
+    )
+
+
+def _registers(plan: FewRowsPlan) -> int:
+    """About how many registers a lane needs."""
+    feeding, sources = plan.feeding, plan.sources.values()
+    stage = sum(plan.fragments[x.operand] * x.loads * -(-x.width // 4) for x in sources)
+    addresses = sum(plan.fragments[x.operand] * len(x.lane_rows(0)) for x in sources)
+    sums = math.prod(plan.fragments.values()) * feeding.instruction.result.count
+    terms = sum(
+        plan.fragments[name] * feed.terms * feed.layout.count // 2
+        for name, feed in plan.feeds.items()
+        if feed.is_decoded
+    )
+    others = _OTHER_REGISTERS * (1 + feeding.decodings)
+    # The passes for extreme scales hold the sums twice too, but they have only one stage.
+    looping = plan.stages * stage + sums * (2 if feeding.float_block else 1)
+    return max(looping, stage + 2 * sums) + addresses + terms + others
+
+
+def _feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
+    for name in _STAGED_ONLY:
+        if getattr(config, name):
+            raise UnsupportedError(f"{name} is given, which the few-rows kernel does not have")
+    if problem.clamp or config.clamp or config.reuse or (config.split_k or 1) > 1:
+        raise UnsupportedError("the few-rows kernel has no clamp, reuse or split_k")
+    if isinstance(problem, RaggedContraction) or config.expand not in (None, "neither"):
+        raise UnsupportedError("the few-rows kernel takes no ragged contraction, and no expand")
+    for feeding in rank_feedings(problem, chip, config):
+        instruction = feeding.instruction
+        if instruction.shape[:2] == (EDGE, EDGE) and instruction.accumulator.bits == 32:
+            return feeding
+    raise UnsupportedError(
+        f"instruction is {config.instruction}; the few-rows kernel needs one of 16x16 with a "
+        "32-bit accumulator"
+    )
+
+
+def _obstacle(plan: FewRowsPlan) -> str | None:
+    """Why no kernel can be built from `plan`."""
+    problem = plan.problem
+    if plan.tile_n < plan.fragment_rows:
+        return f"columns is {plan.tile_n}, and fold={plan.fold} needs {plan.fragment_rows} or more"
+    if plan.threads > MAX_THREADS:
+        return f"a workgroup has {plan.threads} threads, over the limit of {MAX_THREADS}"
+    if plan.tile_k % plan.k_unit:
+        return f"its waves take {plan.tile_k} of K in a turn, which is no multiple of {plan.k_unit}"
+    if plan.lds_bytes > plan.chip.lds_bytes:
+        return f"sums take {plan.lds_bytes} bytes of LDS, over the limit of {plan.chip.lds_bytes}"
+    rows = {"a": plan.tile_m, "b": plan.tile_n}
+    spans = [rows[x.operand] * (x.row_bytes + x.size(plan.tile_k)) for x in plan.sources.values()]
+    spans += [min(plan.tile_m, problem.m) * plan.output.row_bytes]
+    return plan.out_of_reach(*spans, plan.tiles[0] * plan.tile_m)
+
+
+def _is_sensible(plan: FewRowsPlan) -> bool:
+    """Whether the plan is unlikely to spill, and has work for each wave and fragment."""
+    lanes_per_simd = -(-plan.waves_k // SIMDS_PER_UNIT) * plan.wave_size
+    room = min(_VECTOR_REGISTERS, plan.chip.simd_register_bytes // 4 // lanes_per_simd)
+    problem = plan.problem
+    has_work = plan.tile_k - plan.wave_k < problem.k and plan.tile_n < 2 * max(problem.n, EDGE)
+    return has_work and _registers(plan) <= room and plan.stages * plan.loads <= _COUNTED_LOADS
+
+
+def _busy(plan: FewRowsPlan) -> int:
+    """About how many workgroups have work."""
+    if not isinstance(problem := plan.problem, RaggedMatmul):
+        return plan.workgroups
+    return max(min(problem.m, problem.groups), -(-problem.m // plan.tile_m)) * plan.tiles[1]
+
+
+def _vector_instructions(plan: FewRowsPlan) -> float:
+    feeding, count = plan.feeding, 0.0
+    for name, feed in plan.feeds.items():
+        elements = plan.fragments[name] * plan.steps * feed.layout.count
+        if feed.is_decoded:
+            count += elements * estimate.decoding(plan.chip, feed.format)
+        count += elements * estimate.TO_FNUZ / 4 * feeding.is_halved
+    sums = math.prod(plan.fragments.values()) * feeding.instruction.result.count
+    return count + sums * bool(feeding.float_block)
+
+
+def _lines(plan: FewRowsPlan, source: LaneSource) -> float:
+    """The cache lines fetched for one row. L1 cannot hold all loads, so waves share none."""
+    size = min(max(source.size(plan.wave_k), source.width), source.row_bytes)
+    spanned = 1 + (size - math.gcd(source.row_bytes, size, LINE_BYTES)) / LINE_BYTES
+    return spanned * max(1, plan.problem.k / plan.wave_k)
