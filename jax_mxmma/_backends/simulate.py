@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jax_mxmma._backends import cuda, rocm
 from jax_mxmma._backends.backend import Arrays, Lowering
@@ -42,22 +45,22 @@ def _on_host(simulate: Simulate, kernel: Kernel, buffers: Arrays) -> Arrays:
         results = simulate(kernel, dict(zip(inputs, arrays, strict=True)))
         return tuple(results[name] for name in outputs)
 
-    types = tuple(compat.ShapedArray(x.shape, x.dtype) for x in kernel.outputs)
+    types = tuple(ShapedArray(x.shape, x.dtype) for x in kernel.outputs)
     results = _on_host_p.bind(*(buffers[name] for name in inputs), run=run, types=types)
     return dict(zip(outputs, results, strict=True))
 
 
-def _lower_on_host(ctx: Any, *values: Any, run: Callable[..., Any], types: Any) -> Any:
-    sharding = compat.callback_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
-    options: dict[str, Any] = {"has_side_effect": False, "returns_token": False}
-    return compat.emit_python_callback(
-        ctx, run, None, [*values], ctx.avals_in, ctx.avals_out, sharding=sharding, **options
-    )[0]
+def _lower_on_host(ctx: mlir.LoweringRuleContext, *values: object, run: object, **_: object) -> Any:
+    sharding_of = compat.private("callback:_callback_op_sharding", "the simulator")
+    emit = compat.private("callback:emit_python_callback", "the simulator")
+    sharding = sharding_of(ctx.module_context.axis_context, None, ctx.avals_out)
+    options = {"has_side_effect": False, "returns_token": False, "sharding": sharding}
+    return emit(ctx, run, None, [*values], ctx.avals_in, ctx.avals_out, **options)[0]
 
 
 # `jax.pure_callback` copies large arguments on XLA's threads, and hangs if other CPU devices are
 # holding all of those while they wait for its result.
-_on_host_p = compat.Primitive("mxmma_on_host")
+_on_host_p = Primitive("mxmma_on_host")
 _on_host_p.multiple_results = True
 _on_host_p.def_abstract_eval(lambda *_, run, types: types)
-compat.mlir.register_lowering(_on_host_p, _lower_on_host, cacheable=False)
+mlir.register_lowering(_on_host_p, _lower_on_host, cacheable=False)

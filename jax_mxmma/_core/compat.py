@@ -1,51 +1,49 @@
-"""Every import from an unstable part of JAX, so that a new release needs changes only here."""
+"""Access to JAX's private names, and the differences between its releases.
 
+A release that lacks a private name costs only the feature that needs it. We also depend on JAX's
+internals elsewhere: `_interpreter` knows the names and parameters of about 30 primitives, and
+`_rules` follows the signatures of the rules in `jax.interpreters`.
+"""
+
+import logging
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
-from jax._src.callback import _callback_op_sharding as callback_sharding
-from jax._src.callback import emit_python_callback
-from jax._src.dispatch import prim_requires_devices_during_lowering
+import jax
 from jax._src.interpreters.batching import BatchTracer
-from jax._src.interpreters.partial_eval import dce_rules
-from jax._src.interpreters.partial_eval import partial_eval_jaxpr_custom_rules as remat_rules
-from jax._src.source_info_util import user_frame
-from jax.core import ShapedArray, Tracer
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
-from jax.extend.source_info_util import current_name_stack, register_exclusion, user_context
-from jax.interpreters import ad, batching, mlir
+from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 
-__all__ = [
-    "BatchTracer",
-    "Literal",
-    "Primitive",
-    "ShapedArray",
-    "Tracer",
-    "ad",
-    "batching",
-    "callback_sharding",
-    "current_name_stack",
-    "custom_partitioning",
-    "dce_rules",
-    "emit_python_callback",
-    "jaxpr_as_fun",
-    "jaxprs_in_params",
-    "mlir",
-    "prim_requires_devices_during_lowering",
-    "register_exclusion",
-    "remat_rules",
-    "user_context",
-    "user_frame",
-]
+__all__ = ["BatchTracer", "Primitive", "Tracer", "ad", "batching"]
 
 
-def open_jaxpr(jaxpr: Any) -> Any:
-    """Older releases wrap a jaxpr that has constants in another class."""
-    return jaxpr.jaxpr if type(jaxpr).__name__ == "ClosedJaxpr" else jaxpr
+def private(name: str, feature: str) -> Any:
+    """Imports `module:attribute` from `jax._src`. Call it only once `feature` is in use."""
+    try:
+        return pkgutil.resolve_name(f"jax._src.{name}")
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{feature} needs jax._src.{name}, which JAX {jax.__version__} does not have"
+        ) from error
 
 
-def scan_counts(params: dict[str, Any], operands: Sequence[Any]) -> tuple[int, int]:
+def _registry(name: str, unread: object) -> Any:
+    """One of JAX's tables of rules, or else `unread`: our entries only save time or memory."""
+    try:
+        return private(name, "an optimisation in jax_mxmma")
+    except ImportError as error:
+        logging.getLogger(__name__).warning(error)
+        return unread
+
+
+dce_rules = _registry("interpreters.partial_eval:dce_rules", {})
+remat_rules = _registry("interpreters.partial_eval:partial_eval_jaxpr_custom_rules", {})
+needs_devices = _registry("dispatch:prim_requires_devices_during_lowering", set())
+
+
+def scan_counts(params: dict[str, Any], operands: Sequence[object]) -> tuple[int, int]:
     """How many of the operands of a `scan` are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]

@@ -4,24 +4,26 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.source_info_util import register_exclusion
 from jax.sharding import PartitionSpec
 
 from jax_mxmma._core import compat
 from jax_mxmma._interpreter.roles import Role
-from jax_mxmma._interpreter.views import View
+from jax_mxmma._interpreter.views import Value, View
 from jax_mxmma._ops.contraction import Axes
-from jax_mxmma._rules.sharding import vary_together
+from jax_mxmma._rules.sharding import AnyMesh, vary_together
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What `warnings` has shown, so that a function called outside `jit` does not repeat itself.
 _SHOWN: dict[Any, Any] = {}
 # Source lines are those of the model, and not of the interpreter.
-compat.register_exclusion(os.path.dirname(__file__))
+register_exclusion(os.path.dirname(__file__))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +31,13 @@ class Site:
     """One equation of the traced function.
 
     Attributes:
-      name_stack: the named scopes round it, joined by slashes.
-      roles: those of its operands.
-      key: its own, and new in each turn of a loop, if the interpreter was given one.
-      is_backward: whether it is part of a gradient.
-      group_sizes: those of a ragged product.
-      permutation: that of a transpose which follows it at once.
+      eqn: the equation, or None for the function as a whole.
+      name_stack: the named scopes round the equation, joined by slashes.
+      roles: the role of each operand.
+      key: a random key that no other equation or turn of a loop has, if the caller gave one.
+      is_backward: whether the equation is part of a gradient.
+      group_sizes: the sizes of the groups, if the equation is a ragged product.
+      permutation: the axes of a transpose of the result, if that is the next equation.
     """
 
     eqn: Any
@@ -47,8 +50,9 @@ class Site:
 
     @property
     def place(self) -> tuple[str, int]:
-        """The file and line that it comes from."""
-        frame = self.eqn and compat.user_frame(self.eqn.source_info.traceback)
+        """The file and line of the model that the equation comes from."""
+        user_frame = compat.private("source_info_util:user_frame", "quantized")
+        frame = self.eqn and user_frame(self.eqn.source_info.traceback)
         return (frame.file_name, frame.start_line) if frame else ("<unknown>", 0)
 
     @property
@@ -57,7 +61,7 @@ class Site:
 
     @property
     def is_ours(self) -> bool:
-        """Whether it is part of one of our own calls."""
+        """Whether the equation is part of a call to this library."""
         return self.place[0].startswith(_PACKAGE)
 
     @property
@@ -67,7 +71,7 @@ class Site:
 
     @property
     def axes(self) -> tuple[Axes, Axes]:
-        """Of a product's operands. In a ragged one, the groups are the batch of `rhs`."""
+        """The axes of a product's two operands. A ragged product's groups are `rhs`'s batch."""
         contracted, batch = self.dimension_numbers
         if ragged := self.eqn.params.get("ragged_dot_dimension_numbers"):
             batch = (), ragged.rhs_group_dimensions
@@ -83,12 +87,12 @@ class Site:
         warnings.warn_explicit(message, category, *self.place, registry=_SHOWN)
 
     def swapped(self, out: jax.Array) -> jax.Array:
-        """The product's result, from that of its operands taken the other way round."""
+        """Turns `out`, the product of the operands in reverse order, into the equation's result."""
         batch, rest = len(self.axes[0].batch), out.ndim - len(self.axes[0].free)
         return out.transpose([*range(batch), *range(rest, out.ndim), *range(batch, rest)])
 
-    def bind(self, *operands: Any) -> Any:
-        """The equation as it was written."""
+    def bind(self, *operands: jax.Array) -> Any:
+        """Applies the equation's own primitive to `operands`."""
         primitive, sizes = self.eqn.primitive, self.group_sizes
         operands = operands if sizes is None else (*operands, sizes)
         params = primitive.get_bind_params(self.eqn.params)
@@ -98,44 +102,44 @@ class Site:
 
 
 class Handler:
-    """Computes what the function would. As it stands, that is for views of plain arrays."""
+    """Computes each use of a view. This base class does as the function would, on plain arrays."""
 
-    # Whether `product` also gets those between plain arrays.
+    # Whether `product` also gets the products between plain arrays.
     sees_plain_products = False
     # The arguments that make another such handler, if what it does with a jaxpr can be cached.
-    settings: tuple[Any, ...] | None = None
+    settings: tuple[Hashable, ...] | None = None
 
-    def type_of(self, w: View) -> Any:
-        """What the function is traced with in the place of an argument."""
+    def type_of(self, w: View) -> ShapedArray:
+        """The type that the function is traced with in the place of the argument `w`."""
         return jax.typeof(w.source)
 
     def values(self, w: View) -> jax.Array:
         return w.values()
 
-    def product(self, site: Site, lhs: Any, rhs: Any) -> jax.Array:
-        """A `dot_general`, or a ragged one of `[M, K]` rows. It may raise `MustExpand`."""
+    def product(self, site: Site, lhs: Value, rhs: Value) -> jax.Array:
+        """Computes a `dot_general`, or a ragged one of `[M, K]` rows, or raises `MustExpand`."""
         operands = [self.values(x) if isinstance(x, View) else x for x in (lhs, rhs)]
         return site.bind(*vary_together(operands))
 
     def lookup(self, site: Site, w: View) -> jax.Array:
-        """`w` holds the vectors that a `gather` or a `dynamic_slice` chose."""
+        """The values of `w`, which is the vectors that a `gather` or a `dynamic_slice` chose."""
         return self.values(w)
 
     def expand(self, site: Site, w: View, reason: str) -> jax.Array:
-        """Any other use."""
+        """Writes the values of `w` out to memory, for a use that is no product or look-up."""
         return self.values(w)
 
     def pass_over(self, site: Site) -> None:
-        """The equation runs as it is, with plain products that `product` does not get."""
+        """Hears of an equation that runs unchanged, hiding its products from `product`."""
 
     def result(self, site: Site, w: View) -> Any:
         """What the function returns in the place of `w`."""
         return self.values(w)
 
     def shard(
-        self, w: View, spec: PartitionSpec, mesh: Any
+        self, w: View, spec: PartitionSpec, mesh: AnyMesh
     ) -> tuple[Any, Any, Callable[[Any], View]]:
-        """What to pass to `shard_map` for `w`, its specs, and the function to a device's view."""
+        """What to pass to `shard_map` for `w`, its specs, and how a device makes its view."""
 
         def own_part(w: View) -> View:
             for axis, names in enumerate(spec):
@@ -147,7 +151,7 @@ class Handler:
         return w, PartitionSpec(), own_part
 
 
-def count_parts(mesh: Any, names: Any) -> int:
-    """Into how many parts an entry of a `PartitionSpec` splits its axis."""
+def count_parts(mesh: AnyMesh, names: str | tuple[str, ...] | None) -> int:
+    """The number of parts into which an entry of a `PartitionSpec` splits its axis."""
     names = names if isinstance(names, tuple) else (names,) if names else ()
     return math.prod(mesh.shape[name] for name in names)

@@ -2,34 +2,33 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.source_info_util import current_name_stack, user_context
 
-from jax_mxmma._core import compat
 from jax_mxmma._interpreter.control import CONTROL
 from jax_mxmma._interpreter.derivatives import DERIVATIVES
 from jax_mxmma._interpreter.moves import MOVES
-from jax_mxmma._interpreter.roles import PRODUCTS, Role, Roles, products_in
-from jax_mxmma._interpreter.scope import Scope, typed
-from jax_mxmma._interpreter.views import MustExpand, View
+from jax_mxmma._interpreter.roles import PRODUCTS, Atom, Role, Roles, products_in
+from jax_mxmma._interpreter.scope import Scope, Values, typed
+from jax_mxmma._interpreter.views import MustExpand, Value, View
 
 _NESTED = CONTROL | DERIVATIVES
 
 
-def evaluate(scope: Scope, jaxpr: Any, inputs: Sequence[Any], roles: Sequence[Role]) -> list[Any]:
-    """The results of `jaxpr`. Any of them, and of `inputs`, may be a `View`."""
-    all_roles = Roles(jaxpr, roles)
-    consts, jaxpr = getattr(jaxpr, "consts", ()), compat.open_jaxpr(jaxpr)
+def evaluate(scope: Scope, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role]) -> list[Value]:
+    """Runs `jaxpr` one equation at a time. Inputs and results may be views."""
+    all_roles, consts = Roles(jaxpr, roles), getattr(jaxpr, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
     # Outside `jit`, each value is freed after its last use.
     uses = collections.Counter(id(x) for eqn in jaxpr.eqns for x in eqn.invars)
     uses.update(map(id, jaxpr.outvars))
     keys = _keys(scope, jaxpr.eqns)
 
-    def read(variable: Any) -> Any:
-        if isinstance(variable, compat.Literal):
+    def read(variable: Atom) -> Value:
+        if isinstance(variable, Literal):
             return variable.val
         uses[id(variable)] -= 1
         return values[variable] if uses[id(variable)] else values.pop(variable)
@@ -45,15 +44,15 @@ def evaluate(scope: Scope, jaxpr: Any, inputs: Sequence[Any], roles: Sequence[Ro
             is_backward=scope.site.is_backward or "transpose(" in names,
             permutation=_permutation_after(eqn, jaxpr.eqns[number + 1 : number + 2]),
         )
-        stack = compat.current_name_stack() + own_stack
-        with compat.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+        stack = current_name_stack() + own_stack
+        with user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
             results = _step(here, operands, number in keys)
         values.update(pair for pair in zip(eqn.outvars, results, strict=True) if uses[id(pair[0])])
     return [*map(read, jaxpr.outvars)]
 
 
-def _keys(scope: Scope, eqns: Sequence[Any]) -> dict[int, Any]:
-    """One for each equation with plain products that the handler is to see, by its number."""
+def _keys(scope: Scope, eqns: Sequence[JaxprEqn]) -> dict[int, jax.Array | None]:
+    """A key for each equation whose plain products the handler is to see, by its position."""
     if not scope.sees_plain_products:
         return {}
     numbers, key = [i for i, eqn in enumerate(eqns) if any(products_in(eqn))], scope.site.key
@@ -62,7 +61,7 @@ def _keys(scope: Scope, eqns: Sequence[Any]) -> dict[int, Any]:
     return dict(zip(numbers, jax.random.split(key, len(numbers)), strict=True))
 
 
-def _step(scope: Scope, operands: list[Any], has_products: bool) -> Sequence[Any]:
+def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
     eqn = scope.site.eqn
     name = eqn.primitive.name
     has_views = any(isinstance(x, View) for x in operands)
@@ -82,7 +81,7 @@ def _step(scope: Scope, operands: list[Any], has_products: bool) -> Sequence[Any
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _move(scope: Scope, operands: list[Any]) -> list[Any]:
+def _move(scope: Scope, operands: Values) -> Values:
     eqn = scope.site.eqn
     moved = MOVES[eqn.primitive.name](*operands, **eqn.params)
     if isinstance(moved, list):
@@ -92,7 +91,7 @@ def _move(scope: Scope, operands: list[Any]) -> list[Any]:
     return [moved]
 
 
-def _product(scope: Scope, operands: list[Any]) -> Any:
+def _product(scope: Scope, operands: Values) -> jax.Array:
     eqn = scope.site.eqn
     if numbers := eqn.params.get("ragged_dot_dimension_numbers"):
         is_by_rows = len(numbers.rhs_group_dimensions) == 1 and eqn.params["group_offset"] is None
@@ -101,7 +100,7 @@ def _product(scope: Scope, operands: list[Any]) -> Any:
 
     operands = [x if isinstance(x, View) else jnp.asarray(x) for x in operands]
 
-    def run(key: Any, lhs: Any, rhs: Any, sizes: Any = None) -> Any:
+    def run(key: jax.Array | None, lhs: Value, rhs: Value, sizes: Value | None = None) -> jax.Array:
         return scope.handler.product(scope.at(key=key, group_sizes=sizes).site, lhs, rhs)
 
     if not any(isinstance(x, View) for x in operands):
@@ -109,7 +108,7 @@ def _product(scope: Scope, operands: list[Any]) -> Any:
     return typed(run, [scope.site.key, *operands], eqn.outvars[0].aval)
 
 
-def _permutation_after(eqn: Any, following: Sequence[Any]) -> tuple[int, ...] | None:
+def _permutation_after(eqn: JaxprEqn, following: Sequence[JaxprEqn]) -> tuple[int, ...] | None:
     for other in following:
         if other.primitive.name == "transpose" and other.invars[0] in eqn.outvars[:1]:
             return other.params["permutation"]

@@ -3,23 +3,23 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._interpreter.views import MustExpand, View
+from jax_mxmma._core.problem import Shape
+from jax_mxmma._interpreter.views import MustExpand, Value, View
 
 
-def _cast(w: View, *, new_dtype: Any, **_: Any) -> View:
+def _cast(w: View, *, new_dtype: np.dtype, **_: object) -> View:
     if not jnp.issubdtype(new_dtype, jnp.floating) or np.dtype(new_dtype).itemsize < 2:
         raise MustExpand(f"it is cast to {new_dtype}")
     return w.cast(new_dtype)
 
 
-def _reshape(w: View, *, new_sizes: Any, dimensions: Any, **_: Any) -> View:
+def _reshape(w: View, *, new_sizes: Shape, dimensions: Shape | None, **_: object) -> View:
     return (w if dimensions is None else w.transpose(dimensions)).reshape(new_sizes)
 
 
@@ -27,7 +27,7 @@ def _squeeze(w: View, *, dimensions: Sequence[int]) -> View:
     return w.reshape([size for axis, size in enumerate(w.shape) if axis not in dimensions])
 
 
-def _broadcast(w: View, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> View:
+def _broadcast(w: View, *, shape: Shape, broadcast_dimensions: Shape, **_: object) -> View:
     kept = [axis for axis, size in zip(broadcast_dimensions, w.shape, strict=True) if size != 1]
     added = [axis for axis in range(len(shape)) if axis not in kept]
     w = w.reshape([shape[axis] for axis in kept])
@@ -35,13 +35,13 @@ def _broadcast(w: View, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> V
     return w.transpose(np.argsort(added + kept).tolist())
 
 
-def _slice(w: View, *, start_indices: Any, limit_indices: Any, strides: Any) -> View:
+def _slice(w: View, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None) -> View:
     for axis, span in enumerate(map(range, start_indices, limit_indices, strides or [1] * w.ndim)):
         w = w.slice(axis, span.start, len(span), span.step)
     return w
 
 
-def _split(w: View, *, sizes: Any, axis: int) -> list[View]:
+def _split(w: View, *, sizes: Sequence[int], axis: int) -> list[View]:
     sizes = [*map(int, sizes)]
     starts = itertools.accumulate(sizes, initial=0)
     return [w.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
@@ -51,7 +51,7 @@ def _unstack(w: View, *, axis: int) -> list[View]:
     return [_squeeze(w.slice(axis, i, 1), dimensions=[axis]) for i in range(w.shape[axis])]
 
 
-def _dynamic_slice(w: View, *indices: jax.Array, slice_sizes: Any) -> View:
+def _dynamic_slice(w: View, *indices: jax.Array, slice_sizes: Shape) -> View:
     starts = {
         axis: _clipped(index, w.shape[axis] - slice_sizes[axis])
         for axis, index in enumerate(indices)
@@ -65,10 +65,10 @@ def _gather(
     indices: jax.Array,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
-    slice_sizes: Any,
+    slice_sizes: Shape,
     mode: lax.GatherScatterMode,
-    fill_value: Any,
-    **_: Any,
+    fill_value: float | None,
+    **_: object,
 ) -> View:
     numbers, shape = dimension_numbers, indices.shape[:-1]
     starts, valid = {}, None
@@ -91,24 +91,21 @@ def _clipped(index: jax.Array, last: int) -> jax.Array:
     return jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max))
 
 
-def _unchanged(w: View, **_: Any) -> View:
-    return w
-
-
-def _select(which: Any, w: View, *others: Any) -> View:
-    """`vmap` makes of `cond` a choice between each operand and its `stop_gradient`."""
+def _select(which: jax.Array, w: View, *others: Value) -> View:
+    """`vmap` turns a `cond` into a choice between each operand and its `stop_gradient`."""
     if any(x is not w for x in others):
         raise MustExpand("it is an operand of select_n")
     return w
 
 
-def _device_put(w: View, *others: Any, devices: Sequence[Any], **_: Any) -> View:
+def _device_put(w: View, *others: Value, devices: Sequence[object], **_: object) -> View:
     if others or devices[0] is not None:
         raise MustExpand("device_put moves it")
     return w
 
 
-# By the name of the primitive. Packed leaves keep their own shardings, so constraints are dropped.
+# Packed leaves keep their own shardings, so constraints are dropped.
+_UNCHANGING = ("copy", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient")
 MOVES: dict[str, Callable[..., View | list[View]]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _cast,
@@ -120,8 +117,7 @@ MOVES: dict[str, Callable[..., View | list[View]]] = {
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,
-    "stop_gradient": _unchanged,
     "transpose": lambda w, permutation: w.transpose(permutation),
     "unstack": _unstack,
-    **dict.fromkeys(("copy", "name", "pvary", "reshard", "sharding_constraint"), _unchanged),
+    **dict.fromkeys(_UNCHANGING, lambda w, **_: w),
 }

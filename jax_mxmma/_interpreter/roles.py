@@ -2,29 +2,28 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jax_mxmma._core import compat
-
+Atom = Var | Literal
 PRODUCTS = ("dot_general", "ragged_dot_general")
 _WEIGHT_WORDS = re.compile(
     r"(^|[._])(w.?|weights?|kernels?|embed\w*|params?|model)(\d|[._]|$)", re.I
 )
-
 _INPUT_WORDS = re.compile(r"(xs?|inputs?|batch|data|images?)(\d|[._]|$)", re.I)
 
 
 class Role(NamedTuple):
-    """Of two values, the one whose `rank` is lower is more likely a weight.
+    """Where a value comes from. Of two values, the one of lower `rank` is more likely a weight.
 
     Attributes:
-      depth: how many products and look-ups lie behind it.
-      doubt: 0 if its argument is named like a weight, 3 if like an input, and otherwise 1 if it
-        is part of a tree, or 2.
-      name: that of the argument.
-      is_flipped: whether it lies in memory with its last two axes the other way round.
+      depth: how many products and look-ups lie behind the value.
+      doubt: 0 if the argument that it comes from is named like a weight, 3 if like an input, and
+        otherwise 1 if that argument is part of a tree, or else 2.
+      name: the name of that argument.
+      is_flipped: whether the value lies in memory with its last two axes the other way round.
     """
 
     depth: int
@@ -51,24 +50,23 @@ class Role(NamedTuple):
 NO_ROLE = Role(0, -1, "")
 
 
-class Roles(dict[Any, Role]):
+class Roles(dict[Atom, Role]):
     """The role of each variable of a jaxpr."""
 
-    def __init__(self, jaxpr: Any, inputs: Sequence[Role]) -> None:
-        jaxpr = compat.open_jaxpr(jaxpr)
+    def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Role]) -> None:
         super().__init__(dict.fromkeys(jaxpr.constvars, Role(0, 2, "")))
         self.update(zip(jaxpr.invars, inputs, strict=True))
         for eqn in jaxpr.eqns:
             self.update(zip(eqn.outvars, self._results(eqn), strict=False))
 
-    def of(self, variables: Sequence[Any]) -> list[Role]:
+    def of(self, variables: Sequence[Atom]) -> list[Role]:
         return [self[x] if _has_role(x) else NO_ROLE for x in variables]
 
-    def _results(self, eqn: Any) -> list[Role]:
+    def _results(self, eqn: JaxprEqn) -> list[Role]:
         name, inputs = eqn.primitive.name, self.of(eqn.invars)
         if name in ("jit", "remat2", "shard_map"):
             inner = eqn.params["jaxpr"]
-            return Roles(inner, inputs).of(compat.open_jaxpr(inner).outvars)
+            return Roles(inner, inputs).of(inner.outvars)
         role = max(inputs, key=lambda role: role.rank, default=NO_ROLE)
         is_lookup = name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) < 2
         if is_lookup or name == "conv_general_dilated" or any(products_in(eqn)):
@@ -86,16 +84,16 @@ def later(role: Role) -> Role:
     return Role(role.depth + 1, 2, "")
 
 
-def products_in(eqn: Any) -> Iterator[Any]:
+def products_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     # Under `jax_remat3` and its like, a call keeps what it does out of sight.
     if eqn.primitive.name in (*PRODUCTS, "call_hi_primitive"):
         yield eqn
-    for jaxpr in compat.jaxprs_in_params(eqn.params):
+    for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield from products_in(inner)
 
 
-def _has_role(variable: Any) -> bool:
+def _has_role(variable: Atom) -> bool:
     aval = variable.aval
-    is_array = not isinstance(variable, compat.Literal) and getattr(aval, "ndim", 0) > 0
+    is_array = not isinstance(variable, Literal) and getattr(aval, "ndim", 0) > 0
     return is_array and hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)

@@ -1,56 +1,60 @@
-"""One equation as the interpreter meets it, for the rules of those that hold jaxprs."""
+"""The interpreter's state at one equation, with which a rule runs the jaxprs inside it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
+from jax.typing import ArrayLike
 
-from jax_mxmma._core import compat
 from jax_mxmma._interpreter.handler import Handler, Site
-from jax_mxmma._interpreter.roles import Role
-from jax_mxmma._interpreter.views import View
+from jax_mxmma._interpreter.roles import Atom, Role
+from jax_mxmma._interpreter.views import Value, View
 from jax_mxmma._rules import sharding
+
+Values = Sequence[Value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """What a jaxpr inherits from the equation that holds it, whose `site` it is.
+    """What a jaxpr inherits from `site`, the equation that holds it.
 
     Attributes:
-      evaluate: the interpreter.
-      sees_plain_products: the handler's wish, except inside the rules of derivatives.
+      evaluate: `interpreter.evaluate`, which imports the rules that call it back.
+      sees_plain_products: as the handler's, but false inside the rule of a custom derivative.
     """
 
-    evaluate: Callable[..., list[Any]]
+    evaluate: Callable[..., list[Value]]
     handler: Handler
     site: Site
     sees_plain_products: bool
 
-    def run(self, jaxpr: Any, inputs: Sequence[Any], roles: Sequence[Role] | None = None) -> Any:
+    def run(self, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role] | None = None) -> list[Value]:
         return self.evaluate(self, jaxpr, inputs, self.site.roles if roles is None else roles)
 
     def at(self, **changes: Any) -> "Scope":
         return dataclasses.replace(self, site=dataclasses.replace(self.site, **changes))
 
-    def numbered(self, number: Any) -> "Scope":
-        """With a key of its own."""
+    def numbered(self, number: ArrayLike) -> "Scope":
+        """The scope of one turn of a loop, which has a random key of its own."""
         key = self.site.key
         return self if key is None else self.at(key=jax.random.fold_in(key, number))
 
-    def plain(self, values: Sequence[Any], variables: Sequence[Any], reason: str) -> list[Any]:
-        """With each view expanded."""
+    def plain(self, values: Values, variables: Sequence[Atom], reason: str) -> list[Any]:
+        """`values`, with each view expanded to an array of its variable's type."""
+        expand = functools.partial(self.handler.expand, self.site, reason=reason)
         return [
-            typed(lambda w: self.handler.expand(self.site, w, reason), [x], variable.aval)
-            if isinstance(x, View)
-            else x
+            typed(expand, [x], cast(ShapedArray, variable.aval)) if isinstance(x, View) else x
             for x, variable in zip(values, variables, strict=True)
         ]
 
 
-def typed(function: Callable[..., Any], operands: Sequence[Any], aval: Any) -> jax.Array:
-    """`function(*operands)`, sharded and varying as the trace has it."""
+def typed(function: Callable[..., Any], operands: Sequence[Any], aval: ShapedArray) -> jax.Array:
+    """`function(*operands)`, sharded and varying over the mesh as `aval` is."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.auto_axes and not mesh.explicit_axes:  # Inside `auto_axes`, which no view went through.
         operands = jax.tree.map(_without_explicit_axes, operands)
@@ -63,9 +67,8 @@ def _without_explicit_axes(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.explicit_axes else x
 
 
-def forwarded(jaxpr: Any) -> list[int | None]:
-    """For each result of `jaxpr`, the position of the argument that it is, if it is one."""
-    jaxpr = compat.open_jaxpr(jaxpr)
+def forwarded(jaxpr: Jaxpr) -> list[int | None]:
+    """The position of the argument that each result of `jaxpr` merely passes on, or None."""
     origins = {id(variable): i for i, variable in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
         inner: list[int | None] = []

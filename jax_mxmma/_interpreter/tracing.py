@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
     """A leaf of an argument, or of the function itself.
 
     Attributes:
-      path: it starts with the argument's position or keyword, unless it is in the function.
+      path: the keys down to the leaf, from its argument's position or keyword, if it has one.
       neighbours: the types of the plain arrays in that argument.
     """
 
@@ -48,8 +48,7 @@ def call(
     Leaves that are not arrays pass in and out as they are.
 
     Args:
-      follow: gives what to take for a leaf: a view of it, or its value. Leaves may also come as
-        views.
+      follow: gives a view of a leaf, or else its value. A leaf may already be a view.
     """
     arguments = (_as_tree(fn), tuple(args), dict(kwargs))
     paths, _ = jax.tree.flatten_with_path(arguments, _is_whole)
@@ -66,7 +65,7 @@ def call(
     # What the trace finds besides arrays.
     static: list[Any] = []
 
-    def flat(*arrays: jax.Array) -> list[Any]:
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(traced, arrays, strict=True))
         own = rebuild(arguments, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
         result, assigned = _call_and_watch(own)
@@ -95,7 +94,7 @@ def call(
 
 
 def rebuild(tree: Any, leaves: Iterable[Any]) -> Any:
-    """`tree` with other leaves. A variable that modules share stays one, with its first leaves."""
+    """Copies `tree` with new leaves. An NNX variable that modules share takes its first leaves."""
     nodes, structure = jax.tree.flatten(tree, lambda x: _is_whole(x) or _is_variable(x))
     rest, variables = iter(leaves), dict[int, Any]()
 
@@ -109,12 +108,12 @@ def rebuild(tree: Any, leaves: Iterable[Any]) -> Any:
 
 
 def _call_and_watch(arguments: Any) -> tuple[Any, dict[KeyPath, Any]]:
-    """The result, and what the function put in its arguments, as NNX modules do."""
+    """Calls the function, and finds the arrays that it set on its arguments, as NNX modules do."""
     before, again = _nodes(arguments), _nodes(arguments)
     # Some nodes make their children afresh whenever they are flattened.
     unsteady = {path for path in before if before[path] is not again[path]}
 
-    def is_new(path: KeyPath, node: Any) -> bool:
+    def is_new(path: KeyPath, node: object) -> bool:
         return path not in unsteady and before.get(path) is not node
 
     fn, args, kwargs = arguments
@@ -126,10 +125,10 @@ def _call_and_watch(arguments: Any) -> tuple[Any, dict[KeyPath, Any]]:
 
 
 def _nodes(tree: Any) -> dict[KeyPath, Any]:
-    """Every node, leaf or not, by its path."""
+    """Every node of `tree`, leaf or not, by its path."""
     nodes = {}
 
-    def visit(path: KeyPath, node: Any) -> bool:
+    def visit(path: KeyPath, node: object) -> bool:
         nodes[path] = node
         return False
 
@@ -183,23 +182,23 @@ def _argument(path: KeyPath) -> KeyPath:
     return path[: 2 if path[0].idx else 1]
 
 
-def _is_traced(path: KeyPath, leaf: Any) -> bool:
+def _is_traced(path: KeyPath, leaf: object) -> bool:
     """NumPy masks and indices that the function is bound to stay concrete, as under `jit`."""
     if path[0].idx == 0 and isinstance(leaf, np.ndarray):
         return jnp.issubdtype(leaf.dtype, jnp.floating)
     return isinstance(leaf, View) or is_array(leaf)
 
 
-def _is_whole(x: Any) -> bool:
+def _is_whole(x: object) -> bool:
     return isinstance(x, MXArray | View)
 
 
-def _is_variable(x: Any) -> bool:
-    """Whether it is one of Flax NNX's."""
+def _is_variable(x: object) -> bool:
+    """Whether `x` is a Flax NNX variable."""
     return hasattr(type(x), "set_raw_value")
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     if isinstance(x, np.ndarray):
         return x.dtype.kind not in "OSUMm"
     return isinstance(x, jax.Array) and not isinstance(x, jax.Ref)

@@ -1,7 +1,21 @@
 """A weight as a model has transposed, reshaped, sliced and indexed it, with nothing moved yet.
 
-An index into an axis of the view is a number whose digits each step along an axis of the source.
-Indices that are known only at run time form tables, which count as further axes of the source.
+An index into an axis of a view is a number with several digits. Each `Digit` counts up to its
+`size`, and each count takes `stride` steps along one `axis` of the source. Reshaping splits or
+regroups digits, and transposing reorders them. Here 64 columns become 2 heads of 32, heads first:
+
+>>> heads = View.of("w", jnp.zeros((8, 64))).reshape((8, 2, 32)).transpose((1, 0, 2))
+>>> heads.reshape((16, 32)).axes
+((Digit(axis=1, stride=32, size=2), Digit(axis=0, stride=1, size=8)),
+ (Digit(axis=1, stride=1, size=32),))
+
+So `[i, j]` of that last view is `[i % 8, i // 8 * 32 + j]` of the source. A slice moves `starts`.
+Indices that are known only at run time form a `Table`, which counts as one more axis of the source:
+
+>>> heads.slice(0, 1, 1).starts
+(0, 32)
+>>> heads.pick(0, jnp.int32(1)).tables
+(Table(offsets=(Array(1, dtype=int32),), valid=None, targets=((1, 32),), fill=0.0),)
 """
 
 import dataclasses
@@ -14,12 +28,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jax_mxmma._core.problem import Shape
 
 
 class MustExpand(Exception):
-    """Says why an operation needs the values of a weight."""
+    """Says why an operation needs a weight's values written out to memory."""
 
 
 class Digit(NamedTuple):
@@ -29,10 +44,6 @@ class Digit(NamedTuple):
 
 
 Digits = tuple[Digit, ...]
-
-
-def _static(**kwargs: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **kwargs)
 
 
 @jax.tree_util.register_dataclass
@@ -45,8 +56,8 @@ class Table:
 
     offsets: tuple[jax.Array, ...]
     valid: jax.Array | None
-    targets: tuple[tuple[int, int], ...] = _static()
-    fill: float = _static(default=0.0)
+    targets: tuple[tuple[int, int], ...] = jax.tree.static()
+    fill: float = jax.tree.static(default=0.0)
 
 
 @jax.tree_util.register_dataclass
@@ -55,20 +66,20 @@ class View:
     """Part of `source`, an array or an `MXArray`.
 
     Attributes:
-      axes: the digits of each axis, most significant first. None has size 1.
+      axes: the digits of each axis, most significant first. No digit has size 1.
       starts: the first position along each axis of the source, and then in each table.
       casts: the type that the weight came in, and those that it has been cast to since.
     """
 
     source: Any
     tables: tuple[Table, ...]
-    name: str = _static()
-    axes: tuple[Digits, ...] = _static()
-    starts: tuple[int, ...] = _static()
-    casts: tuple[np.dtype[Any], ...] = _static()
+    name: str = jax.tree.static()
+    axes: tuple[Digits, ...] = jax.tree.static()
+    starts: tuple[int, ...] = jax.tree.static()
+    casts: tuple[np.dtype, ...] = jax.tree.static()
 
     @staticmethod
-    def of(name: str, source: Any, dtype: Any = None) -> "View":
+    def of(name: str, source: Any, dtype: DTypeLike | None = None) -> "View":
         axes = tuple(_digit(axis, 1, size) for axis, size in enumerate(source.shape))
         return View(source, (), name, axes, (0,) * len(axes), (np.dtype(dtype or source.dtype),))
 
@@ -81,7 +92,7 @@ class View:
         return len(self.axes)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.casts[-1]
 
     def digits(self, axes: Iterable[int] | None = None) -> Digits:
@@ -89,17 +100,17 @@ class View:
         return tuple(digit for axis in axes for digit in self.axes[axis])
 
     def source_axes(self, axes: Iterable[int] | None = None) -> tuple[int, ...]:
-        """The axes of the source that these run along, in their order."""
+        """The axes of the source that `axes` of the view run along, in order of appearance."""
         return tuple(dict.fromkeys(x.axis for x in self.digits(axes) if x.axis < self.source.ndim))
 
     @property
     def picked_axes(self) -> tuple[int, ...]:
-        """The axes of the source along which an index chose, be it static or not."""
+        """The axes of the source that a static or a run-time index has picked from."""
         chosen = {axis for table in self.tables for axis, _ in table.targets}
         kept = set(self.source_axes()) - chosen
         return tuple(i for i, size in enumerate(self.source.shape) if i not in kept and size > 1)
 
-    def cast(self, dtype: Any) -> "View":
+    def cast(self, dtype: DTypeLike) -> "View":
         casts = (*self.casts, np.dtype(dtype))
         return self if dtype == self.dtype else dataclasses.replace(self, casts=casts)
 
@@ -146,7 +157,7 @@ class View:
         valid: jax.Array | None = None,
         fill: float = 0.0,
     ) -> "View":
-        """A window of `sizes` at each of `starts`, which are in bounds: `[*shape, *sizes]`."""
+        """Takes a window of `sizes` at each of the in-bounds `starts`: `[*shape, *sizes]`."""
         if 0 in (*shape, *sizes):
             raise MustExpand("the result is empty")
         view, offsets, targets = self, [], []
@@ -170,7 +181,7 @@ class View:
         )
 
     def pick(self, axis: int, index: jax.Array) -> "View":
-        """One position along `axis`, which is dropped."""
+        """Takes one position along `axis`, and drops that axis."""
         before, after = self.shape[:axis], self.shape[axis + 1 :]
         return self.windows((), {axis: index}, (*before, 1, *after)).reshape((*before, *after))
 
@@ -179,7 +190,7 @@ class View:
         return self.finish(self.arrange(self.source, range(self.source.ndim), self.digits()))
 
     def finish(self, values: jax.Array) -> jax.Array:
-        """Makes the elements of the view from those of the source, with an axis for each digit."""
+        """Casts, fills and reshapes elements of the source that have an axis for each digit."""
         for dtype in self.casts:
             values = values.astype(dtype)
         for valid, fill in self.fills(self.digits()):
@@ -187,24 +198,15 @@ class View:
         return jnp.broadcast_to(values, sizes_of(self.digits())).reshape(self.shape)
 
     def fills(self, digits: Digits) -> list[tuple[jax.Array, float]]:
-        """Where each table is valid, with an axis for each digit, and what is found elsewhere."""
+        """Each table's mask of valid entries, with an axis for each digit, and its `fill`."""
         return [
             (self.arrange(table.valid.ravel(), [axis], digits), table.fill)
             for axis, table in enumerate(self.tables, self.source.ndim)
             if table.valid is not None
         ]
 
-    def coordinates(self, axis: int) -> jax.Array:
-        """Where each element lies along an axis of the source. It broadcasts to `shape`."""
-        positions = jnp.asarray(self.positions(axis, self.digits()))
-        sizes = iter(positions.shape)
-        varies = [math.prod(itertools.islice(sizes, len(digits))) > 1 for digits in self.axes]
-        spread = [[x.size if v else 1 for x in xs] for xs, v in zip(self.axes, varies, strict=True)]
-        positions = jnp.broadcast_to(positions, [*itertools.chain(*spread)])
-        return positions.reshape([*map(math.prod, spread)])
-
-    def positions(self, axis: int, digits: Digits) -> Any:
-        """The same with an axis for each of `digits`. Those left out count as zero."""
+    def positions(self, axis: int, digits: Digits) -> jax.Array | np.ndarray:
+        """Where elements lie along `axis` of the source, as `digits` vary and the rest are 0."""
         total = self._origin(axis, digits)
         for i, digit in enumerate(digits):
             if digit.axis == axis:
@@ -213,14 +215,14 @@ class View:
         return total
 
     def steps(self, axis: int, digits: Digits) -> list[int]:
-        """Each of those positions is a sum of multiples of these."""
+        """The steps along `axis`, of whose multiples each of its `positions` is a sum."""
         moves = [step for table in self.tables for to, step in table.targets if to == axis]
         return [self.starts[axis], *moves, *(x.stride for x in digits if x.axis == axis)]
 
     def arrange(self, x: jax.Array, axes: Iterable[int], digits: Digits) -> jax.Array:
-        """Turns the leading dimensions of `x`, which are these axes, into one for each digit.
+        """Turns the leading dimensions of `x`, which are the source's `axes`, into one per digit.
 
-        It has size 1 if `x` does not vary along it.
+        A digit's dimension has size 1 if `x` does not vary along that digit.
         """
         axes = tuple(axes)
         rest = x.shape[len(axes) :]
@@ -252,14 +254,18 @@ class View:
         x = x.transpose([*order, *range(len(found), x.ndim)])
         return x.reshape((*(digit.size if digit in found else 1 for digit in digits), *rest))
 
-    def _origin(self, axis: int, digits: Digits) -> Any:
-        """A NumPy array unless a table moves it."""
-        total: Any = np.full((1,) * len(digits), self.starts[axis], np.int32)
+    def _origin(self, axis: int, digits: Digits) -> jax.Array | np.ndarray:
+        """Where the view starts along `axis`. That is a NumPy array unless a table moves it."""
+        total: jax.Array | np.ndarray = np.full((1,) * len(digits), self.starts[axis], np.int32)
         for own, table in enumerate(self.tables, self.source.ndim):
             for (target, step), offsets in zip(table.targets, table.offsets, strict=True):
                 if target == axis:
                     total = self.arrange(offsets.ravel(), [own], digits) * step + total
         return total
+
+
+# What a variable of a jaxpr holds while it is interpreted.
+Value = jax.Array | View
 
 
 def count(digits: Iterable[Digit]) -> int:
@@ -275,7 +281,7 @@ def in_stored_order(digits: Iterable[Digit]) -> Digits:
 
 
 def run_of(digits: Iterable[Digit]) -> Digits:
-    """Those digits of one axis that together count up in ones."""
+    """The digits that together cover adjacent positions, among `digits` of one axis."""
     run: Digits = ()
     for digit in reversed(in_stored_order(digits)):
         if digit.stride == count(run):
@@ -284,7 +290,7 @@ def run_of(digits: Iterable[Digit]) -> Digits:
 
 
 def _take(x: jax.Array, axes: tuple[int, ...], indices: jax.Array) -> jax.Array:
-    """Indexes these axes, and puts the indices' own dimensions first."""
+    """Indexes `axes` of `x`, and puts the indices' own dimensions first."""
     first, sizes = indices.ndim - 1, [1 if i in axes else n for i, n in enumerate(x.shape)]
     numbers = lax.GatherDimensionNumbers(
         tuple(range(first, first + x.ndim - len(axes))), axes, axes

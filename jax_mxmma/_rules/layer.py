@@ -5,20 +5,28 @@ axes, and is read once for both. So the forward pass keeps quantised transposes 
 
 The tangent is a primitive: a plain product, whose transpose is the two quantised gradients. A
 `custom_vjp` would not do, since under `vmap` it makes a whole weight gradient for each example.
+`RaggedLayer` shares the primitive, whose rules call the methods of the layer that they are given.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
-from jax_mxmma._core.compat import Primitive, ShapedArray, ad, batching, mlir
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core import compat
 from jax_mxmma._core.formats import PLAIN_FORMATS, scaled_format
-from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.problem import K_MULTIPLE, Shape
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._core.rounding import Rotation, Rounding, run_of
 from jax_mxmma._rules import sharding
@@ -29,11 +37,47 @@ from jax_mxmma._rules.product import Options, fold_shared_batches
 from jax_mxmma._rules.remat import as_dot
 
 PRODUCTS = ("forward", "input_gradient", "weight_gradient")
-# Of the input and then of the weight: the product that gives its gradient.
+# The products that give the gradients of the input and of the weight.
 _GRADIENTS = PRODUCTS[1:]
 # A weight's transpose is kept only if it has at most this many rows for each token. Otherwise a
 # loop that shares one weight among many small steps would keep a copy for every step.
 _KEPT_ROWS_PER_TOKEN = 4
+
+# The input and the weight. A `side` is an index into such a pair.
+Pair = Sequence[jax.Array]
+# The result of `key_words`.
+Key = jax.Array | None
+
+
+class Term(NamedTuple):
+    """The tangent of one operand times the `other` one, whose quantised transpose may be `kept`."""
+
+    tangent: Any
+    other: Any
+    kept: Operand | None = None
+
+    def pair(self, side: int) -> tuple[Any, Any]:
+        return (self.other, self.tangent) if side else (self.tangent, self.other)
+
+
+Terms = dict[int, Term]
+
+
+class Tangent(NamedTuple):
+    """The primitive's operands: terms to add up, by side, and a ragged layer's table of groups."""
+
+    terms: Terms
+    key: Key
+    table: Arrays
+
+    def bind(self, layer: "Layer") -> jax.Array:
+        leaves, tree = jax.tree.flatten(self)
+        return tangent_p.bind(*sharding.vary_together(leaves), layer=layer, tree=tree)
+
+    @property
+    def batch(self) -> Shape:
+        shapes = (leaf.shape[:-2] for leaf in jax.tree.leaves(self))
+        return () if self.table else np.broadcast_shapes(*shapes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,40 +85,110 @@ class Layer:
     """`x @ w.mT`, for an input `[..., M, K]` and a weight `[..., N, K]`.
 
     Attributes:
-      transposed: whether each of those is stored with K first, and its gradient too.
+      transposed: whether the input and the weight, and their gradients, are stored with K first.
     """
 
     recipe: Recipe
-    precision: Any
+    precision: lax.PrecisionLike
     options: Options
     transposed: tuple[bool, bool]
 
-    def __call__(self, x: jax.Array, w: jax.Array, key: jax.Array | None) -> jax.Array:
-        """`key` is from `key_words`."""
-        return as_dot(_forward(self, (x, w), key, None), x, w)
+    def __call__(
+        self, x: jax.Array, w: jax.Array, key: Key, table: Arrays | None = None
+    ) -> jax.Array:
+        return as_dot(_forward(self, (x, w), key, table or {}, ()), x, w)
 
-    def upright(self, side: int, x: jax.Array) -> jax.Array:
-        return x.mT if self.transposed[side] else x
+    def forward(self, pair: Pair, key: Key, table: Arrays, rounded: Sequence[Factor]) -> jax.Array:
+        """The quantised product. `rounded` has its factors if `linearise` has made them."""
+        a, b = rounded or (
+            self.factors(side, x, self.treatment("forward", side), None, key)[0]
+            for side, x in enumerate(pair)
+        )
+        return self.multiply("forward", a, b, self.options.out.dtype)
+
+    def linearise(
+        self, pair: Pair, moving: dict[int, jax.Array], key: Key
+    ) -> tuple[list[Factor], list[Terms]]:
+        """The forward factors, and the tangent's terms in groups that are transposed together."""
+        tokens, features = (self._upright(side, x).shape[-2] for side, x in enumerate(pair))
+        rounded, terms = [], {}
+        for side, other in ((1, 0), (0, 1)):
+            along_k, across_k = (
+                self.treatment("forward", other),
+                self.treatment(_GRADIENTS[side], 1),
+            )
+            is_small = other == 0 or features <= _KEPT_ROWS_PER_TOKEN * tokens
+            keeps = side in moving and is_small and isinstance(across_k, Rounding)
+            own, kept = self.factors(other, pair[other], along_k, across_k if keeps else None, key)
+            rounded.append(own)
+            if side in moving:
+                terms[side] = Term(moving[side], pair[other], kept.operand if keeps else None)
+        return rounded, [terms] if terms else []
+
+    def plain_product(self, x: jax.Array, w: jax.Array, table: Arrays) -> jax.Array:
+        return _full_precision(self._upright(0, x), self._upright(1, w), self.precision)
+
+    def batched(self, tangent: Tangent, dims: Any, size: int) -> jax.Array:
+        """The tangents of `size` examples, stacked. `dims` has the mapped axis of each leaf."""
+        return jax.tree.map(lambda leaf, dim: leading(leaf, dim, 1), tangent, dims).bind(self)
+
+    def gradients(self, g: jax.Array, tangent: Tangent) -> dict[int, jax.Array]:
+        """The quantised gradient of each leaf that is being transposed, by the leaf's `id`."""
+        terms, key, _ = tangent
+        wanted = {side: x for side, x in terms.items() if ad.is_undefined_primal(x.tangent)}
+        # Under `vmap`, the gradient of a shared operand has blocks that run across the examples.
+        whole = [side for side, x in wanted.items() if x.tangent.aval.shape[:-2] == g.shape[:-2]]
+        rows, columns = (self.treatment(_GRADIENTS[x], 0) if x in whole else None for x in (0, 1))
+        g_factors = factors(g, rows, columns, key, self.options.implementation)
+        gradients = {}
+        for side, term in wanted.items():
+            product, aval = _GRADIENTS[side], term.tangent.aval
+            a, across_k = g_factors[side], self.treatment(product, 1)
+            if side not in whole:
+                a, b = self._folded_factors(side, g.mT if side else g, term, key)
+            elif term.kept:
+                b = Factor.of(self._upright(1 - side, term.other).mT, across_k, key, term.kept)
+            else:
+                b = self.factors(1 - side, term.other, None, across_k, key)[1]
+            a, b = (b, a) if self.transposed[side] else (a, b)
+            gradients[id(term.tangent)] = self.multiply(product, a, b, aval.dtype)
+        return gradients
 
     def treatment(self, product: str, side: int) -> Treatment:
         return treatments(getattr(self.recipe, product), PRODUCTS.index(product))[side]
 
     def factors(
-        self, side: int, x: jax.Array, along_k: Treatment, across_k: Treatment, key: Any
+        self, side: int, x: jax.Array, along_k: Treatment, across_k: Treatment, key: Key
     ) -> tuple[Factor, ...]:
         order = -1 if self.transposed[side] else 1
         rows, columns = (along_k, across_k)[::order]
         return factors(x, rows, columns, key, self.options.implementation)[::order]
 
-    def multiply(self, product: str, a: Factor, b: Factor, dtype: Any) -> jax.Array:
-        if getattr(self.recipe, product) is None:
+    def multiply(
+        self, product: str, a: Factor, b: Factor, dtype: np.dtype, groups: Arrays | None = None
+    ) -> jax.Array:
+        if groups is None and getattr(self.recipe, product) is None:
             return _full_precision(a.operand.data, b.operand.data, self.precision).astype(dtype)
-        out = PLAIN_FORMATS[dtype.name].element
-        return straight_through(a, b, dataclasses.replace(self.options, out=out))
+        options = dataclasses.replace(self.options, out=PLAIN_FORMATS[dtype.name].element)
+        return straight_through(a, b, options, None, groups)
+
+    def _upright(self, side: int, x: jax.Array) -> jax.Array:
+        return x.mT if self.transposed[side] else x
+
+    def _folded_factors(self, side: int, g: jax.Array, term: Term, key: Key) -> tuple[Factor, ...]:
+        shape, implementation = term.tangent.aval.shape, self.options.implementation
+        g, other = fold_shared_batches(shape, g, self._upright(1 - side, term.other))
+        if key is not None:
+            shared = [axis for axis, size in enumerate(shape[:-2]) if size != key.shape[axis]]
+            key = key.sum(shared, dtype=key.dtype, keepdims=True)
+        a, b = (self.treatment(_GRADIENTS[side], each) for each in (0, 1))
+        by_rows, _ = factors(g, a, None, key, implementation)
+        _, by_columns = factors(other, None, b, key, implementation)
+        return by_rows, by_columns
 
 
 def treatments(recipe: ProductRecipe | None, number: int = 0) -> tuple[Treatment, Treatment]:
-    """Those of both operands. Products that share a key differ in their `number`."""
+    """How a product treats its two operands. Products that share a key differ in their `number`."""
     if recipe is None:
         return None, None
     formats = [name and scaled_format(name) for name in (recipe.a_format, recipe.b_format)]
@@ -93,139 +207,89 @@ def treatments(recipe: ProductRecipe | None, number: int = 0) -> tuple[Treatment
     return a, b
 
 
+def _full_precision(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike) -> jax.Array:
+    a, b = (x.astype(jnp.promote_types(a.dtype, b.dtype)) for x in (a, b))
+    return jnp.matmul(a, b.mT, precision=precision, preferred_element_type=jnp.float32)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(layer: Layer, pair: Any, key: Any, rounded: Any) -> jax.Array:
-    """`rounded` has the factors of `pair`, if a derivative has made them already."""
-    a, b = rounded or (
-        layer.factors(side, x, layer.treatment("forward", side), None, key)[0]
-        for side, x in enumerate(pair)
-    )
-    out = layer.multiply("forward", a, b, layer.options.out.dtype)
+def _forward(
+    layer: Layer, pair: Pair, key: Key, table: Arrays, rounded: Sequence[Factor]
+) -> jax.Array:
+    out = layer.forward(pair, key, table, rounded)
     # The tangent depends on the key, and JAX assumes that `vmap` maps it just when it maps `out`.
     return out if key is None else jnp.where(key[..., :1] > 0, out, out)
 
 
 @functools.partial(_forward.defjvp, symbolic_zeros=True)
 def _forward_jvp(layer: Layer, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    pair, key, _ = primals
-    tokens, features = (layer.upright(side, x).shape[-2] for side, x in enumerate(pair))
-    rounded, terms = [], {}
-    for side, other in ((1, 0), (0, 1)):
-        tangent, across_k = tangents[0][side], layer.treatment(_GRADIENTS[side], 1)
-        is_moving = not isinstance(tangent, SymbolicZero)
-        is_small = other == 0 or features <= _KEPT_ROWS_PER_TOKEN * tokens
-        keeps = is_moving and is_small and isinstance(across_k, Rounding)
-        along_k = layer.treatment("forward", other)
-        factor, kept = layer.factors(other, pair[other], along_k, across_k if keeps else None, key)
-        rounded.append(factor)
-        if is_moving:
-            terms[side] = _Term(tangent, pair[other], kept.operand if keeps else None)
-    out = _forward(layer, pair, key, rounded)
-    if not terms:
-        return out, SymbolicZero(jax.typeof(out).to_tangent_aval())
-    return out, _tangent(layer, terms, key)
+    pair, key, table, _ = primals
+    moving = {side: x for side, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)}
+    rounded, groups = layer.linearise(pair, moving, key)
+    out = _forward(layer, pair, key, table, rounded)
+    parts = [Tangent(terms, key, table).bind(layer) for terms in groups]
+    zero = SymbolicZero(jax.typeof(out).to_tangent_aval())
+    return out, sum(parts[1:], parts[0]) if parts else zero
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Term:
-    """The tangent of one operand times the `other` one, whose quantised transpose may be `kept`."""
-
-    tangent: Any
-    other: Any
-    kept: Operand | None = None
-
-
-def _tangent(layer: Layer, terms: dict[int, _Term], key: Any) -> jax.Array:
-    leaves, tree = jax.tree.flatten((terms, key))
-    return tangent_p.bind(*sharding.vary_together(leaves), layer=layer, tree=tree)
-
-
-def _compute_tangent(*leaves: jax.Array, layer: Layer, tree: Any) -> jax.Array:
-    products = []
-    for side, term in tree.unflatten(leaves)[0].items():
-        x, w = (term.other, term.tangent) if side else (term.tangent, term.other)
-        products.append(_full_precision(layer.upright(0, x), layer.upright(1, w), layer.precision))
+def _compute_tangent(*leaves: jax.Array, layer: Layer, tree: PyTreeDef) -> jax.Array:
+    tangent = tree.unflatten(leaves)
+    pairs = (term.pair(side) for side, term in tangent.terms.items())
+    products = [layer.plain_product(x, w, tangent.table) for x, w in pairs]
     out = sum(products[1:], products[0]).astype(layer.options.out.dtype)
-    batch = np.broadcast_shapes(*(leaf.shape[:-2] for leaf in leaves))
-    return jnp.broadcast_to(out, (*batch, *out.shape[-2:]))
+    return jnp.broadcast_to(out, (*tangent.batch, *out.shape[-2:]))
 
 
-def _tangent_type(*avals: ShapedArray, layer: Layer, tree: Any) -> ShapedArray:
-    side, term = next(iter(tree.unflatten(avals)[0].items()))
-    pair = (term.other, term.tangent) if side else (term.tangent, term.other)
-    rows = (x.shape[-1 if flag else -2] for x, flag in zip(pair, layer.transposed, strict=True))
-    shape = (*np.broadcast_shapes(*(aval.shape[:-2] for aval in avals)), *rows)
-    return avals[0].update(shape=shape, dtype=layer.options.out.dtype, weak_type=False)
+def _tangent_type(*avals: ShapedArray, layer: Layer, tree: PyTreeDef) -> ShapedArray:
+    tangent = tree.unflatten(avals)
+    side, term = next(iter(tangent.terms.items()))
+    pair = zip(term.pair(side), layer.transposed, strict=True)
+    shape = (*tangent.batch, *(x.shape[-1 if is_transposed else -2] for x, is_transposed in pair))
+    like = next(aval for aval in avals if aval.ndim == len(shape))
+    return like.update(shape=shape, dtype=layer.options.out.dtype, weak_type=False)
 
 
-def _tangent_batch(_: Any, leaves: Any, dims: Any, **params: Any) -> tuple[jax.Array, int | None]:
+def _tangent_batch(
+    axis: Any,
+    leaves: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    layer: Layer,
+    tree: PyTreeDef,
+) -> tuple[jax.Array, int | None]:
     if all(dim is None for dim in dims):
-        return tangent_p.bind(*leaves, **params), None
-    leaves = [leading(leaf, dim, 1) for leaf, dim in zip(leaves, dims, strict=True)]
-    return tangent_p.bind(*sharding.vary_together(leaves), **params), 0
+        return tangent_p.bind(*leaves, layer=layer, tree=tree), None
+    return layer.batched(tree.unflatten(leaves), tree.unflatten(dims), axis.size), 0
 
 
-def _tangent_jvp(leaves: Any, tangents: Any, *, layer: Layer, tree: Any) -> tuple[jax.Array, Any]:
-    (terms, key), (moved, _) = tree.unflatten(leaves), tree.unflatten(tangents)
+def _tangent_jvp(
+    leaves: Any, tangents: Any, layer: Layer, tree: PyTreeDef
+) -> tuple[jax.Array, Any]:
+    (terms, key, table), moved = tree.unflatten(leaves), tree.unflatten(tangents).terms
     of_tangents, of_others = {}, {}
     for side, term in terms.items():
         if type(moved[side].tangent) is not ad.Zero:
-            of_tangents[side] = dataclasses.replace(term, tangent=moved[side].tangent)
+            of_tangents[side] = term._replace(tangent=moved[side].tangent)
         if type(moved[side].other) is not ad.Zero:
-            of_others[1 - side] = _Term(moved[side].other, term.tangent)
+            of_others[1 - side] = Term(moved[side].other, term.tangent)
     out = tangent_p.bind(*leaves, layer=layer, tree=tree)
-    parts = [_tangent(layer, each, key) for each in (of_tangents, of_others) if each]
+    parts = [Tangent(each, key, table).bind(layer) for each in (of_tangents, of_others) if each]
     if not parts:
         return out, ad.Zero(jax.typeof(out).to_tangent_aval())
     return out, jnp.broadcast_to(sum(parts[1:], parts[0]), out.shape)
 
 
-def _tangent_transpose(g: Any, *leaves: Any, layer: Layer, tree: Any) -> list[jax.Array | None]:
-    (terms, key), g = tree.unflatten(leaves), ad.instantiate_zeros(g)
-    wanted = {side: term for side, term in terms.items() if ad.is_undefined_primal(term.tangent)}
-    # Under `vmap`, the gradient of a shared operand has blocks that run across the examples.
-    whole = [side for side, x in wanted.items() if x.tangent.aval.shape[:-2] == g.shape[:-2]]
-    rows, columns = (layer.treatment(_GRADIENTS[x], 0) if x in whole else None for x in (0, 1))
-    g_factors = factors(g, rows, columns, key, layer.options.implementation)
-    gradients = {}
-    for side, term in wanted.items():
-        product, aval = _GRADIENTS[side], term.tangent.aval
-        a, across_k = g_factors[side], layer.treatment(product, 1)
-        if side not in whole:
-            a, b = _folded_factors(layer, side, g.mT if side else g, term, key)
-        elif term.kept:
-            b = Factor.of(layer.upright(1 - side, term.other).mT, across_k, key, term.kept)
-        else:
-            b = layer.factors(1 - side, term.other, None, across_k, key)[1]
-        a, b = (b, a) if layer.transposed[side] else (a, b)
-        gradients[id(term.tangent)] = layer.multiply(product, a, b, aval.dtype)
+def _tangent_transpose(
+    g: Any, *leaves: Any, layer: Layer, tree: PyTreeDef
+) -> list[jax.Array | None]:
+    gradients = layer.gradients(ad.instantiate_zeros(g), tree.unflatten(leaves))
     return [gradients.get(id(leaf)) for leaf in leaves]
-
-
-def _folded_factors(
-    layer: Layer, side: int, g: jax.Array, term: _Term, key: Any
-) -> tuple[Factor, Factor]:
-    shape, implementation = term.tangent.aval.shape, layer.options.implementation
-    g, other = fold_shared_batches(shape, g, layer.upright(1 - side, term.other))
-    if key is not None:
-        shared = [axis for axis, size in enumerate(shape[:-2]) if size != key.shape[axis]]
-        key = key.sum(shared, dtype=key.dtype, keepdims=True)
-    a, b = (layer.treatment(_GRADIENTS[side], each) for each in (0, 1))
-    by_rows, _ = factors(g, a, None, key, implementation)
-    _, by_columns = factors(other, None, b, key, implementation)
-    return by_rows, by_columns
-
-
-def _full_precision(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
-    a, b = (x.astype(jnp.promote_types(a.dtype, b.dtype)) for x in (a, b))
-    return jnp.matmul(a, b.mT, precision=precision, preferred_element_type=jnp.float32)
 
 
 tangent_p = Primitive("mxmma_layer_tangent")
 tangent_p.def_impl(_compute_tangent)
 tangent_p.def_abstract_eval(_tangent_type)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_compute_tangent, multiple_results=False))
+compat.needs_devices.add(tangent_p)
 batching.fancy_primitive_batchers[tangent_p] = _tangent_batch
 ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _tangent_transpose

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_mxmma._core.compat import custom_partitioning
 from jax_mxmma._core.problem import Buffer, Problem
 from jax_mxmma._rules.sharding import Labels, MeshAxes, assign_axes, label_dimensions, spec_of
 
@@ -35,10 +34,12 @@ def partitioned(
     pieces = {label: problem.pieces().get(label, size) for label, size in sizes.items()}
     pieces = {label: count for label, count in pieces.items() if count > 1}
 
-    def partition(mesh: Mesh, operand_types: Any, _: Any) -> tuple[Any, ...]:
+    def partition(
+        mesh: Mesh, types: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[object, ...]:
         specs = [
             (_labels(x), _whole_axes(mesh, typed.sharding, typed.ndim))
-            for x, typed in zip(inputs, operand_types, strict=True)
+            for x, typed in zip(inputs, types, strict=True)
         ]
         assigned = assign_axes(mesh, specs, pieces)
         shardings = (
@@ -80,7 +81,7 @@ def _whole_axes(mesh: Mesh, sharding: jax.sharding.Sharding, ndim: int) -> Parti
 
 
 def _shardy_rule(problem: Problem, pieces: dict[str, int]) -> tuple[str, dict[str, int]]:
-    """A rule such as `m (k k16), m k -> m n`, where `k16` is the 16 bytes of one piece."""
+    """Shardy's rule, such as `m (k k16), m k -> m n`, where `k16` is the 16 bytes of one piece."""
     # JAX wants the sizes of just those factors that are never a whole dimension.
     sizes = dict(pieces)
     unnamed = (f"other{i}" for i in itertools.count())

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from jax_mxmma._backends import table
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core import compat
-from jax_mxmma._core.compat import Primitive, ShapedArray, batching, mlir
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.partitioning import Split, partitioned
@@ -123,7 +125,7 @@ def define_primitive(name: str, local: Callable[..., Arrays]) -> Primitive:
     batching.fancy_primitive_batchers[primitive] = batch
     for platform in table.PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
-    compat.prim_requires_devices_during_lowering.add(primitive)
+    compat.needs_devices.add(primitive)
     return primitive
 
 

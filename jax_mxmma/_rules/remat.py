@@ -4,42 +4,45 @@ Policies cannot see inside a custom derivative, so an identity follows the produ
 policy's verdict for it.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 from jax import lax
 from jax.ad_checkpoint import Offloadable, Recompute, checkpoint_name
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jax_mxmma._core import compat
-from jax_mxmma._core.compat import Primitive, ad, batching, mlir
 
 
 def as_dot(out: jax.Array, a: jax.Array, b: jax.Array, is_batched: bool | None = None) -> jax.Array:
-    """`out`, which is the product of `a` and `b`. By default they are batches of matrices."""
+    """Marks `out` as the product of `a` and `b`, by default batched if both have a batch."""
     if is_batched is None:
         pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
         is_batched = any(min(pair) > 1 for pair in pairs)
     return dot_p.bind(out, a, b, is_batched=is_batched)
 
 
-def _split(policy: Any, unknown: Any, is_held: Any, equation: Any) -> tuple[Any, ...]:
-    """The forward and the backward pass's equations, what each of them has, and the residuals."""
-    verdict = Recompute if any(unknown) else _ask(policy, equation)
+def _split(policy: Callable, unknown: list[bool], is_held: list[bool], eqn: JaxprEqn) -> object:
+    """Gives the forward and backward equations, which pass has the result, and the residuals."""
+    verdict = Recompute if any(unknown) else _ask(policy, eqn)
     if isinstance(verdict, Offloadable):
         # JAX knows how to offload a named value.
         named = jax.jit(lambda out, *_: checkpoint_name(out, "product"))
-        (call,) = jax.make_jaxpr(named)(*(x.aval for x in equation.invars)).eqns
-        call = call.replace(invars=equation.invars, outvars=equation.outvars)
+        (call,) = jax.make_jaxpr(named)(*(x.aval for x in eqn.invars)).eqns
+        call = call.replace(invars=eqn.invars, outvars=eqn.outvars)
         return compat.remat_rules[call.primitive](lambda *_, **__: verdict, unknown, is_held, call)
     if verdict and verdict is not Recompute:
-        return equation, None, [False], [False], []
-    residuals = [x for x, held in zip(equation.invars, is_held, strict=True) if not held]
-    return None if any(unknown) else equation, equation, [any(unknown)], [True], residuals
+        return eqn, None, [False], [False], []
+    residuals = [x for x, held in zip(eqn.invars, is_held, strict=True) if not held]
+    return None if any(unknown) else eqn, eqn, [any(unknown)], [True], residuals
 
 
-def _ask(policy: Any, equation: Any) -> Any:
-    out, a, b = (x.aval for x in equation.invars)
-    batch = (0,) if equation.params["is_batched"] else ()
+def _ask(policy: Callable, eqn: JaxprEqn) -> object:
+    out, a, b = (cast(ShapedArray, x.aval) for x in eqn.invars)
+    batch = (0,) if eqn.params["is_batched"] else ()
     return policy(
         lax.dot_general_p,
         a,
@@ -51,7 +54,9 @@ def _ask(policy: Any, equation: Any) -> Any:
     )
 
 
-def _batch(_: Any, operands: Any, dims: Any, is_batched: bool) -> tuple[jax.Array, Any]:
+def _batch(
+    _: object, operands: Sequence[jax.Array], dims: Sequence[int | None], is_batched: bool
+) -> tuple[jax.Array, int | None]:
     return dot_p.bind(*operands, is_batched=is_batched or None not in dims[1:]), dims[0]
 
 

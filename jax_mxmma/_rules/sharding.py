@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_mxmma._core.problem import Shape
 
 T = TypeVar("T")
 Labels = tuple[str | None, ...]
 MeshAxes = tuple[str, ...]
+AnyMesh = Mesh | AbstractMesh
 
 
 def label_dimensions(labels: str, shape: Shape) -> Labels:
@@ -31,9 +32,9 @@ def label_blocked(shape: Shape, axis: int) -> Labels:
 
 
 def assign_axes(
-    mesh: Any, arrays: Sequence[tuple[Labels, PartitionSpec]], sizes: Mapping[Any, int]
+    mesh: AnyMesh, arrays: Sequence[tuple[Labels, PartitionSpec]], sizes: Mapping[Any, int]
 ) -> dict[str | None, MeshAxes]:
-    """Gives each mesh axis to one label at most, taking them in the order of `sizes`."""
+    """Gives each mesh axis to one label at most. Labels choose in the order of `sizes`."""
     assigned: dict[str | None, MeshAxes] = {}
     for label, size in sizes.items():
         taken = {axis for axes in assigned.values() for axis in axes}
@@ -56,7 +57,7 @@ def explicit_spec(x: jax.Array) -> PartitionSpec:
 
 
 def follow_explicit_axes(
-    function: Callable[..., T], operands: Sequence[Any], out_specs: Callable[[Any], Any]
+    function: Callable[..., T], operands: Sequence[Any], out_specs: Callable[[AbstractMesh], object]
 ) -> T:
     """Calls `function` with Explicit mesh axes made Auto, and types its result by `out_specs`."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
@@ -70,9 +71,9 @@ def follow_explicit_axes(
 
 
 def product_spec(
-    mesh: Any, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
+    mesh: AnyMesh, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
 ) -> PartitionSpec:
-    """The sharding of `a @ b.mT + bias`: a mesh axis that several name goes to the first."""
+    """The sharding of `a @ b.mT + bias`: a mesh axis goes to the first dimension that wants it."""
     operands = {own: x for own, x in (("mk", a), ("nk", b), ("_n", bias)) if x is not None}
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in operands.values()))
     shape = (*batch, a.shape[-2], b.shape[-2])
@@ -82,9 +83,9 @@ def product_spec(
 
 
 def grouped_spec(
-    mesh: Any, a: jax.Array, b: jax.Array, index: jax.Array | None = None, b_labels: str = "gnk"
+    mesh: AnyMesh, a: jax.Array, b: jax.Array, index: jax.Array | None = None, b_labels: str = "gnk"
 ) -> PartitionSpec:
-    """The same for a stack `b`, whose rows keep a mesh axis that `a` names too."""
+    """The sharding of a product with a stack `b`, whose rows keep an axis that `a` names too."""
     operands = [("mk", a), (b_labels, b)] + ([] if index is None else [("", index)])
     batch = np.broadcast_shapes(a.shape[:-2], () if index is None else index.shape)
     shape = (*batch, a.shape[-2], b.shape[b_labels.index("n")])
