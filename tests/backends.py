@@ -50,7 +50,7 @@ class Backend:
     params=[
         "xla",
         "xla:bfloat16",
-        *(f"cpu:{name}" for name in cpu.instruction_sets()),
+        *(pytest.param(f"cpu:{x}", marks=pytest.mark.cpu(isa=x)) for x in cpu.instruction_sets()),
         *(f"simulate:{chip}" for chip in CHIPS),
         pytest.param("rocm", marks=pytest.mark.device),
         pytest.param("cuda", marks=pytest.mark.device("cuda")),

@@ -29,7 +29,11 @@ def pytest_addoption(parser):
         "--require-plugin", action="store_true", help="fail if JAX's ROCm plugin is not installed"
     )
     parser.addoption("--sweep", action="store_true", help="try every combination, not a sample")
-    parser.addoption("--sample-seed", type=int, default=0, help="draw another sample")
+    parser.addoption(
+        "--sample-seed",
+        default=os.environ.get(sampling.SEED_VARIABLE) or "0",
+        help=f"any text, which draws another sample (default: ${sampling.SEED_VARIABLE}, or 0)",
+    )
     parser.addoption("--cases", type=int, help="keep at most so many cases of each sampled test")
     parser.addoption(
         "--plugin-sweep",
@@ -38,10 +42,25 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    os.environ[sampling.SEED_VARIABLE] = config.getoption("sample_seed")
+
+
+def is_sampled(config):
+    # Tests that were asked for by name are all wanted.
+    is_by_name = any("::" in each for each in config.args)
+    return not (config.getoption("sweep") or config.getoption("plugin_sweep") or is_by_name)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if is_sampled(config):
+        seed = config.getoption("sample_seed")
+        terminalreporter.line(f"Slow tests are sampled; --sample-seed={seed} draws the same cases.")
+
+
 def pytest_collection_modifyitems(config, items):
     option = config.getoption
-    # Tests that were asked for by name are all wanted.
-    if option("sweep") or option("plugin_sweep") or any("::" in each for each in config.args):
+    if not is_sampled(config):
         return
     left_out = set(sampling.left_out(items, option("sample_seed"), option("cases")))
     config.hook.pytest_deselected(items=[*left_out])
@@ -94,7 +113,9 @@ def pytest_runtest_setup(item):
     from jax_mxmma._backends import cuda, rocm
 
     # LLVM's optimiser is half of what a small test costs.
-    is_optimised = item.config.getoption("sweep") or sampling.is_optimised(item)
+    is_optimised = item.config.getoption("sweep") or any(
+        map(item.get_closest_marker, ("device", "optimised"))
+    )
     jax.config.update("jax_disable_most_optimizations", not is_optimised)
     if marker := item.get_closest_marker("device"):
         name, vendor = ("NVIDIA", cuda) if marker.args == ("cuda",) else ("ROCm", rocm)

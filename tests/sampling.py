@@ -40,19 +40,14 @@ CASES = {
 }
 # These compile slowly, and tests/rocm and tests/cuda cover what is their own. They share a sample.
 SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250", "simulate:sm_80")
-# These differ only in a type, and share a sample too, except in tests of its range.
-XLA_BACKENDS, RANGE_TESTS = ("xla", "xla:bfloat16"), ("extreme", "nan_")
-# Without `--sweep`, XLA optimises its CPU code only for these: tests that run for longer than they
-# compile, and those whose bits a fused multiply-add could change.
-OPTIMISED = ("test_quantize.py", "test_generate_example.py", "example_learns", "two_gib")
-
-
-def is_optimised(item):
-    return item.get_closest_marker("device") or any(name in item.nodeid for name in OPTIMISED)
+# These differ only in a type, and share a sample too, except in tests marked `extremes`.
+XLA_BACKENDS = ("xla", "xla:bfloat16")
+# Child processes and xdist's workers inherit the seed through this variable.
+SEED_VARIABLE = "MXMMA_SAMPLE_SEED"
 
 
 def left_out(items, seed, most):
-    """`most`, if given, bounds the cases of any test in those files."""
+    """The items that `seed` does not draw. `most`, if given, bounds the cases of each test."""
     tests = collections.defaultdict(list)
     for item in items:
         # An AMD GPU runs every case, since none has ever been run on one.
@@ -64,7 +59,7 @@ def left_out(items, seed, most):
             if item.path.name == "test_cuda_compile.py":
                 backend = params["chip"]
             backend = SLOW_BACKENDS if backend in SLOW_BACKENDS else backend
-            if backend in XLA_BACKENDS and not any(x in item.originalname for x in RANGE_TESTS):
+            if backend in XLA_BACKENDS and not item.get_closest_marker("extremes"):
                 backend = XLA_BACKENDS
             tests[item.path.name, item.originalname, backend].append(item)
     for (file, name, backend), cases in tests.items():

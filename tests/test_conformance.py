@@ -90,6 +90,7 @@ def test_short_last_block_and_scale_bytes(backend, format):
 
 
 @pytest.mark.parametrize("format", E8M0_FORMATS)
+@pytest.mark.extremes
 def test_extreme_scales(backend, format):
     data, _ = ones(format, 4, 32, [0])
     scales = np.array([[0], [134], [254], [255]], np.uint8)
@@ -103,6 +104,7 @@ def test_extreme_scales(backend, format):
 
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("formats", [("mxfp4", "mxfp4"), ("mxfp8_e5m2", "mxint8")])
+@pytest.mark.extremes
 def test_opposite_extremes_cancel_block_by_block(backend, rng, m, formats):
     (a, _), (b, _) = (
         random_operand(rng, formats[0], (m, 192)),
@@ -119,6 +121,7 @@ def test_opposite_extremes_cancel_block_by_block(backend, rng, m, formats):
 
 @pytest.mark.parametrize("dtype", [np.float32, md.bfloat16])
 @pytest.mark.parametrize(("magnitude", "scale"), [(2.0**120, 0), (2.0**-110, 254)])
+@pytest.mark.extremes
 def test_plain_operand_against_extreme_scales(backend, rng, dtype, magnitude, scale):
     a = (rng.uniform(1, 2, (3, 64)) * magnitude).astype(dtype)
     b, _ = random_operand(rng, "mxfp4", (5, 64))
@@ -133,6 +136,7 @@ def test_a_result_near_the_largest_float(backend):
 
 
 @pytest.mark.parametrize(("format", "k"), [("mxfp4", 160), ("mxfp8_e4m3", 100), ("nvfp4", 48)])
+@pytest.mark.extremes
 def test_nan_scale_next_to_a_tail_stays_in_its_row(backend, rng, format, k):
     a, b = random_operand(rng, format, (4, k)), random_operand(rng, format, (5, k))
     a[1][2, 0] = b[1][1, 0] = b[1][3, -1] = np.nan
@@ -143,6 +147,7 @@ def test_nan_scale_next_to_a_tail_stays_in_its_row(backend, rng, format, k):
 
 
 @pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp8_e5m2"])
+@pytest.mark.extremes
 def test_nan_element_reaches_its_row(backend, rng, format):
     a, b = random_operand(rng, "mxfp4", (3, 64)), random_operand(rng, format, (5, 64))
     b[0][2, 40] = np.nan
@@ -229,6 +234,8 @@ def test_same_bits_on_every_run(backend, rng):
     assert others == [first, first]
 
 
+@pytest.mark.huge
+@pytest.mark.optimised
 def test_operand_above_two_gib(backend, rng):
     k, n = 8192, 2**18 + 40
     a, (tail, tail_scale) = (random_operand(rng, "mxfp8_e4m3", (rows, k)) for rows in (1, 48))

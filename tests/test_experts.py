@@ -86,6 +86,7 @@ def test_512_experts_with_an_offset(backend, rng):
     check_grouped(backend, rng, ("bfloat16", "mxfp4"), (100, 8, 32), [sizes], 5, 512)
 
 
+@pytest.mark.extremes
 def test_nan_in_dead_rows_and_unused_experts_reaches_nothing(backend, rng):
     (a, a_values), (b, b_values) = random_nvfp4(rng, (50, 96)), random_nvfp4(rng, (3, 20, 96))
     bias, sizes = random_plain(rng, "bfloat16", (3, 20)), np.int32([5, 18, 0, 9])

@@ -14,6 +14,8 @@ import jax_mxmma as mx
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 import jax_mxmma.nnx  # noqa: E402
 
+pytestmark = pytest.mark.flax
+
 
 def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

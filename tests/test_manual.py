@@ -21,10 +21,11 @@ def needs_flax(page):
     return any(re.search(r"import nnx|(from|import) flax", code) for code in snippets(page))
 
 
-# CI picks the tests that need Flax by their names.
-@pytest.mark.parametrize(
-    "page", [*filter(snippets, PAGES)], ids=lambda page: page.name + "-flax" * needs_flax(page)
-)
+def as_case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.flax] if needs_flax(page) else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if snippets(page)])
 def test_snippets_run(page, tmp_path, monkeypatch):
     if needs_flax(page):
         pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -56,6 +57,8 @@ def test_demo(monkeypatch, capsys):
     assert len(errors) == 8 and 1 < float(errors["mxfp8_e4m3"]) < float(errors["mxfp4"]) < 15
 
 
+@pytest.mark.flax
+@pytest.mark.optimised
 def test_flax_example_learns(monkeypatch, capsys, tmp_path):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     plot = tmp_path / "loss.png"

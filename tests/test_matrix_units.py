@@ -135,6 +135,7 @@ def test_terms_add_up_to_their_value(rng, format):
 
 @pytest.mark.parametrize("backend", ["xla:bfloat16"], indirect=True)
 @pytest.mark.parametrize("format", ["mxint8", "mxfp8_e5m2", "fp8_1x128"])
+@pytest.mark.extremes
 def test_scales_on_either_side_of_the_extreme(backend, rng, format):
     a, b = (random_operand(rng, format, (rows, 256)) for rows in (3, 5))
     for exponent in (-120, -49, -48, 48, 49, 120):

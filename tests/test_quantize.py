@@ -14,6 +14,7 @@ from reference import SCALED, decode, unpack
 import jax_mxmma as mx
 from jax_mxmma._backends.xla import packing
 
+pytestmark = pytest.mark.optimised
 VECTORS = np.load(pathlib.Path(__file__).parent / "data/quantize-vectors.npz")
 RULES = ("floor", "ceil", "rceil", "even")
 GFLOAT = {

@@ -12,6 +12,7 @@ import jax_mxmma as mx
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
+pytestmark = pytest.mark.flax
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import jax_mxmma as mx
 
+pytestmark = pytest.mark.optimised
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pytest
 
 from jax_mxmma._backends import cpu, extension
 
@@ -47,6 +48,7 @@ def build(folder):
     return folder / "cpu.so"
 
 
+@pytest.mark.sanitizers
 def test_kernels_and_handlers_under_sanitizers(tmp_path, sweep):
     # Python links neither library, and the first intercepts exceptions thrown through the second.
     runtimes = [

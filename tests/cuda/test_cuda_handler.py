@@ -17,6 +17,7 @@ def test_the_shipped_handler(folder):
     doubles.run_scenarios(DOUBLE / "driver_scenarios.py", folder)
 
 
+@pytest.mark.sanitizers
 def test_the_handler_under_sanitizers(folder):
     environment = doubles.build_sanitised(folder, "cuda", "CudaHandler")
     # These launch nothing, and so keep the simulator's own stacks from the sanitizer.

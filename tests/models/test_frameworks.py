@@ -10,6 +10,7 @@ from models.served import assert_close, check, expanded, is_packed, normal, scra
 
 import jax_mxmma as mx
 
+pytestmark = pytest.mark.flax
 D, VOCABULARY = 256, 512
 TOKENS = np.array([3, 500, 41, 7])
 # A quarter of the smallest weight's bytes in float32.

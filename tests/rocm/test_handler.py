@@ -21,6 +21,7 @@ def test_tuning(folder):
     doubles.run_scenarios(DOUBLE / "tuning.py", folder)
 
 
+@pytest.mark.sanitizers
 def test_the_handler_under_sanitizers(folder):
     environment = doubles.build_sanitised(folder, "hip", "RocmHandler")
     doubles.run_scenarios(DOUBLE / "scenarios.py", folder, "-k", "not backend", **environment)
