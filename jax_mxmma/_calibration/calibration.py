@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tqdm
+from jax.core import Tracer
 
 from jax_mxmma._calibration.recording import Recorder
 from jax_mxmma._calibration.report import ModelReport
 from jax_mxmma._calibration.survey import Matrices, Survey
 from jax_mxmma._calibration.weight import quantize_weight
-from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._interpreter import tracing

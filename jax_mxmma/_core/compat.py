@@ -11,12 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src.interpreters.batching import BatchTracer
-from jax.core import Tracer
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
-
-__all__ = ["BatchTracer", "Primitive", "Tracer", "ad", "batching"]
 
 
 def private(name: str, feature: str) -> Any:

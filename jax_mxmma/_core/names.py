@@ -8,7 +8,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 
 def parts_of_path(path: KeyPath) -> list[str]:
-    """Such as `layers`, `0` and `kernel`. A Flax NNX variable's value goes by the variable's name."""
+    """Such as `layers`, `0` and `kernel`. A Flax NNX variable's `value` is left out."""
     path = path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
     return [keystr((key,), simple=True) for key in path]
 

@@ -1,18 +1,18 @@
 """Traces a function of any arguments, and runs it through the interpreter."""
 
-import collections
 import dataclasses
 import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
+from jax_mxmma._core.names import parts_of_path
 from jax_mxmma._interpreter.handler import Handler, Site
 from jax_mxmma._interpreter.interpreter import evaluate
 from jax_mxmma._interpreter.roles import Role
@@ -21,26 +21,12 @@ from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.mxarray import MXArray
 
 
-class Leaf(NamedTuple):
-    """A leaf of an argument, or of the function itself.
-
-    Attributes:
-      path: the keys down to the leaf, from its argument's position or keyword, if it has one.
-      neighbours: the types of the plain arrays in that argument.
-    """
-
-    name: str
-    path: KeyPath
-    value: Any
-    neighbours: frozenset[Any]
-
-
 def call(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     handler: Handler,
-    follow: Callable[[Leaf], Any] = lambda leaf: leaf.value,
+    follow: Callable[[str, Any], Any] = lambda name, leaf: leaf,
     key: jax.Array | None = None,
 ) -> Any:
     """`fn(*args, **kwargs)`, with `handler` called at each use of a view.
@@ -48,19 +34,12 @@ def call(
     Leaves that are not arrays pass in and out as they are.
 
     Args:
-      follow: gives a view of a leaf, or else its value. A leaf may already be a view.
+      follow: given a name and a leaf, returns a view of it or a value. A leaf may already be a view.
     """
     arguments = (_as_tree(fn), tuple(args), dict(kwargs))
     paths, _ = jax.tree.flatten_with_path(arguments, _is_whole)
     names = argument_names(fn, len(args))
-    dtypes = collections.defaultdict(set)
-    for path, leaf in paths:
-        if is_array(leaf) and leaf.ndim:
-            dtypes[_argument(path)].add(leaf.dtype)
-    leaves = [
-        follow(Leaf(name_of(path, names), path[1:], leaf, frozenset(dtypes[_argument(path)])))
-        for path, leaf in paths
-    ]
+    leaves = [follow(name_of(path, names), leaf) for path, leaf in paths]
     traced = {i: leaf for i, leaf in enumerate(leaves) if _is_traced(paths[i][0], leaf)}
     # What the trace finds besides arrays.
     static: list[Any] = []
@@ -168,18 +147,12 @@ def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 def name_of(path: KeyPath, names: Sequence[str]) -> str:
     """Such as `params.layers.0.kernel`, from a path into `(fn, args, kwargs)`."""
-    if path[-1] == GetAttrKey("value"):
-        path = path[:-1]  # A Flax NNX variable goes by its own name.
-    parts = [jax.tree_util.keystr((key,), simple=True) for key in path[1:]]
+    parts = parts_of_path(path[1:])
     if path[0].idx == 0:
         parts = ["fn", *parts]
     elif path[0].idx == 1:
         parts[0] = names[path[1].idx]
     return ".".join(parts)
-
-
-def _argument(path: KeyPath) -> KeyPath:
-    return path[: 2 if path[0].idx else 1]
 
 
 def _is_traced(path: KeyPath, leaf: object) -> bool:

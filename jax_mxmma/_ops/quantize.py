@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jax_mxmma._backends.xla import decoding, packing, scaling, searching
-from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError, round_up

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.sharding import PartitionSpec
 
-from jax_mxmma._core.compat import Tracer
 from jax_mxmma._ops.mxarray import MXArray, move_rows
 from jax_mxmma._ops.quantize import dequantize
 from jax_mxmma._rules import sharding

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import segments
-from jax_mxmma._core.compat import Primitive, ad, batching
 from jax_mxmma._core.formats import F32
 from jax_mxmma._core.grouped import (
     IndexedMatmul,

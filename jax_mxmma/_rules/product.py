@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, products, segments
 from jax_mxmma._backends.xla.packing import move_bits
-from jax_mxmma._core.compat import Primitive, ad
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 
-from jax_mxmma._core.compat import Tracer
 from jax_mxmma._core.formats import Element
 
 MANTISSA_BITS = 23
