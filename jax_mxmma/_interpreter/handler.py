@@ -122,7 +122,7 @@ class Handler:
         return site.bind(*vary_together(operands))
 
     def lookup(self, site: Site, w: View) -> jax.Array:
-        """The values of `w`, which is the vectors that a `gather` or a `dynamic_slice` chose."""
+        """The values of `w`, a view of the vectors that a `gather` or a `dynamic_slice` chose."""
         return self.values(w)
 
     def expand(self, site: Site, w: View, reason: str) -> jax.Array:

@@ -215,7 +215,7 @@ class View:
         return total
 
     def steps(self, axis: int, digits: Digits) -> list[int]:
-        """The steps along `axis`, of whose multiples each of its `positions` is a sum."""
+        """Steps along `axis`, such that every position is a sum of their multiples."""
         moves = [step for table in self.tables for to, step in table.targets if to == axis]
         return [self.starts[axis], *moves, *(x.stride for x in digits if x.axis == axis)]
 

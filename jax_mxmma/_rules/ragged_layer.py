@@ -38,7 +38,7 @@ class RaggedLayer(Layer):
     def linearise(
         self, pair: Pair, moving: dict[int, jax.Array], key: Key
     ) -> tuple[list[Factor], list[Terms]]:
-        """The two gradients lay rows out differently, so they share no read and no primitive."""
+        """The two gradients lay rows out differently, so each term is transposed by itself."""
         return [], [{side: Term(x, pair[1 - side])} for side, x in moving.items()]
 
     def plain_product(self, x: jax.Array, w: jax.Array, table: Arrays) -> jax.Array:
