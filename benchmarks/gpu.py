@@ -232,7 +232,7 @@ def compare_steps(shape: tuple[int, ...], rounds: int) -> str:
 def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
     groups, m, n, k = shape
     x, wide = normal((m, k), (groups, n, k))
-    w = mx.freeze(mx.quantize(wide, "mxfp4"))
+    w = mx.quantize(wide, "mxfp4")
     index = jnp.sort(jax.random.randint(jax.random.key(0), [m], 0, groups))
     sizes = jnp.bincount(index, length=groups)
     options = {"preferred_element_type": OUT, "implementation": implementation()}
@@ -256,7 +256,7 @@ def compare_quantizing(
     (x,) = normal(shape)
 
     def rounded(_: None, x: jax.Array, implementation: str = implementation()) -> mx.MXArray:
-        return mx.freeze(mx.quantize(x, format, axis=axis, implementation=implementation))
+        return mx.quantize(x, format, axis=axis, implementation=implementation)
 
     def bits(q: mx.MXArray) -> bytes:
         return b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(q))

@@ -85,9 +85,7 @@ def make_weights(s: Sizes) -> tuple[Any, Any]:
 
     @functools.partial(jax.jit, static_argnums=1)
     def matrix(key: jax.Array, shape: tuple[int, int]) -> mx.MXArray:
-        return mx.freeze(
-            mx.quantize(jax.random.normal(key, shape, BF16) * shape[1] ** -0.5, "mxfp4")
-        )
+        return mx.quantize(jax.random.normal(key, shape, BF16) * shape[1] ** -0.5, "mxfp4")
 
     layers = [
         {name: matrix(next(keys), shape) for name, shape in shapes.items()}

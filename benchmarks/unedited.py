@@ -138,12 +138,10 @@ def weights_of(style: str, layers: int, format: str | None, as_rows: bool = Fals
             return w.mT.reshape(*experts, *inputs, *outputs) if is_kernel else w
         q = mx.quantize(w, format)
         if not is_kernel:
-            return mx.freeze(q)
+            return q
         leaves = [x.reshape(*experts, *outputs, -1) for x in jax.tree.leaves(q)]
         axis = tuple(range(len(experts), len(experts + inputs)))
-        return mx.freeze(
-            mx.MXArray(*leaves, format=format, shape=experts + inputs + outputs, axis=axis)
-        )
+        return mx.MXArray(*leaves, format=format, shape=experts + inputs + outputs, axis=axis)
 
     is_kernel = style == "scanned" and not as_rows
     layer = {name: weight(*axes, is_kernel) for name, axes in (ATTENTION | MLP).items()}

@@ -90,7 +90,7 @@ def generate(model, prompt, count):
 
 def simulate_layer(config, weights, prompt):
     """Runs the model's first product, on the prompt, in the generated GPU kernel."""
-    gain, [weight], *_ = llama.Layer.pick(mx.freeze(weights), 0).joined()
+    gain, [weight], *_ = llama.Layer.pick(weights, 0).joined()
     x = llama.normalize(config, mx.dequantize(weights[llama.EMBEDDING][prompt]), gain)
     # The scaled matrix instruction needs MX floats on both sides. Other weights meet bfloat16.
     x = mx.quantize(x, "mxfp8") if weight.format.startswith("mxfp") else x.astype(jnp.bfloat16)

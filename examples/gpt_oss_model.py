@@ -207,11 +207,11 @@ class Model:
 
         def take(prefix):
             names = [name for name in weights if name.startswith(prefix)]
-            return {name.removeprefix(prefix): mx.freeze(weights.pop(name)) for name in names}
+            return {name.removeprefix(prefix): weights.pop(name) for name in names}
 
         self.config = config
         self.layers = [take(f"model.layers.{n}.") for n in range(len(config.layer_types))]
-        self.table = mx.freeze(weights.pop("model.embed_tokens.weight"))
+        self.table = weights.pop("model.embed_tokens.weight")
         self.head = take("")
 
     def empty_cache(self, length):

@@ -217,8 +217,6 @@ class Model:
     """A token is one compiled program, in which one layer's code serves all the layers."""
 
     def __init__(self, config, weights, a_format=None, implementation=None):
-        # JAX converts float8 leaves when it joins them. Frozen ones move as bytes.
-        weights = mx.freeze(weights)
         layers = [Layer.pick(weights, n).joined() for n in range(config.num_hidden_layers)]
         self.config = config
         self.weights = {name: weights[name] for name in (EMBEDDING, GAIN)}

@@ -16,7 +16,7 @@ CASES = {
     "test_mxarray.py": 6,
     "test_serving.py": 12,
     "test_control_flow.py": 3,
-    "test_freeze.py": 4,
+    "test_habits.py": 4,
     "test_scale_search.py": 1,
     "test_remat.py": 9,
     "test_matrix_units.py": 7,

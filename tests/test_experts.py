@@ -200,9 +200,7 @@ def test_work_and_memory_do_not_grow_with_the_experts(implementation):
     def cost(groups):
         w = jax.eval_shape(lambda: mx.quantize(jnp.ones((groups, 256, 512)), "mxfp4"))
         product = functools.partial(mx.grouped_matmul, implementation=implementation)
-        lowered = jax.jit(product).lower(
-            jnp.ones((512, 512)), None, mx.freeze(w), None, jnp.ones(groups, int)
-        )
+        lowered = jax.jit(product).lower(jnp.ones((512, 512)), None, w, None, jnp.ones(groups, int))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert cost(80) < cost(8) + 10_000
@@ -235,7 +233,7 @@ def test_bad_arguments(change, error, message):
 
 @pytest.mark.parametrize("k", [512, 500])
 def test_gathering_does_not_copy_the_stack(k):
-    w = jax.eval_shape(lambda: mx.freeze(mx.quantize(jnp.ones((32, 512, k)), "mxfp8")))
+    w = jax.eval_shape(lambda: mx.quantize(jnp.ones((32, 512, k)), "mxfp8"))
     compiled = jax.jit(mx.gather_matmul).lower(jnp.ones((1, k)), None, w, None, 3).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 8
 

@@ -59,7 +59,7 @@ def test_products_with_packed_experts(rng, mesh, split):
         gathered = mx.gather_matmul(x[:, None], None, w, None, index, bias=bias)
         return mx.grouped_matmul(x, None, w, None, sizes, bias=bias), gathered[:, 0]
 
-    placed = (put(mesh, *each) for each in zip((x, mx.freeze(w)), SPLITS[split], strict=True))
+    placed = (put(mesh, *each) for each in zip((x, w), SPLITS[split], strict=True))
     for out in run_without_moving_experts(products, *placed, bias, SIZES, matrix):
         assert_by_rows(out, x, values, matrix, bias)
 

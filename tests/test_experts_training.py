@@ -80,8 +80,8 @@ def test_gradients_through_frozen_experts(rng, is_grouped, a_format):
     def product(x, bias):
         options = {"bias": bias, "a_format": a_format}
         if is_grouped:
-            return mx.grouped_matmul(x, None, mx.freeze(w), None, SIZES, **options)
-        return mx.gather_matmul(x[:, None], None, mx.freeze(w), None, matrix, **options)[:, 0]
+            return mx.grouped_matmul(x, None, w, None, SIZES, **options)
+        return mx.gather_matmul(x[:, None], None, w, None, matrix, **options)[:, 0]
 
     _, x_bar, _, bias_bar = exact_products(x, values.mT, g, matrix)
     assert_close(pulled_back(product, g, x, jnp.zeros((G, N)))[1:], (x_bar, bias_bar))
@@ -91,7 +91,7 @@ def test_frozen_experts_are_not_expanded():
     def loss(x, w, sizes):
         return (mx.grouped_matmul(x, None, w, None, sizes) ** 2).sum()
 
-    w = jax.eval_shape(lambda: mx.freeze(mx.quantize(jnp.ones((128, 256, 512)), "mxfp4")))
+    w = jax.eval_shape(lambda: mx.quantize(jnp.ones((128, 256, 512)), "mxfp4"))
     compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((64, 512)), w, jnp.ones(128, int)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
 
@@ -243,7 +243,7 @@ def test_a_scan_keeps_no_copy_of_shared_weights_for_each_step(call, k):
         return (jax.lax.scan(step, x, jnp.arange(32))[0] ** 2).sum()
 
     def residuals(x):
-        w = mx.freeze(mx.quantize(jnp.ones((3, 256, k)), "nvfp4"))
+        w = mx.quantize(jnp.ones((3, 256, k)), "nvfp4")
         return jax.vjp(lambda x: loss(x, w), x)[1]
 
     kept = jax.tree.leaves(jax.eval_shape(residuals, jnp.ones((2, k))))

@@ -73,19 +73,19 @@ def test_quantize(backend, rng, format, axis):
 
 
 @every_format
-def test_dequantize_and_frozen_arrays(rng, format):
+def test_dequantize_and_products(rng, format):
     x, w = uneven(rng, 5, 200), uneven(rng, 130, 200)
     q, values = mx.quantize(w, format, scale_rule="even"), rounded(w, format)
-    for each in (q, mx.freeze(q)):
-        assert_same(each, quantised(w, format))
-        np.testing.assert_array_equal(mx.dequantize(each), np.float32(values))
-        np.testing.assert_array_equal(mx.dequantize(each[100:]), np.float32(values[100:]))
-        out, backward = jax.vjp(lambda x, w=each: x @ w.T, x)
-        assert_product(out, np.float64(x), values)
-        assert_product(backward(jnp.ones_like(out))[0], np.ones(out.shape), values.T)
-    assert {leaf.dtype.kind for leaf in jax.tree.leaves(mx.freeze(q))} == {"u"}
+    assert_same(q, quantised(w, format))
+    np.testing.assert_array_equal(mx.dequantize(q), np.float32(values))
+    np.testing.assert_array_equal(mx.dequantize(q[100:]), np.float32(values[100:]))
+    out, backward = jax.vjp(lambda x: x @ q.T, x)
+    assert_product(out, np.float64(x), values)
+    assert_product(backward(jnp.ones_like(out))[0], np.ones(out.shape), values.T)
     with pytest.raises(TypeError, match="quantised data has no gradient"):
-        jax.grad(lambda q: (x @ q.T).sum())(q)
+        jax.grad(lambda scale: mx.scaled_matmul(x, None, q.data, scale, b_format=format).sum())(
+            q.scale
+        )
 
 
 @every_format
@@ -152,7 +152,7 @@ def test_sharding(rng, kind, format, n, k, moves):
 
     x, w = uneven(rng, 4, k), uneven(rng, n, k)
     mesh = jax.make_mesh((2, 2), ("n", "k"), (kind,) * 2, devices=jax.devices("cpu"))
-    q, split = mx.freeze(mx.quantize(w, format)), NamedSharding(mesh, P("n", "k"))
+    q, split = mx.quantize(w, format), NamedSharding(mesh, P("n", "k"))
     with jax.set_mesh(mesh):
         placed = jax.device_put(
             (x, w, q), (split.update(spec=P(None, "k")), split, q.shardings(split))
@@ -173,7 +173,7 @@ def test_a_shard_that_cuts_a_block_is_refused():
 @every_format
 def test_experts(backend, rng, format):
     x, (data, scale) = uneven(rng, 50, 288), random_operand(rng, format, (3, 20, 288))
-    w, sizes = mx.freeze(mx.MXArray(data, scale, format=format, shape=data.shape)), [9, 0, 33]
+    w, sizes = mx.MXArray(data, scale, format=format, shape=data.shape), [9, 0, 33]
     matrix, values = matrix_of_rows(sizes, 50), decode(format, data, scale)
     x[42:] = 0
     expected, x[42:] = rounded(x, format), np.nan

@@ -68,7 +68,7 @@ def test_programs_run_in_a_new_process(x_and_w, tmp_path):
         jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
         for kind in (AxisType.Auto, AxisType.Explicit)
     )
-    save("frozen", linear, mx.freeze(w), platforms=("cpu", "tpu"))
+    save("stored", linear, w, platforms=("cpu", "tpu"))
     save("rounded", lambda x, w: mx.quantize(x, "nvfp4") @ w, w.T)
     mapped = jax.shard_map(linear, mesh=auto, in_specs=(P(), P("x")), out_specs=P(None, "x"))
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -79,7 +79,7 @@ def test_programs_run_in_a_new_process(x_and_w, tmp_path):
 
     subprocess.run([sys.executable, "-c", RUNNER], cwd=tmp_path, check=True)
     rounded, values = (np.float64(mx.dequantize(q)) for q in (mx.quantize(x, "nvfp4"), w))
-    for name in ("frozen", "rounded", "mapped", "auto", "explicit"):
+    for name in ("stored", "rounded", "mapped", "auto", "explicit"):
         a = rounded if name == "rounded" else np.float64(x)
         assert_product(np.load(tmp_path / f"{name}.npy"), a, values)
 

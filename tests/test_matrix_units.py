@@ -75,7 +75,7 @@ def step(dot):
 
 
 CALLS = {
-    "frozen": (pulled_back(lambda x, w: x @ w.T), "mxfp4", (16, 256)),
+    "stored": (pulled_back(lambda x, w: x @ w.T), "mxfp4", (16, 256)),
     "experts": (pulled_back(grouped), "mxfp8_e4m3", (2, 16, 256)),
     "gathered": (lambda x, w: mx.gather_matmul(x, None, w, None, 1), "mxfp4", (2, 16, 256)),
     "sparse": (lambda x, w: mx.sparse_matmul(x, *mx.sparsify(w)), "bfloat16", (16, 256)),

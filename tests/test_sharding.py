@@ -285,11 +285,10 @@ def test_shard_map_splits_an_mxarray_between_blocks(rng):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
-@pytest.mark.parametrize("wrap", [lambda q: q, mx.freeze], ids=["float8", "frozen"])
-def test_moving_rows_of_a_sharded_mxarray_keeps_their_bits(rng, mesh, format, wrap):
+def test_moving_rows_of_a_sharded_mxarray_keeps_their_bits(rng, mesh, format):
     x = random_plain(rng, "float32", (8, 4, 64))
     x[1, 2] = 0
-    q, ids = wrap(mx.quantize(x, format)), jnp.array([[6, 1], [1, 3]])
+    q, ids = mx.quantize(x, format), jnp.array([[6, 1], [1, 3]])
 
     def moves(q, ids):
         return q[ids], q[1], q[ids[0, 0]], q[3:6], q[::-1], q[:, 1:], q.transpose((1, 0, 2))

@@ -22,7 +22,7 @@ def multiply(x: jax.Array, w: np.ndarray, sizes: jax.Array) -> None:
     assert_type(x @ q.T, jax.Array)
     assert_type(q @ x, jax.Array)
     assert_type(mx.dequantize(q[2:5], jnp.bfloat16), jax.Array)
-    assert_type(mx.freeze({"w": q}), dict[str, mx.MXArray])
+    assert_type(q.astype("bfloat16"), mx.MXArray)
     assert_type(mx.sparse_matmul(x, *mx.sparsify(w)), jax.Array)
     assert_type(mx.grouped_matmul(x, None, q, None, sizes), jax.Array)
     assert_type(mx.gather_matmul(x, None, q, None, 3), jax.Array)

@@ -19,7 +19,7 @@ ROUTINGS = 8
 
 def stack(experts: int = EXPERTS) -> mx.MXArray:
     """Each matrix is the first with its rows rolled."""
-    first = mx.freeze(mx.quantize(normal(1, N, K), "mxfp4"))
+    first = mx.quantize(normal(1, N, K), "mxfp4")
     rows = (np.arange(N) + np.arange(experts)[:, None]) % N
     return jax.tree.map(lambda x: x[rows], first)
 

@@ -124,7 +124,7 @@ def _ours(name: str, shape: tuple[int, ...]) -> Any:
     drawn = _draw(name, shape)
     if not _is_packed(name, shape):
         return jnp.asarray(drawn)
-    return mx.freeze(mx.MXArray(*drawn, format="mxfp4", shape=shape))
+    return mx.MXArray(*drawn, format="mxfp4", shape=shape)
 
 
 def _llama(shapes: Shapes, weights: dict[str, Any]) -> list[Any]:

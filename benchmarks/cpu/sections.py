@@ -91,7 +91,7 @@ def chain(_: Path | None) -> Iterator[str]:
         return x
 
     def calls(shapes: list[tuple[int, int]]) -> Calls:
-        weights = [mx.freeze(mx.quantize(normal(1, *shape) / 64, "mxfp4")) for shape in shapes]
+        weights = [mx.quantize(normal(1, *shape) / 64, "mxfp4") for shape in shapes]
         copies = [jax.tree.map(jnp.copy, weights) for _ in range(MEMORY_BYTES // size_of(weights))]
         x = normal(0, 1, 8192)
         return [lambda weights=weights: run(x, weights).block_until_ready() for weights in copies]

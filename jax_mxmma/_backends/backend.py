@@ -1,7 +1,9 @@
 """What a backend is: a lowering for each kind of problem that it knows."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -29,8 +31,15 @@ KERNEL_FORMATS = frozenset(
 )
 
 
-class LeftToXlaError(Exception):
-    """By design, plain JAX operations do this part of a backend's work. The message says which."""
+# The implementation that the call which is being lowered named, if any.
+asked_for: ContextVar[str | None] = ContextVar("asked_for", default=None)
+
+
+def announce_plain(reason: str) -> None:
+    """Tells a caller who asked for kernels that, by design, plain operations do some work."""
+    if asked := asked_for.get():
+        message = f'implementation="{asked}" runs plain JAX operations here: {reason}'
+        warnings.warn(message, stacklevel=2)
 
 
 @dataclasses.dataclass(frozen=True)

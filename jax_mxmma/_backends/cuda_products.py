@@ -6,11 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends.backend import Arrays, LeftToXlaError
+from jax_mxmma._backends.backend import Arrays, announce_plain
 from jax_mxmma._backends.xla import grouped, matrix_units, products, segments
 from jax_mxmma._backends.xla.matrix_units import Expanded
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.problem import LeftToXlaError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import expansion, selecting
 from jax_mxmma._cuda.chips import NvidiaChip
@@ -58,6 +59,7 @@ class CudaProducts:
 
     def _multiply(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
         if isinstance(choice, ByLibrary):
+            announce_plain("at this size, XLA multiplies what the kernels have expanded")
             out = matrix_units.multiply(problem, self._expand, buffers)
         else:
             out = self._by_kernel(problem, choice, buffers)
@@ -94,7 +96,7 @@ class CudaProducts:
 def _require_work(problem: Matmul) -> None:
     """Wide, integer and sparse operands have nothing for the kernels to decode."""
     if not (selecting.is_narrow(problem, "a") or selecting.is_narrow(problem, "b")):
-        raise LeftToXlaError
+        raise LeftToXlaError("there is no kernel for wide, integer or sparse operands")
 
 
 def _swapped(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 
 from jax_mxmma._backends import extension, panels
-from jax_mxmma._backends.backend import Arrays, LeftToXlaError, Lowering, devices_of
+from jax_mxmma._backends.backend import Arrays, Lowering, devices_of
 from jax_mxmma._backends.xla import products
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
@@ -76,13 +76,7 @@ def lowerings(
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
         from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 
-        try:
-            kernel = generate(problem, chip().name)
-        except UnsupportedError as error:
-            if problem.has_float_scales:  # Only some of these have a kernel.
-                raise LeftToXlaError from error
-            raise
-        return launch(kernel, buffers)
+        return launch(generate(problem, chip().name), buffers)
 
     product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
     return {

@@ -4,10 +4,10 @@ import functools
 import warnings
 
 from jax_mxmma._backends import cpu, cpu_rounding, cuda, rocm, simulate
-from jax_mxmma._backends.backend import Arrays, Backend, LeftToXlaError
+from jax_mxmma._backends.backend import Arrays, Backend, announce_plain, asked_for
 from jax_mxmma._backends.xla import grouped, matrix_units, products, quantizing
 from jax_mxmma._core.messages import either
-from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
 from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
 from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 
@@ -44,7 +44,7 @@ def lower(
     implementation: str | None,
     config: object,
 ) -> Arrays:
-    """By the first backend that is asked for, runs on `platform` and has a kernel."""
+    """Lowers by the first backend that is asked for, runs on `platform` and has a kernel."""
     reason = "there are kernels for CPUs and for AMD and NVIDIA GPUs only"
     for backend in BACKENDS:
         is_asked = (
@@ -52,12 +52,16 @@ def lower(
         )
         if not is_asked or backend.platform not in (None, platform):
             continue
+        token = asked_for.set(implementation)
         try:
             return backend.lower(problem, buffers, config)
-        except LeftToXlaError:
+        except LeftToXlaError as error:
+            announce_plain(str(error))
             return lower(problem, buffers, platform, "xla", None)
         except UnsupportedError as error:
             reason = str(error)
+        finally:
+            asked_for.reset(token)
         if backend.lacks(problem) and (able := [x.name for x in BACKENDS if not x.lacks(problem)]):
             reason += f", which only {either([*dict.fromkeys(able)])} can do"
         if backend.warns and type(problem) in backend.lowerings:

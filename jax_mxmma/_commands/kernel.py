@@ -11,7 +11,7 @@ from jax_mxmma._core.formats import (
 )
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding, run_of
+from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
 from jax_mxmma._cuda.chips import nvidia_name
 from jax_mxmma._rocm.config import KernelConfig
@@ -121,5 +121,5 @@ def _rounding(option: str, text: str | None) -> Rounding | None:
     for word in words:
         one_of(f"a word of {option}", word, _WORDS)
     rule = next((word for word in reversed(words) if word in SCALE_RULES), "floor")
-    rotation = Rotation(run_of(format), sign_stream=1) if "rotated" in words else None
+    rotation = Rotation(format.run, sign_stream=1) if "rotated" in words else None
     return Rounding(format, rule, rotation, stream=0 if "stochastic" in words else None)

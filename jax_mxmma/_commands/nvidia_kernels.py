@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends import cuda, extension
-from jax_mxmma._backends.backend import Arrays, LeftToXlaError
-from jax_mxmma._core.problem import Problem
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._core.problem import LeftToXlaError, Problem
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import nvrtc, selecting
 from jax_mxmma._cuda.chips import NvidiaChip

@@ -50,6 +50,11 @@ class Element:
     def mantissa_bits(self) -> int:
         return self.max_exponent if self.is_integer else ml_dtypes.finfo(self.dtype).nmant
 
+    @property
+    def finite_limit(self) -> float:
+        """The largest float32 that an element times a power of two can be."""
+        return (2 - 2.0**-self.mantissa_bits) * 2.0**127
+
     def bits_of(self, value: float) -> int:
         """The code of `value`, for types of at least 8 bits."""
         return int(np.array(value, self.dtype).view(f"u{self.dtype.itemsize}"))

@@ -23,6 +23,10 @@ class UnsupportedError(NotImplementedError):
     """A backend has no kernel for a problem; the message says why."""
 
 
+class LeftToXlaError(UnsupportedError):
+    """By design there is no kernel, and plain JAX operations do the work. The message says why."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     """A row-major array.

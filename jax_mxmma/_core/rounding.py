@@ -7,7 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32, FORMAT_FIELDS, U32, WHOLE, WIDE_FLOATS, Element, Format
+from jax_mxmma._core.formats import (
+    F32,
+    FORMAT_FIELDS,
+    U32,
+    WHOLE,
+    WIDE_FLOATS,
+    Element,
+    Format,
+    Scaling,
+)
 from jax_mxmma._core.problem import (
     K_MULTIPLE,
     Buffer,
@@ -82,6 +91,12 @@ class Rounding(Settings):
         }[self.scale_rule]
 
     @property
+    def may_pass_float32(self) -> bool:
+        """Whether inputs need clamping to `finite_limit`, lest they round to 2^128."""
+        is_saturated = self.scale_rule == "floor" and not self.format.element.is_integer
+        return self.format.scaling is Scaling.POWER_OF_TWO and not is_saturated
+
+    @property
     def rounds_scales_up(self) -> bool:
         """What the rule means for scales that are not powers of two."""
         return self.scale_rule in ("ceil", "rceil")
@@ -120,10 +135,6 @@ class _Pass(Problem):
     def roundings(self) -> dict[str, Rounding]:
         directions = {"rows": self.rows, "columns": self.columns}
         return {name: rounding for name, rounding in directions.items() if rounding}
-
-    @property
-    def has_float_scales(self) -> bool:
-        return any(each.format.has_float_scale for each in self.roundings.values())
 
     def extents(self, direction: str) -> tuple[int, int]:
         """The number of rows in a result, and their length, which zeros make whole blocks."""

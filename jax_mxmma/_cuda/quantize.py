@@ -123,6 +123,8 @@ def _rounding(name: str, rounding: Rounding | None) -> str:
         constants["kShift"] = format.shift
         constants["kTopExponent"] = format.element.max_exponent + format.shift
         constants["kScaleCarry"] = rounding.scale_carry
+        constants["kMayPassFloat"] = rounding.may_pass_float32
+        constants["kLimitBits"] = F32.bits_of(format.element.finite_limit)
     if format.has_global_scale:
         constants["kRoundsScalesUp"] = rounding.rounds_scales_up
         constants["kScaleOfOne"] = 1 / format.element.largest

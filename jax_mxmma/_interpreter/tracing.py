@@ -34,7 +34,7 @@ def call(
     Leaves that are not arrays pass in and out as they are.
 
     Args:
-      follow: given a name and a leaf, returns a view of it or a value. A leaf may already be a view.
+      follow: given a name and a leaf, returns a view or a value. A leaf may already be a view.
     """
     arguments = (_as_tree(fn), tuple(args), dict(kwargs))
     paths, _ = jax.tree.flatten_with_path(arguments, _is_whole)

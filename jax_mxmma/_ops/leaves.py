@@ -22,7 +22,9 @@ def read(part: Part, x: Any, format: Format, shape: Shape, described: str) -> ja
 
     `shape` is that of the elements, with the blocked axis last.
     """
-    x = x if isinstance(x, np.ndarray) else refuse_gradient(jnp.asarray(x))
+    x = x if isinstance(x, np.ndarray) else jnp.asarray(x)
+    if isinstance(x, jax.core.Tracer) and not is_bits(x):
+        x = refuse_gradient(x)  # Bits would drop a derivative without a word.
     if part == GLOBAL_SCALE:
         are_bits = x.dtype == part.bits_dtype and x.ndim == len(shape)
         x = _global_scale(x if are_bits else x.astype(part.dtype), (*shape[:-1], 1))

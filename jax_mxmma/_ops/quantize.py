@@ -97,10 +97,7 @@ def quantize(
 
 
 def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The values of `q`, in its logical shape. They are worked out in float32.
-
-    A finite value that rounding has carried past the largest of its type comes back as that.
-    """
+    """The values of `q`, in its logical shape. They are worked out in float32."""
     if not isinstance(q, MXArray):
         raise TypeError(f"q is a {type(q).__name__}; expected an MXArray")
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -233,7 +230,7 @@ def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
         format, k = format_of(q), q.shape[q.axis]
         data = packing.pad_last(q.data_bits, format.columns(round_up(k, format.run)))
         factors = decoding.factor_blocks(data, q.scale_bits, format, q.global_scale_bits)
-        values = packing.merge_last(packing.ldexp(*factors, is_lenient=True))[..., :k]
+        values = packing.merge_last(packing.ldexp(*factors))[..., :k]
         if jnp.finfo(dtype).maxexp >= jnp.finfo(q.dtype).maxexp and dtype.itemsize < 4:
             # No input lay beyond this type's range, so only rounding can have led there.
             limit, size = float(jnp.finfo(dtype).max), jnp.abs(values)

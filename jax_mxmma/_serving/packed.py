@@ -137,10 +137,10 @@ def values(w: View) -> jax.Array:
     run = blocked_run(w, digits)
     outer = tuple(digit for digit in digits if digit not in run)
     try:
-        rows = dequantize(pack(w, outer, run))
+        rows = dequantize(pack(w, outer, run), w.casts[0])
     except MustExpand:
         places = jnp.asarray(w.positions(q.axis, digits))[..., None]
-        rows = dequantize(_rows(w, digits))
+        rows = dequantize(_rows(w, digits), w.casts[0])
         return w.finish(jnp.take_along_axis(rows, places, -1, mode="promise_in_bounds")[..., 0])
     rows = rows.reshape((*rows.shape[:-1], *sizes_of(run)))
     return w.finish(rows.transpose([*map((outer + run).index, digits)]))

@@ -84,13 +84,13 @@ class Exported:
 def test_each_format(format, tmp_path):
     name, strategy, dtype, shape = LAYOUTS[format]
     q = weight(format, 160, 256)
-    out = Exported(tmp_path, {"a.weight": q, "frozen.weight": mx.freeze(q), "flax.weight": q.T})
+    out = Exported(tmp_path, {"a.weight": q, "flax.weight": q.T})
     assert out.quantization["format"] == out.group("a")["format"] == name
     assert out.group("a")["weights"]["strategy"] == strategy
     assert out.group("a")["input_activations"] is None
     scale = out.stored["a.weight_scale"]
     assert (scale.dtype.name, scale.shape) == (dtype, shape)
-    for layer in ("a", "frozen", "flax"):
+    for layer in ("a", "flax"):
         out.assert_holds(layer, q)
 
 

@@ -46,7 +46,6 @@ def test_weights_round_trip(format, tmp_path):
     layouts = [((3, 100), -1), ((2, 33, 5), 1), ((7,), 0), ((0, 32), -1), ((4, 0), -1)]
     tensors = {str(layout): random_weight(rng, format, *layout) for layout in layouts}
     files.assert_same_bits(round_trip(tensors, tmp_path), tensors)
-    files.assert_same_bits(round_trip(mx.freeze(tensors), tmp_path), tensors)
     stored, metadata = files.read(tmp_path / "saved.safetensors")
     version, dtype = (1, np.uint8) if format in VERSION_1 else (2, np.float32)
     assert json.loads(metadata["jax_mxmma"])["version"] == version

@@ -79,31 +79,30 @@ def with_gradient(fn):
     return lambda w, x: jax.value_and_grad(lambda x: (fn(w, x) ** 2).sum())(x)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("name", FLOWS)
-def test_no_layer_is_even_copied(rng, name, is_frozen):
+def test_no_layer_is_even_copied(rng, name):
     w = weight(rng, (LAYERS, D, D), 1)
-    served = check(FLOWS[name], mx.freeze(w) if is_frozen else w, normal(rng, 2, D))
+    served = check(FLOWS[name], w, normal(rng, 2, D))
     if name != "gradient inside":
         assert scratch_bytes(served) < w.nbytes / LAYERS
 
 
 @pytest.mark.parametrize("name", [*FLOWS][:8])
 def test_gradients_reach_the_input_by_the_functions_own_rules(rng, name):
-    w = mx.freeze(weight(rng, (LAYERS, 64, 64), 1, "nvfp4"))
+    w = weight(rng, (LAYERS, 64, 64), 1, "nvfp4")
     fn = FLOWS[name]
     if name == "nested":
         fn = lambda w, x: scanned(lambda x, w: scanned(layer)(w, x))(w.reshape(2, 2, 64, 64), x)  # noqa: E731
     check(fn, w, normal(rng, 2, 64), outside=with_gradient)
 
 
-def test_adapters_learn_through_frozen_weights_under_vmap(rng):
+def test_adapters_learn_through_packed_weights_under_vmap(rng):
     def loss(adapters, w, x):
         block = lambda x, p: (jnp.tanh(x @ p[0] + x @ p[1] @ p[2]), None)  # noqa: E731
         return lax.scan(block, x, (w, *adapters))[0].sum()
 
     adapters = normal(rng, 2, 64, 4) / 8, normal(rng, 2, 4, 64) / 8
-    w, x = mx.freeze(weight(rng, (2, 64, 64), 1)), normal(rng, 3, 2, 64)
+    w, x = weight(rng, (2, 64, 64), 1), normal(rng, 3, 2, 64)
     check(loss, adapters, w, x, outside=lambda f: jax.vmap(jax.grad(f), (None, None, 0)))
 
 
@@ -140,7 +139,7 @@ def test_shard_map_splits_rows_and_blocks(rng, format):
     specs = P(None, None, "model"), P(None, "model"), P("data")
     fn = jax.shard_map(blocks, mesh=mesh_of(AxisType.Auto), in_specs=specs, out_specs=P("data"))
     w = weight(rng, (2, 64, 4, 16), 1, format), weight(rng, (2, 4, 16, 64), (1, 2), format)
-    check(lambda w, x: fn(*w, x), mx.freeze(w), normal(rng, 4, 64), outside=with_gradient)
+    check(lambda w, x: fn(*w, x), w, normal(rng, 4, 64), outside=with_gradient)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

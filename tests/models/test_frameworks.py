@@ -28,7 +28,7 @@ def random_parameters(rng, outline, axis_of):
             return normal(rng, *x.shape, dtype=x.dtype)
         return weight(rng, x.shape, axis)
 
-    return mx.freeze(jax.tree.map_with_path(make, outline))
+    return jax.tree.map_with_path(make, outline)
 
 
 def flax_axis(stacked):

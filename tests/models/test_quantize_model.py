@@ -202,7 +202,7 @@ def test_a_model_with_stacked_layers_heads_and_a_tied_table(rng, capsys, tmp_pat
     assert "Left alone, since it has fewer than two dimensions: offset" in repr(report)
     assert "Quantising: 100%" in capsys.readouterr().err
     mx.save(tmp_path / "layers.safetensors", rounded["layers"])
-    loaded = mx.freeze(mx.load(tmp_path / "layers.safetensors"))
+    loaded = mx.load(tmp_path / "layers.safetensors")
     jax.tree.map(np.testing.assert_array_equal, loaded, rounded["layers"])
 
 

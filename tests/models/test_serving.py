@@ -88,7 +88,7 @@ def test_a_use_reads_the_weight_packed(rng, name, sweep):
     turn = [*USES].index(name)
     for format in FORMATS if sweep else [FORMATS[turn % len(FORMATS)]]:
         w = weight(rng, shape, axis, format)
-        served = check(fn, mx.freeze(w) if turn % 2 else w, normal(rng, 3, 128), IDS)
+        served = check(fn, w, normal(rng, 3, 128), IDS)
         assert scratch_bytes(served) < np.prod(shape) * (1 if in_place else 2)
 
 
@@ -267,7 +267,7 @@ def test_an_array_blocked_along_two_axes(rng, tmp_path):
     q = mx.MXArray(*jax.tree.leaves(joined), format="nvfp4", shape=(3, 4, 20, 5), axis=(1, 2))
     values = np.asarray(expanded(joined)).reshape(3, 4, 20, 5)
     assert (q.shape, q.axis, q.blocked_axes) == (values.shape, 2, (1, 2))
-    moved = mx.freeze(q).transpose((3, 0, 1, 2))[2]
+    moved = q.transpose((3, 0, 1, 2))[2]
     np.testing.assert_array_equal(expanded(moved), values[..., 2])
     mx.save(tmp_path / "q.safetensors", {"q": q})
     np.testing.assert_array_equal(expanded(mx.load(tmp_path / "q.safetensors")["q"]), values)

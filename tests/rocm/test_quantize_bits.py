@@ -77,6 +77,9 @@ def defined_values(x, element, rule):
         "even": fraction * steps >= steps - 0.5,
     }[rule]
     scale = 2.0 ** np.clip(exponent - 1 + goes_up - element.emax, -127, 127)
+    # Nothing rounds up to 2^128, which float32 cannot hold.
+    limit = (2 - 2 / steps) * 2.0**127
+    x = np.clip(x, -limit, limit)
     if element.emax == 0:
         return np.clip(np.rint(x / scale * 64), -128, 127) / 64 * scale
     return gfloat.round_ndarray(element, x / scale, sat=True) * scale
@@ -109,8 +112,10 @@ def test_nvfp4_divides_exactly_next_to_every_tie(rng, peak, chip):
     x[0], scale[0] = peak, 448
     out = by_rows(x.reshape(16, -1), Rounding(FORMATS["nvfp4"]), chip)
     codes = np.clip(x / overall / scale, -6, 6).astype(md.float4_e2m1fn).view(np.uint8)
-    np.testing.assert_array_equal(out["rows_global_scale"], overall)
-    np.testing.assert_array_equal(np.float32(out["rows_scale"]).ravel(), scale.ravel())
+    np.testing.assert_array_equal(out["rows_global_scale"].view(np.float32), overall)
+    np.testing.assert_array_equal(
+        np.float32(out["rows_scale"].view(md.float8_e4m3fn)).ravel(), scale.ravel()
+    )
     np.testing.assert_array_equal(unpack(out["rows"], 4).ravel(), codes.ravel())
 
 
@@ -122,7 +127,7 @@ def test_a_block_that_is_not_finite_has_zeros_and_a_nan_scale(format):
     out = by_rows(x, Rounding(FORMATS[format]), chip, BF16)
     codes = unpack(out["rows"], SCALED[format][1])
     assert not codes[:, :block].any() and codes[:, block:].all()
-    assert np.isnan(np.float32(out["rows_scale"][:4, 0])).all()
+    assert np.isnan(np.float32(out["rows_scale"][:4, 0].view(FORMATS[format].scale.dtype))).all()
     assert out["rows_scale"].view(np.uint8)[4, 0] == 0
 
 
@@ -184,7 +189,7 @@ def test_every_peak_reaches_the_global_scale(place):
     for each in (problem, skinny):
         inputs = {"x": np.zeros(each.shape, np.uint16), "rows_peaks": peaks}
         result = simulate(generate(each, "gfx1201"), inputs, workgroups=[0])
-        assert result.outputs["rows_global_scale"][0, 0] == 1
+        assert result.outputs["rows_global_scale"].view(np.float32)[0, 0] == 1
 
 
 @pytest.mark.parametrize(("format", "axis", "is_random"), [("nvfp4", 0, True), ("mxfp8", 1, False)])

@@ -28,7 +28,7 @@ UNBIASED = Rounding(FORMATS["mxfp4"], "rceil", Rotation(32, 2), stream=0)
 # Each with the most vector instructions for each element, on the chips in the order of `CHIPS`.
 REAL = {
     "mxfp4 rows": (Quantize(BF16, (8192, 8192), MXFP4), (3.2, 4, 13.5, 13.5)),
-    "mxfp8 both": (Quantize(BF16, (8192, 2880), MXFP8, MXFP8), (7, 6, 25, 8.5)),
+    "mxfp8 both": (Quantize(BF16, (8192, 2880), MXFP8, MXFP8), (9.3, 8, 25, 10.5)),
     "mxfp6 columns": (Quantize(F32, (2880, 5760), None, MXFP6), (4.5, 5, 14.5, 15)),
     "unbiased both": (Quantize(BF16, (2880, 5760), UNBIASED, UNBIASED), (38, 39, 39, 41)),
     "nvfp4 rows": (Quantize(F16, (8192, 2880), NVFP4, has_peaks=True), (13, 13.5, 22, 24.5)),

@@ -84,16 +84,17 @@ class ScaleBytes {
 };
 
 // Multiplies a block by 2^exponent, even if it holds subnormals or no float is that large.
-void ScaleCarefully(const float* x, int exponent, float* out) {
+// Magnitudes are first clamped to the bits `limit`.
+void ScaleCarefully(const float* x, int exponent, int32_t limit, float* out) {
   auto power = [](int exponent) { return PowerOfTwo(Splat<Ints>(Larger(exponent, -127))); };
   const int within = Min(exponent, 127);
   for (int i = 0; i < kStep; i += kLanes) {
     const Floats value = Load<Floats>(x + i);
-    const Ints bits = MagnitudeBits(value);
+    const Ints own = MagnitudeBits(value), bits = Smaller(own, Splat<Ints>(limit));
     const Floats scaled =
         Select(bits < kNormalBits, ToFloats(bits) * 0x1p-75f * power(exponent - 74),
                (Floats)bits * power(within) * power(exponent - within));
-    Store(out + i, (Ints)scaled | ((Ints)value ^ bits));
+    Store(out + i, (Ints)scaled | ((Ints)value ^ own));
   }
 }
 
@@ -103,6 +104,8 @@ void ScaleCarefully(const float* x, int exponent, float* out) {
 MXMMA_INLINE void ScaleByPowers(const Rounding& rounding, Group& group, float* scratch,
                                 uint8_t* scale) {
   const int top_exponent = (Load<int32_t>(&rounding.element.largest) >> kMantissaBits) - 127;
+  // Anything larger could round to 2^128.
+  const int32_t limit = kInfinityBits - (kNormalBits >> rounding.element.mantissa_bits);
   ScaleBytes bytes;
   // A subnormal shows only under a tiny scale, or by chance. A rotation leaves none.
   Ints needs_care = group.seeds && !rounding.rotation ? Subnormals(group) : Ints{};
@@ -115,13 +118,14 @@ MXMMA_INLINE void ScaleByPowers(const Rounding& rounding, Group& group, float* s
         Smaller(Larger(field - (top_exponent + rounding.shift), Ints{}), Splat<Ints>(254));
     bytes.Set(first, Select(largest < kInfinityBits, byte, Splat<Ints>(255)));
     Store(group.scales + first, PowerOfTwo(Smaller(127 - rounding.shift - byte, Splat<Ints>(127))));
-    needs_care |= (largest >= kInfinityBits) | ((byte < 64) & (largest != 0));
+    needs_care |= (largest > limit) | ((byte < 64) & (largest != 0));
   }
   bytes.StoreTo(scale, group.steps);
 
   if (!Any(needs_care)) return;
   for (int b = 0; b < group.steps; ++b) {
-    ScaleCarefully(group.x + b * kStep, 127 - rounding.shift - scale[b], scratch + b * kStep);
+    ScaleCarefully(group.x + b * kStep, 127 - rounding.shift - scale[b], limit,
+                   scratch + b * kStep);
     if (scale[b] == 255) std::memset(scratch + b * kStep, 0, kStep * sizeof(float));
     group.scales[b] = 1;
   }

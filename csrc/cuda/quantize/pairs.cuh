@@ -63,6 +63,12 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
     const u32 peak = Max(peaks >> 16, peaks & 0xFFFF);
     const int exponent = (peak + (Rows::kScaleCarry >> 16)) >> 7;
     const int scale = Max(exponent - Rows::kTopExponent, 0);
+    if (constexpr u32 kLimit = Rows::kLimitBits >> 16; Rows::kMayPassFloat && peak > kLimit) {
+      // It could round to 2^128.
+      for (u32& pair : pairs) {
+        pair = (pair & Twice(0x8000)) | MinUnsignedPairs(pair & Twice(0x7FFF), Twice(kLimit));
+      }
+    }
     for (u32& pair : pairs) pair = MultiplyPairs(pair, TwoToThe(127 - scale));
     const u64 at = first + i * kThreads;
     if (at >= kChunks) continue;

@@ -194,6 +194,10 @@ class Direction {
   MXMMA_DEVICE void ScaleByPower(int i, Piece& x, u32 peak) const {
     const int field = (Min(peak, kInfinityBits) + R::kScaleCarry) >> 23;
     const int scale = Min(Max(field - R::kTopExponent, 0), 254), exponent = 127 - R::kShift - scale;
+    if (R::kMayPassFloat && peak > R::kLimitBits) {  // It could round to 2^128.
+      const float limit = FloatWithBits(R::kLimitBits);
+      for (float& value : x) value = fminf(fmaxf(value, -limit), limit);
+    }
     for (float& value : x) {
       value *= PowerOfTwo(Min(exponent, 127));
       if (R::kShift) value *= PowerOfTwo(Max(exponent - 127, 0));

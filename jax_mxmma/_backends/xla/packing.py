@@ -32,19 +32,15 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
     return from_bits((exponent + EXPONENT_BIAS) << MANTISSA_BITS)
 
 
-def ldexp(x: jax.Array, exponent: jax.Array, is_lenient: bool = False) -> jax.Array:
-    """`x * 2**exponent`, in integers because XLA flushes subnormal floats such as 2^-127.
-
-    If it `is_lenient`, a result that is under twice float32's largest value becomes that value.
-    """
+def ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    """`x * 2**exponent`, in integers because XLA flushes subnormal floats such as 2^-127."""
     magnitude = magnitude_bits(x)
     renormalised = magnitude_bits(magnitude.astype(jnp.float32)) - (149 << MANTISSA_BITS)
     normal = jnp.where(magnitude > MANTISSA_MASK, magnitude, renormalised)
     field = (normal >> MANTISSA_BITS) + exponent
     mantissa = normal & MANTISSA_MASK
     subnormal = (mantissa | (MANTISSA_MASK + 1)) >> jnp.clip(1 - field, 0, 31)
-    beyond = jnp.where(field == 0xFF, INFINITY_BITS - is_lenient, INFINITY_BITS)
-    scaled = jnp.where(field < 0xFF, (field << MANTISSA_BITS) | mantissa, beyond)
+    scaled = jnp.where(field < 0xFF, (field << MANTISSA_BITS) | mantissa, INFINITY_BITS)
     scaled = jnp.where(field > 0, scaled, subnormal)
     scaled = jnp.where((magnitude == 0) | (magnitude >= INFINITY_BITS), magnitude, scaled)
     return from_bits(scaled | (lax.bitcast_convert_type(x, jnp.int32) ^ magnitude))
@@ -102,10 +98,20 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
 def nearest(x: jax.Array, element: Element) -> jax.Array:
     """The values of `encode`'s codes, in far fewer operations than decoding those."""
     x = jnp.clip(x, -element.largest - element.is_integer, element.largest)
-    exponent = (magnitude_bits(x) >> MANTISSA_BITS) - EXPONENT_BIAS
-    step = jnp.clip(exponent, element.min_exponent, element.max_exponent) - element.mantissa_bits
+    step = _step_exponent(magnitude_bits(x), element)
     steps = lax.round(x * power_of_two(-step), lax.RoundingMethod.TO_NEAREST_EVEN)
     return steps * power_of_two(step)
+
+
+def preceding(x: jax.Array, element: Element) -> jax.Array:
+    """The element's value next below each positive one in `x`."""
+    return x - power_of_two(_step_exponent(magnitude_bits(x) - 1, element))
+
+
+def _step_exponent(magnitude: jax.Array, element: Element) -> jax.Array:
+    """The exponent of the gap between the element's values, at the float32 with these bits."""
+    exponent = (magnitude >> MANTISSA_BITS) - EXPONENT_BIAS
+    return jnp.clip(exponent, element.min_exponent, element.max_exponent) - element.mantissa_bits
 
 
 def decode(data: jax.Array, element: Element) -> jax.Array:

@@ -38,7 +38,7 @@ def peaks(problem: Peaks, buffers: Arrays, config: object = None) -> Arrays:
 
 
 def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Arrays:
-    outputs = {}
+    outputs: Arrays = {}
     for direction, rounding in problem.roundings.items():
         runs, largest = _runs(buffers, direction, rounding)
         found = buffers.get(f"{direction}_peaks")
@@ -56,9 +56,8 @@ def elements_under(
     """The packed codes of `[..., pieces, size]`. Those under a NaN scale are zero."""
     units = jnp.where(scales.spread(jnp.isnan(scales.floats), pieces), 0, scales.remove(pieces))
     element = scales.format.element
-    return packing.pack(
-        packing.merge_last(packing.encode(units, element, thresholds)), element.bits
-    )
+    codes = packing.merge_last(packing.encode(units, element, thresholds))
+    return packing.pack(codes, element.bits)
 
 
 def rotate(x: jax.Array, rotation: Rotation, key: jax.Array | None) -> jax.Array:

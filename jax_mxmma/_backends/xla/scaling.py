@@ -127,6 +127,8 @@ class PowersOfTwo(BlockScales):
         return cls(format, bits.astype(jnp.uint8))
 
     def remove(self, pieces: jax.Array) -> jax.Array:
+        limit = self.format.element.finite_limit
+        pieces = jnp.where(jnp.abs(pieces) > limit, jnp.copysign(limit, pieces), pieces)
         return packing.ldexp(pieces, -self.spread(self._exponents, pieces))
 
     def apply(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ from jax_mxmma._backends.xla import packing
 from jax_mxmma._backends.xla.decoding import unfused
 from jax_mxmma._backends.xla.quantizing import elements_under
 from jax_mxmma._backends.xla.scaling import BlockScales, across_rows
-from jax_mxmma._core.formats import Format
+from jax_mxmma._core.formats import F32, Format, Scaling
 
 # Inputs that never fired still count for something, so that their blocks get a sensible scale.
 _LEAST_IMPORTANCE = 1e-12
@@ -47,8 +47,19 @@ def round_under(
     format, blocks = scales.format, _blocks_of(rows, scales.format)
     scales = scales.with_nan(across_rows(jnp.sum, jnp.sum(~jnp.isfinite(blocks), -1), format) > 0)
     thresholds = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
-    data = elements_under(scales, blocks, thresholds)
+    data = elements_under(scales, _kept_finite(blocks, scales), thresholds)
     return data[..., : format.columns(format.stored_length(rows.shape[-1]))], scales
+
+
+def _kept_finite(blocks: jax.Array, scales: BlockScales) -> jax.Array:
+    """Clamps values that could round up past float32's largest, to the last element short of it."""
+    if scales.format.scaling is Scaling.POWER_OF_TWO:
+        return blocks  # Their `remove` does it.
+    element, unit = scales.format.element, jnp.abs(scales.units)[..., None]
+    near = packing.nearest(packing.divide(jnp.float32(F32.largest), unit), element)
+    limit = jnp.where(jnp.isfinite(near * unit), near, packing.preceding(near, element)) * unit
+    is_beyond = jnp.abs(blocks) > jnp.maximum(limit, F32.largest / 4)
+    return jnp.where(is_beyond, jnp.copysign(limit, blocks), blocks)
 
 
 def _blocks_of(rows: jax.Array, format: Format) -> jax.Array:

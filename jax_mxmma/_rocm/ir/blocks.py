@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jax_mxmma._core.formats import E8M0, E8M0_BIAS, E8M0_NAN, F32, Element, Format
+from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
@@ -67,7 +67,7 @@ class LaneBlock:
             words = self._round(self.values, scale, seed)
         else:
             values, scale = self._scale_twice(global_scale, format.scale)
-            nan = int(np.array(np.nan, format.scale.dtype).view(np.uint8))
+            nan = format.scale.bits_of(math.nan)
             words = self._round(values, None, seed)
         is_finite = emit.less(self.largest, floats.INFINITY)
         return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
@@ -99,7 +99,7 @@ class LaneBlock:
         largest = floats.divide(emit.from_elements([floats.from_bits(self.peak) * power]), mantissa)
         wanted = largest * float(np.float32(1 / self.rounding.format.element.largest))
         boost = (1 << narrow.FRACTION_BITS) - 1 if self.rounding.rounds_scales_up else None
-        code = emit.element(narrow.magnitude_codes(element, wanted, boost), 0)
+        code = emit.element(narrow.magnitude_codes(element, wanted, boost, element.largest), 0)
         scale = floats.larger(code >> narrow.FRACTION_BITS, 1)
         # Its bits are those of a float32 with another bias, subnormals included.
         divisor = floats.from_bits(scale << F32.mantissa_bits - element.mantissa_bits)
@@ -121,13 +121,19 @@ class LaneBlock:
         element = self.rounding.format.element
         boosts = seed and draws.boosts(seed, values.length, is_mixed=self.rounding.is_seeded)
         conversion = find_conversion(self.chip, element) if boosts is None else None
+        # The largest magnitude that an element may have, lest its value be beyond float32.
+        top: Value | float = element.largest + element.is_integer
+        if scale is not None and self.rounding.may_pass_float32:
+            exponent = E8M0_BIAS - self.rounding.format.shift - scale
+            finite = floats.ldexp(emit.constant(element.finite_limit, "f32"), exponent)
+            top = floats.smaller(finite, element.largest + element.is_integer)
         if scale is not None and not (conversion and conversion.is_scaled):
             values, scale = self._divide_by_power(values, scale), None
         if conversion is None:
-            return narrow.encode(element, values, boosts)
+            return narrow.encode(element, values, boosts, top)
         scale = emit.constant(E8M0_BIAS if scale is None else scale)
-        if self._may_overflow and not conversion.saturates:
-            limit = floats.ldexp(emit.constant(element.largest, "f32"), scale - E8M0_BIAS)
+        if self.rounding.may_pass_float32 or not conversion.saturates:
+            limit = floats.ldexp(emit.constant(top, "f32"), scale - E8M0_BIAS)
             values = floats.clamp(values, floats.negated(limit), limit)
         return narrow.convert(conversion, element, values, scale)
 
@@ -135,10 +141,3 @@ class LaneBlock:
         if shift := self.rounding.format.shift:  # The factor would be too large for a float32.
             return floats.ldexp(values, E8M0_BIAS - shift - scale)
         return values * floats.like(values, power_of_two(E8M0_BIAS + floats.BIAS - scale))
-
-    @property
-    def _may_overflow(self) -> bool:
-        """False if each mantissa above that of the largest element carries into the scale."""
-        format = self.rounding.format
-        mantissa = floats.bits_of(format.element.largest) & _MANTISSA_MASK
-        return format.scale != E8M0 or mantissa + self.rounding.scale_carry < _MANTISSA_MASK

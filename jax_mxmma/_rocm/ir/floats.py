@@ -94,6 +94,11 @@ def larger(left: Value, right: Int) -> Value:
     return emit.pure("arith.maxui", left.type, left, emit.constant(right, left.type))
 
 
+def smaller(value: Value, limit: float) -> Value:
+    """The smaller of two positive floats."""
+    return from_bits(emit.constant(emit.minimum(to_bits(value), bits_of(limit))))
+
+
 def largest_magnitude(chip: Chip, values: Value) -> Value:
     """The bits of the largest magnitude, in which NaN lies above infinity."""
     if chip.has_maximum:

@@ -49,11 +49,11 @@ def _deal(values: Value, start: int, conversion: Conversion) -> list[Value]:
     return [emit.shuffle(values, values, x) if x[1:] else emit.element(values, x[0]) for x in hands]
 
 
-def encode(element: Element, values: Value, boosts: Value | None) -> Value:
-    """The words of `values`, saturated, on any chip. `boosts` is as in `magnitude_codes`."""
+def encode(element: Element, values: Value, boosts: Value | None, top: Value | float) -> Value:
+    """The words of `values`, saturated at `top`, on any chip. `magnitude_codes` has `boosts`."""
     if element.is_integer:
-        return _encode_integers(element, values, boosts)
-    magnitudes, bits = magnitude_codes(element, values, boosts), element.bits
+        return _encode_integers(element, values, boosts, top)
+    magnitudes, bits = magnitude_codes(element, values, boosts, top), element.bits
 
     def codes(first: int, step: int) -> Value:
         """The codes of every `step`th value from `first` on, one in each byte."""
@@ -68,8 +68,10 @@ def encode(element: Element, values: Value, boosts: Value | None) -> Value:
     return codes(0, 1) if bits == 8 else _squeeze_fp6(codes(0, 1))
 
 
-def magnitude_codes(element: Element, values: Value, boosts: Int | None) -> Value:
-    """Words whose top bytes are the saturated codes of `abs(values)`.
+def magnitude_codes(
+    element: Element, values: Value, boosts: Int | None, top: Value | float
+) -> Value:
+    """Words whose top bytes are the codes of `abs(values)`, saturated at `top`.
 
     Args:
       boosts: fractions of a step, which are added before the rest is cut off. Without them,
@@ -78,7 +80,7 @@ def magnitude_codes(element: Element, values: Value, boosts: Int | None) -> Valu
     magnitudes, normal = floats.absolute(values), 2.0**element.min_exponent
     # Codes rise in proportion up to the first normal value, and then as a float's bits do.
     low = floats.clamp(magnitudes, 0.0, normal)
-    high = floats.to_bits(floats.clamp(magnitudes, normal, element.largest))
+    high = floats.to_bits(floats.clamp(magnitudes, normal, top))
     shift = FRACTION_BITS + element.mantissa_bits - F32.mantissa_bits
     fixed = (high << shift) + _fixed_point(element, low, is_exact=boosts is not None)
     boosts = (fixed >> FRACTION_BITS & 1) + (_ONE // 2 - 1) if boosts is None else boosts
@@ -98,8 +100,11 @@ def _fixed_point(element: Element, magnitudes: Value, *, is_exact: bool) -> Valu
     return emit.convert("fptoui", floats.ceiling(scaled), "i32")
 
 
-def _encode_integers(element: Element, values: Value, boosts: Value | None) -> Value:
-    values = floats.clamp(values, -element.largest - 1, element.largest)
+def _encode_integers(
+    element: Element, values: Value, boosts: Value | None, top: Value | float
+) -> Value:
+    top = emit.constant(top, "f32")
+    values = floats.clamp(values, floats.negated(top), floats.smaller(top, element.largest))
     if boosts is None:
         return _bytes(floats.to_bits(values + floats.like(values, _SHIFTS_OUT_FRACTIONS)), 0)
     codes = _fixed_point(element, floats.absolute(values), is_exact=True) + boosts >> FRACTION_BITS

@@ -88,7 +88,7 @@ def experts(call, routing, **options):
     def arguments(t):
         x, table = routing(t)
         stack = jnp.broadcast_to(t.w, (EXPERTS, *t.w.shape))
-        return x, mx.freeze(mx.quantize(stack, "mxfp4")), stack[..., 0], table
+        return x, mx.quantize(stack, "mxfp4"), stack[..., 0], table
 
     return run, arguments
 

@@ -5,7 +5,7 @@ import math
 from typing import Any, TypeVar
 
 from jax_mxmma._core.formats import WHOLE
-from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError
+from jax_mxmma._core.problem import K_MULTIPLE, LeftToXlaError, UnsupportedError
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._rocm.hardware.chips import KIB, SPAN_LIMIT, THREAD_LIMIT, Chip, find_chip
 
@@ -89,7 +89,7 @@ def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
     elements = min(32 * KIB, chip.unit_lds_bytes // 4) * 8 // problem.input.bits
     formats = [each.format for each in problem.roundings.values()]
     if any(format.block == WHOLE for format in formats):
-        raise UnsupportedError("there is no quantising kernel for scales that span whole rows")
+        raise LeftToXlaError("there is no quantising kernel for scales that span whole rows")
     block = max(format.block for format in formats)
     if block > RUN and (problem.columns or formats[0].block_rows > 1):
         # Threads that share a scale have to be in one workgroup.
@@ -103,7 +103,7 @@ def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
         height = min(min(elements, 256 * RUN) // width, _power_above(rows, 1))
     tiling = Tiling(problem, chip, max(height, _LEAST_THREADS * RUN // width), width)
     if tiling.tile_bytes >= chip.lds_bytes:
-        raise UnsupportedError(
+        raise LeftToXlaError(
             f"a tile of {height}x{width} {problem.input.dtype} does not fit in {chip.name}'s LDS"
         )
     if max(rows, columns) >= SPAN_LIMIT or tiling.workgroups * tiling.threads >= THREAD_LIMIT:

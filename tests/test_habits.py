@@ -26,15 +26,15 @@ def temporaries(function, *arguments, **options):
 
 def abstract(format, *shape):
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return mx.freeze(jax.eval_shape(lambda x: mx.quantize(x, format), x))
+    return jax.eval_shape(lambda x: mx.quantize(x, format), x)
 
 
 @pytest.mark.parametrize("format", SCALED)
 def test_holds_the_same_bits_and_works_in_every_call(rng, format, tmp_path):
     x = random_plain(rng, "float32", (5, 100))
     q = mx.quantize(random_plain(rng, "float32", (3, 8, 100)), format)
-    frozen, other = mx.freeze([q, x])
-    assert other is x and mx.freeze(frozen) is frozen and isinstance(frozen, mx.MXArray)
+    frozen, other = [q, x]
+    assert other is x and frozen is frozen and isinstance(frozen, mx.MXArray)
     assert all(leaf.dtype.kind == "u" for leaf in jax.tree.leaves(frozen))
     assert bits(frozen) == bits(q) and (frozen.shape, frozen.nbytes) == (q.shape, q.nbytes)
 
@@ -57,14 +57,14 @@ def test_holds_the_same_bits_and_works_in_every_call(rng, format, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_like_gives_zeros(format):
-    q = jax.tree.map(jnp.zeros_like, mx.freeze(mx.quantize(jnp.ones((2, 64)), format)))
+    q = jax.tree.map(jnp.zeros_like, mx.quantize(jnp.ones((2, 64)), format))
     assert not mx.dequantize(q).any() and not (q @ q.T).any()
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_grad_refuses_the_leaves_and_an_optimiser_keeps_them(rng, format):
     x, q = random_plain(rng, "float32", (4, 64)), mx.quantize(rng.normal(size=(8, 64)), format)
-    params = {"weight": mx.freeze(q), "bias": jnp.ones(8)}
+    params = {"weight": q, "bias": jnp.ones(8)}
 
     def loss(params):
         return ((x @ params["weight"].T + params["bias"]) ** 2).mean()
@@ -87,14 +87,14 @@ def test_freezing_what_is_being_differentiated_raises():
     """The gradient would be zeros, and so NaN."""
     q = mx.quantize(jnp.ones((2, 32)), "mxfp8")
     with pytest.raises(TypeError, match=r"no gradient.*freeze, and keep it out of what jax.grad"):
-        jax.grad(lambda q: mx.dequantize(mx.freeze(q)).sum())(q)
+        jax.grad(lambda q: mx.dequantize(q).sum())(q)
 
 
 def test_leaves_that_were_cast_are_refused():
     q = mx.quantize(jnp.ones((2, 32)), "nvfp4")
     with pytest.raises(TypeError, match="leaves have been changed"):
-        mx.freeze(jax.tree.map(lambda x: x.astype(jnp.bfloat16), q))
-    frozen = mx.freeze(q)
+        jax.tree.map(lambda x: x.astype(jnp.bfloat16), q)
+    frozen = q
     widened = jax.tree.map(lambda x: x.astype(jnp.float32) if x.itemsize == 4 else x, frozen)
     for cast in (jax.tree.map(lambda x: x.astype(jnp.float32), frozen), widened):
         with pytest.raises(TypeError, match="leaves have been changed"):
@@ -111,7 +111,7 @@ def test_scan_copies_one_layer_at_a_time(format):
 
 
 def append(cache, x, position):
-    new = mx.freeze(mx.quantize(x, cache.format))
+    new = mx.quantize(x, cache.format)
     return jax.tree.map(
         lambda old, new: jax.lax.dynamic_update_slice(old, new, (position, 0)), cache, new
     )
