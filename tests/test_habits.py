@@ -1,17 +1,21 @@
-"""Frozen arrays survive what JAX and its libraries do to a tree's leaves."""
+"""What JAX and its libraries do to a tree's leaves gives the right values, or raises."""
 
+import copy
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import SCALED, assert_product, random_plain
+from reference import FLOAT_SCALED, SCALED, assert_product, random_plain
 
 import jax_mxmma as mx
 
-FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
+FORMATS = ["mxfp8", "mxfp4", "nvfp4", "fp8_row"]
+every_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def bits(q):
@@ -29,79 +33,191 @@ def abstract(format, *shape):
     return jax.eval_shape(lambda x: mx.quantize(x, format), x)
 
 
-@pytest.mark.parametrize("format", SCALED)
-def test_holds_the_same_bits_and_works_in_every_call(rng, format, tmp_path):
-    x = random_plain(rng, "float32", (5, 100))
-    q = mx.quantize(random_plain(rng, "float32", (3, 8, 100)), format)
-    frozen, other = [q, x]
-    assert other is x and frozen is frozen and isinstance(frozen, mx.MXArray)
-    assert all(leaf.dtype.kind == "u" for leaf in jax.tree.leaves(frozen))
-    assert bits(frozen) == bits(q) and (frozen.shape, frozen.nbytes) == (q.shape, q.nbytes)
+@pytest.mark.parametrize("format", [*SCALED, *FLOAT_SCALED])
+def test_every_source_gives_one_pytree_of_bits(rng, format, tmp_path):
+    w, x = random_plain(rng, "bfloat16", (100, 8)), random_plain(rng, "bfloat16", (4, 100))
+    q = mx.quantize(w, format, axis=0)
+    paths, structure = jax.tree.flatten_with_path(q)
+    names = ["data_bits", "scale_bits", "global_scale_bits"][: 2 + (format == "nvfp4")]
+    assert [(path[0].name, leaf.dtype.kind) for path, leaf in paths] == [(x, "u") for x in names]
+    assert q.dtype == jnp.bfloat16
 
-    def calls(q):
-        layer = q[1]
-        return (
-            mx.dequantize(q.transpose((1, 2, 0))),
-            x @ layer.T,
-            mx.scaled_matmul(x, None, q, None, a_format="mxfp8", implementation="xla"),
-            mx.dot_general(x, q, (((1,), (2,)), ((), ()))),
-            jax.grad(lambda x: jax.vmap(lambda q: x @ q.T)(q).sum())(x),
-        )
+    mx.save(tmp_path / "q", {"q": q, "gain": jnp.ones(3)})
+    described = {"format": format, "shape": q.shape, "axis": 0, "dtype": q.dtype}
+    options = {"method": "nearest", "progress": False}
+    for other in (
+        mx.load(tmp_path / "q")["q"],
+        pickle.loads(pickle.dumps(q)),
+        copy.deepcopy(q),
+        mx.MXArray(q.data, q.scale, q.global_scale, **described),
+        mx.MXArray(*jax.tree.leaves(q), **described),
+        mx.quantize_tree(w, format, axis=0)[0],
+        mx.quantize_model(lambda w, x: x @ w, w, [x], format, **options)[0],
+    ):
+        assert jax.tree.structure(other) == structure and bits(other) == bits(q)
+    searched, _ = mx.quantize_model(lambda w, x: x @ w, w, [x], format, progress=False)
+    assert jax.tree.structure(searched) == structure
 
-    jax.tree.map(np.testing.assert_array_equal, jax.jit(calls)(frozen), jax.jit(calls)(q))
-    assert jax.tree.structure(frozen[1:].T.T) == jax.tree.structure(frozen)
-    mx.save(tmp_path / "q", {"q": frozen})
-    assert bits(mx.load(tmp_path / "q")["q"]) == bits(q)
-    assert bits(pickle.loads(pickle.dumps(frozen))) == bits(q)
 
-
-@pytest.mark.parametrize("format", FORMATS)
+@every_format
 def test_zeros_like_gives_zeros(format):
     q = jax.tree.map(jnp.zeros_like, mx.quantize(jnp.ones((2, 64)), format))
     assert not mx.dequantize(q).any() and not (q @ q.T).any()
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_grad_refuses_the_leaves_and_an_optimiser_keeps_them(rng, format):
-    x, q = random_plain(rng, "float32", (4, 64)), mx.quantize(rng.normal(size=(8, 64)), format)
-    params = {"weight": q, "bias": jnp.ones(8)}
+ARITHMETIC = {
+    "adamw": lambda q: optax.adamw(0.1).update(zeros(q), optax.adamw(0.1).init(q), q),
+    "decay": lambda q: optax.add_decayed_weights(0.1).update(zeros(q), (), q),
+    "momentum": lambda q: optax.trace(0.9).update(zeros(q), optax.trace(0.9).init(q)),
+    "average": lambda q: optax.incremental_update(q, q, 0.1),
+    "cast": lambda q: jax.tree.map(lambda x: x.astype(jnp.bfloat16), q),
+    "cast on the host": lambda q: jax.tree.map(np.float64, jax.device_get(q)),
+    "cast of scales": lambda q: jax.tree.map(lambda x: x if x is q.data_bits else 1.0 * x, q),
+}
+
+
+def zeros(q):
+    return jax.tree.map(jnp.zeros_like, q)
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_on_the_codes_raises(rng, name):
+    for format, axis in zip(FORMATS, (0, 1, 0, 1), strict=True):
+        q = mx.quantize(random_plain(rng, "float32", (40, 70)), format, axis=axis)
+        for function in [ARITHMETIC[name]] + [jax.jit(ARITHMETIC[name])] * ("host" not in name):
+            with pytest.raises(TypeError, match=r"became b?float\d+.*optax\.set_to_zero"):
+                function(q)
+
+
+@every_format
+def test_placeholders_shapes_and_statistics_pass(rng, format):
+    q = mx.quantize(random_plain(rng, "float32", (40, 64)), format, axis=0)
+    for function in (
+        lambda x: "label",
+        lambda x: x.shape[-1],
+        lambda x: x.sharding,
+        lambda x: x.mean(),
+        lambda x: x.mean(-1),
+        lambda x: x > 0,
+        lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float32),
+    ):
+        tree = jax.tree.map(function, q)
+        expected = [*map(function, jax.tree.leaves(q))]
+        assert all(map(np.array_equal, jax.tree.leaves(tree), expected))
+        assert repr(tree).startswith("MXArray(")
+
+
+@every_format
+def test_leaves_of_other_integer_types_are_refused_when_used(format, tmp_path):
+    q = jax.tree.map(jnp.int32, mx.quantize(jnp.ones((2, 32)), format))
+    for use in (
+        mx.dequantize,
+        lambda q: q @ jnp.ones(32),
+        mx.quantized(lambda q: q @ jnp.ones(32)),
+        lambda q: mx.save(tmp_path / "q", {"q": q}),
+    ):
+        with pytest.raises(TypeError, match=r"dtype int32; .* leaves have been changed"):
+            use(q)
+
+
+@every_format
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_grad_refuses_the_leaves_and_an_optimiser_keeps_them(rng, format, axis, wrap):
+    x, w = random_plain(rng, "float32", (4, 64)), np.float32(rng.normal(size=(64, 64)))
+    q = mx.quantize(w, format, axis=axis)
+    params = {"weight": q, "bias": jnp.ones(64)}
 
     def loss(params):
-        return ((x @ params["weight"].T + params["bias"]) ** 2).mean()
+        weight = params["weight"].T if axis else params["weight"]
+        return ((x @ weight + params["bias"]) ** 2).mean()
 
     with pytest.raises(TypeError, match="uint8"):
         jax.grad(loss)(params)
-    groups = {"weight": optax.set_to_zero(), "bias": optax.adam(0.1)}
+    groups = {"weight": optax.set_to_zero(), "bias": optax.adamw(0.1)}
     optimiser = optax.multi_transform(groups, {name: name for name in groups})
 
-    def step(params):
-        gradients = jax.grad(loss, allow_int=True)(params)
-        gradients["weight"] = jax.tree.map(jnp.zeros_like, params["weight"])
-        return optax.apply_updates(params, optimiser.update(gradients, optimiser.init(params))[0])
+    def update(params, gradients):
+        updates, _ = optimiser.update(gradients, optimiser.init(params), params)
+        return optax.apply_updates(params, updates)
 
-    for updated in (step(params), jax.jit(step)(params)):
+    gradient = jax.grad(loss, allow_int=True)
+    for updated in (
+        wrap(lambda params: update(params, gradient(params)))(params),
+        wrap(update)(params, wrap(gradient)(params)),
+    ):
         assert bits(updated["weight"]) == bits(q) and loss(updated) < loss(params)
 
 
-def test_freezing_what_is_being_differentiated_raises():
-    """The gradient would be zeros, and so NaN."""
-    q = mx.quantize(jnp.ones((2, 32)), "mxfp8")
-    with pytest.raises(TypeError, match=r"no gradient.*freeze, and keep it out of what jax.grad"):
-        jax.grad(lambda q: mx.dequantize(q).sum())(q)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_optimiser_that_reaches_their_gradient_says_what_to_do(wrap):
+    params = {"w": mx.quantize(jnp.ones((4, 64)), "mxfp8"), "x": jnp.ones(64)}
+    gradient = jax.grad(lambda p: (p["w"] @ p["x"]).sum(), allow_int=True)
+    for step in (
+        lambda p: optax.adam(0.1).update(gradient(p), optax.adam(0.1).init(p)),
+        lambda p: optax.sgd(0.1).update(gradient(p), optax.sgd(0.1).init(p)),
+        lambda p: jax.tree.map(lambda x, g: x - 0.1 * g, p, gradient(p)),
+    ):
+        with pytest.raises(TypeError, match=r"optax\.set_to_zero"):
+            wrap(step)(params)
 
 
-def test_leaves_that_were_cast_are_refused():
+def test_a_derivative_rule_may_pass_its_tangents_on(rng):
+    x = random_plain(rng, "float32", (4, 64))
+    q = mx.quantize(random_plain(rng, "float32", (64, 8)), "mxfp4", axis=0)
+    product = jax.custom_jvp(lambda x, q: x @ q)
+    product.defjvp(lambda primals, tangents: jax.jvp(lambda x, q: x @ q, primals, tangents))
+    gradient = jax.grad(lambda x: product(x, q).sum())(x)
+    assert_product(gradient, np.ones((4, 8)), np.float64(mx.dequantize(q)))
+
+
+def test_building_an_array_from_what_is_being_differentiated_raises():
     q = mx.quantize(jnp.ones((2, 32)), "nvfp4")
-    with pytest.raises(TypeError, match="leaves have been changed"):
-        jax.tree.map(lambda x: x.astype(jnp.bfloat16), q)
-    frozen = q
-    widened = jax.tree.map(lambda x: x.astype(jnp.float32) if x.itemsize == 4 else x, frozen)
-    for cast in (jax.tree.map(lambda x: x.astype(jnp.float32), frozen), widened):
-        with pytest.raises(TypeError, match="leaves have been changed"):
-            mx.dequantize(cast)
+
+    def total(factor):
+        return mx.dequantize(
+            mx.MXArray(q.data, q.scale, factor, format="nvfp4", shape=q.shape)
+        ).sum()
+
+    with pytest.raises(TypeError, match="quantised data has no gradient"):
+        jax.grad(total)(1.0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("first", ["jax_mxmma", "flax.serialization"])
+def test_flax_serialises_it_whichever_is_imported_first(first):
+    program = f"""
+import {first}, numpy as np, jax_mxmma as mx
+x = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float16)
+tree, other = ({{"w": mx.quantize(x, name, axis=0)}} for name in ("nvfp4", "mxfp4"))
+from flax import serialization
+back = serialization.from_bytes(other, serialization.to_bytes(tree))["w"]
+assert (back.format, back.dtype) == ("nvfp4", np.float16)
+np.testing.assert_array_equal(mx.dequantize(back), mx.dequantize(tree["w"]))
+"""
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxint8", "fp8_1x128"])
+def test_unpacking_copies_nothing(format):
+    q = mx.quantize(jnp.ones((256, 1024)), format)
+    data, _ = q
+    assert data.dtype != np.uint8
+    assert data.unsafe_buffer_pointer() == q.data_bits.unsafe_buffer_pointer()
+    x = jnp.ones((1, 1024))
+    assert temporaries(lambda x, q: mx.scaled_matmul(x, None, *q, b_format=format), x, q) == 0
+
+
+def test_a_part_outlives_the_donation_of_its_array():
+    q = mx.quantize(jnp.ones((256, 1024)), "mxfp8")
+    data, expected = q.data, np.array(q.data)
+    jax.jit(lambda q: jax.tree.map(lambda x: x + 1, q), donate_argnums=0)(q)
+    np.testing.assert_array_equal(data, expected)
+    q = mx.quantize(jnp.ones((256, 1024)), "mxfp8")
+    jax.jit(lambda x: -x, donate_argnums=0)(q.data)
+    assert (mx.dequantize(q) == 1).all()
+
+
+@every_format
 def test_scan_copies_one_layer_at_a_time(format):
     def model(x, stack):
         return jax.lax.scan(lambda x, layer: (x @ layer.T, None), x, stack)[0]
@@ -117,7 +233,7 @@ def append(cache, x, position):
     )
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@every_format
 def test_a_donated_cache_is_updated_in_place(rng, format):
     x = random_plain(rng, "float32", (2, 128))
     small, large = (

@@ -102,44 +102,12 @@ def test_constructor_checks_its_leaves(change, error, message):
         mx.MXArray(**good | {"format": "mxfp4", "shape": (2, 64)} | change)
 
 
-def test_mapping_over_the_blocked_axis_raises():
-    q = mx.quantize(jnp.ones((32, 32)), "mxfp8", axis=0)
-    with pytest.raises(ValueError, match="mapped over its blocked axis"):
-        jax.vmap(mx.dequantize)(q)
-
-
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "nvfp4"])
-def test_leaves_that_were_cast_are_refused(format, tmp_path):
-    q = jax.tree.map(
-        lambda x: x.astype(jnp.bfloat16) if jnp.issubdtype(x.dtype, jnp.floating) else x,
-        mx.quantize(jnp.ones((2, 32)), format),
-    )
-    uses = mx.dequantize, lambda q: q @ jnp.ones(32), lambda q: mx.save(tmp_path / "q", {"q": q})
-    for use in uses:
-        with pytest.raises(TypeError, match=r"dtype bfloat16; .* leaves have been changed"):
-            use(q)
-
-
-@pytest.mark.parametrize("shape", [(32, 32, 32), (3, 32, 5)])
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_mapping_over_a_later_axis_raises(rng, shape, wrap):
-    q = mx.quantize(random_plain(rng, "float32", shape), "mxfp8", axis=1)
-    for array in (q, q):
-        with pytest.raises(ValueError, match="its blocked axis or a later one"):
-            wrap(jax.vmap(wrap(mx.dequantize), 1))(array)
-        np.testing.assert_array_equal(wrap(jax.vmap(mx.dequantize))(array), values(q))
-        by_column = wrap(jax.vmap(mx.dequantize, 1))(array.mT)
-        np.testing.assert_array_equal(by_column, values(q).transpose(2, 0, 1))
-
-
-def test_adding_or_taking_a_later_axis_of_the_leaves_raises(rng):
-    x = random_plain(rng, "float32", (3, 32, 5))
-    quantize = functools.partial(mx.quantize, format="mxfp4", axis=0)
-    stacked = jax.vmap(quantize)(x)
-    np.testing.assert_array_equal(values(stacked), values(mx.quantize(x, "mxfp4", axis=1)))
-    for q in (jax.vmap(quantize, out_axes=1)(x), jax.tree.map(lambda leaf: leaf[:, 0], stacked)):
-        with pytest.raises(ValueError, match="its blocked axis or a later one"):
-            mx.dequantize(q)
+def test_astype_changes_only_the_type(stacked):
+    q = stacked.astype(jnp.float16)
+    assert (stacked.dtype, q.dtype, q[1].T.dtype) == ("float32", "float16", "float16")
+    np.testing.assert_array_equal(values(q), values(stacked))
+    with pytest.raises(TypeError, match="dtype is int8; expected float32"):
+        q.astype(jnp.int8)
 
 
 @pytest.mark.parametrize("format", SCALED)

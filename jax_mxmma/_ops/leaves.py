@@ -15,6 +15,14 @@ from jax_mxmma._ops import checks
 from jax_mxmma._rules.operand import refuse_gradient
 
 FLOAT_SCALE_DTYPES = [element.dtype for element in (*WIDE_FLOATS, E8M0)]
+_ADVICE = "Keep quantised weights out of the optimiser, or give them optax.set_to_zero()"
+
+
+class NoGradient(np.ndarray):
+    """JAX's float0 derivative of a leaf, which says what to do if anything computes with it."""
+
+    def __array_ufunc__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"an MXArray has no gradient to compute with. {_ADVICE}")
 
 
 def read(part: Part, x: Any, format: Format, shape: Shape, described: str) -> jax.Array:
@@ -52,8 +60,7 @@ def refuse_arithmetic(format: Format, leaves: Sequence[Any]) -> None:
         raise TypeError(
             f"the leaves of this {format} MXArray became {floats[0].dtype}, as under weight decay, "
             "momentum or a cast; expected unsigned bits, since they hold codes and not numbers. "
-            "Keep quantised weights out of the optimiser or give them optax.set_to_zero(), and "
-            "cast with is_leaf=lambda x: isinstance(x, jax_mxmma.MXArray)"
+            f"{_ADVICE}. To cast a tree, pass is_leaf=lambda x: isinstance(x, jax_mxmma.MXArray)"
         )
 
 
@@ -66,9 +73,11 @@ def is_float0(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == jax.dtypes.float0
 
 
-def addable(part: Part, leaf: Any) -> Any:
-    """Zeros in the place of float0, which take no memory."""
-    return np.broadcast_to(part.bits_dtype.type(0), leaf.shape) if is_float0(leaf) else leaf
+def of_gradient(part: Part, leaf: Any, is_update: bool) -> Any:
+    """What takes the place of a float0 leaf. Neither kind takes any memory."""
+    if is_update and is_float0(leaf):
+        return np.broadcast_to(part.bits_dtype.type(0), leaf.shape)
+    return np.asarray(leaf).view(NoGradient) if isinstance(leaf, np.ndarray) else leaf
 
 
 def typed(part: Part, leaf: Any) -> Any:

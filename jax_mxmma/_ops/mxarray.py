@@ -240,12 +240,14 @@ class MXArray:
         if all(map(leaves.is_bits, children)):
             return q
         leaves.refuse_arithmetic(format_of(q), children)
-        if isinstance(blocking, Flattened) and blocking.is_gradient:
-            # JAX insists on float0 in a derivative, but cannot add it. So whatever an optimiser
-            # makes of a gradient has zeros that leave the codes as they are.
-            pairs = zip(format_of(q).parts, children, strict=False)
-            return changed(q, {part.name: leaves.addable(part, x) for part, x in pairs})
-        q._is_gradient = leaves.is_float0(children[0])
+        if not leaves.is_float0(children[0]):
+            return q
+        # JAX insists on float0 in a derivative, but cannot add it. So whatever an optimiser makes
+        # of a gradient has zeros instead, which leave the codes as they are.
+        is_update = isinstance(blocking, Flattened) and blocking.is_gradient
+        pairs = zip(format_of(q).parts, children, strict=False)
+        q = changed(q, {part.name: leaves.of_gradient(part, x, is_update) for part, x in pairs})
+        q._is_gradient = not is_update
         return q
 
     def _find_axis(self) -> int | None:

@@ -151,7 +151,9 @@ def test_given_fields_are_kept():
 
 
 def test_released_configurations_are_accepted_and_override_every_choice():
-    for line in (Path(__file__).parents[1] / "data/released/configs.txt").read_text().splitlines():
+    for line in (
+        (Path(__file__).parents[1] / "data/released-c1815da/configs.txt").read_text().splitlines()
+    ):
         chip, a, b, m, n, k, sparse, *texts = line.split()
         problem = make_problem(a, b, int(m), int(n), int(k), sparse=sparse == "True")
         for config in map(KernelConfig.parse, texts):

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._backends.xla import decoding, grouped, packing, products
-from jax_mxmma._core.formats import BF16, E8M0, E8M0_BIAS, E8M0_NAN, U8, Format
+from jax_mxmma._backends.xla import decoding, grouped, packing, products, scaling
+from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, U8, Format, Scaling
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 
 # Weights are expanded this many at a time, which is 512 MiB for each term.
@@ -137,14 +137,14 @@ def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
 
 
 def _has_extreme_scale(buffers: Arrays, name: str, format: Format) -> jax.Array:
-    """That of a block of zeros does not count."""
-    scale = buffers[f"{name}_scale"]
-    if format.scale == E8M0:
-        byte, data = scale.view(jnp.uint8), buffers[name].view(jnp.uint8)
-        exponent = byte.astype(jnp.int32) - E8M0_BIAS
-        counts = (byte != E8M0_NAN) & packing.split_last(data, format.row_bytes(32)).any(-1)
+    """The scale of a block of zeros does not count."""
+    scales = scaling.of(format, buffers[f"{name}_scale"])
+    if format.scaling is Scaling.POWER_OF_TWO:
+        size, exponent = format.row_bytes(format.block), scales.bits.astype(jnp.int32) - E8M0_BIAS
+        data = packing.pad_last(buffers[name].view(jnp.uint8), exponent.shape[-1] * size)
+        counts = (scales.bits != E8M0_NAN) & packing.split_last(data, size).any(-1)
     else:
-        bits = packing.magnitude_bits(scale)
+        bits = packing.magnitude_bits(scales.floats)
         exponent = (bits >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
         counts = (bits > 0) & (bits < packing.INFINITY_BITS)
     return jnp.any(counts & (abs(exponent) > _ORDINARY_EXPONENT))
