@@ -75,9 +75,10 @@ def is_float0(leaf: Any) -> bool:
 
 def of_gradient(part: Part, leaf: Any, is_update: bool) -> Any:
     """What takes the place of a float0 leaf. Neither kind takes any memory."""
-    if is_update and is_float0(leaf):
-        return np.broadcast_to(part.bits_dtype.type(0), leaf.shape)
-    return np.asarray(leaf).view(NoGradient) if isinstance(leaf, np.ndarray) else leaf
+    if not is_float0(leaf):
+        return leaf
+    zeros = np.broadcast_to(np.zeros((), part.bits_dtype if is_update else leaf.dtype), leaf.shape)
+    return zeros if is_update else zeros.view(NoGradient)
 
 
 def typed(part: Part, leaf: Any) -> Any:
