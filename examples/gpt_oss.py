@@ -134,7 +134,7 @@ def random_weights(config):
         *rows, k = shape
         data = repeat(lambda n: rng.integers(256, size=n), (*rows, k // 2), np.uint8)
         scale = repeat(lambda n: rng.integers(119, 122, n), (*rows, k // 32), np.uint8)
-        return mx.MXArray(data, scale, format="mxfp4", shape=shape)
+        return mx.MXArray(data, scale, format="mxfp4", shape=shape, dtype=jnp.bfloat16)
 
     width, inner, experts = config.hidden_size, config.intermediate_size, config.num_local_experts
     queries = config.num_attention_heads * config.head_dim

@@ -118,8 +118,10 @@ def test_gradient_through_quantised_data_names_the_alternative(format):
     q = mx.quantize(x, format)
     attempts = [
         (lambda w: (x @ mx.quantize(w, format).T).sum(), x),
-        (lambda q: (x @ q.T).sum(), q),
-        (lambda q: mx.dequantize(q).sum(), q),
+        (
+            lambda scale: (x @ mx.MXArray(q.data, scale, format=format, shape=q.shape).T).sum(),
+            q.scale,
+        ),
         (lambda scale: mx.scaled_matmul(x, None, q.data, scale).sum(), q.scale),
         (lambda scale: mx.scaled_matmul(x, None, q.data, scale, a_format="mxfp8").sum(), q.scale),
     ]
@@ -175,13 +177,13 @@ def test_padding_keeps_the_gradient_of_a_plain_float8_operand(rng):
 
 @pytest.mark.parametrize("k", [32, 40])
 def test_moving_quantised_data_does_not_hide_a_gradient(k):
-    x, q = jnp.ones((2, k)), mx.quantize(jnp.ones((3, 2, k)), "mxfp8")
-    for use in (lambda q: x @ q[1].T, lambda q: mx.dequantize(q.transpose((1, 0, 2)))):
+    x, (data, scale) = jnp.ones((2, k)), mx.quantize(jnp.ones((3, 2, k)), "mxfp8")
+    for use in (
+        lambda data: mx.scaled_matmul(x, None, data[..., :k], scale),
+        lambda data: jax.vmap(mx.scaled_matmul, (None, None, 1, 1))(x, None, data[..., :k], scale),
+    ):
         with pytest.raises(TypeError, match="no gradient"):
-            jax.grad(jax.jit(lambda q, use=use: use(q).sum()))(q)
-    # A released program may differentiate a tree that holds one, if it stops the gradient.
-    stopped = jax.grad(lambda tree: (tree[0] @ jax.lax.stop_gradient(tree[1][1]).T).sum())
-    assert (stopped((x, q))[0] == 2).all()
+            jax.grad(jax.jit(lambda data, use=use: use(data).sum()))(data)
 
 
 @pytest.mark.parametrize("format", [None, "mxfp4"])

@@ -53,7 +53,9 @@ def quantized(
         widths = [(0, 0)] * len(rows) + [(0, padding)]
         data = data.converted((*rows, row_bytes + padding), lambda array: np.pad(array, widths))
     multiplier = [] if global_scale is None else [for_each_row(global_scale, data)]
-    return Pending((data, scale, *multiplier), (*rows, k) if shape is None else shape, format, axis)
+    parts = zip(format.parts, (data, scale, *multiplier), strict=False)
+    bits = tuple(tensor.viewed(part.bits_dtype) for part, tensor in parts)
+    return Pending(bits, (*rows, k) if shape is None else shape, format, axis)
 
 
 def fp8(data: Tensor, scale: Tensor, block: Block, matrices: int = 1) -> Pending:

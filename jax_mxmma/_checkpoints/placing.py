@@ -16,21 +16,19 @@ Choose = Callable[[str, tuple[int, ...]], Sharding | None]
 
 def reader(name: str, item: Pending, choose: Choose | None) -> Callable[[], MXArray | jax.Array]:
     """Checks that `item` makes an array and fits its sharding; returns the function to read it."""
-    tensors = item.leaves
-    outline: Any = jax.ShapeDtypeStruct(item.shape, tensors[0].dtype)
+    outline: Any = jax.ShapeDtypeStruct(item.shape, item.leaves[0].dtype)
     if item.format:
-        tensors = tuple(
-            x.viewed(part.bits_dtype) for x, part in zip(tensors, item.format.parts, strict=False)
-        )
-        leaves = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
+        leaves = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in item.leaves)
         try:
             outline = _outline(item.format.name, item.shape, item.axis, item.dtype, *leaves)
         except (TypeError, ValueError) as error:
             raise item.leaves[0].error(f"is no valid {item.format} weight: {error}") from error
     sharding = choose(name, item.shape) if choose else None
-    shardings = [None] * len(tensors) if sharding is None else _shardings(name, outline, sharding)
+    shardings = (
+        [None] * len(item.leaves) if sharding is None else _shardings(name, outline, sharding)
+    )
     structure = jax.tree.structure(outline)
-    return lambda: jax.tree.unflatten(structure, [*map(_place, tensors, shardings)])
+    return lambda: jax.tree.unflatten(structure, [*map(_place, item.leaves, shardings)])
 
 
 @functools.lru_cache(256)

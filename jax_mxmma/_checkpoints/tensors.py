@@ -137,7 +137,7 @@ class Pending(NamedTuple):
     """One item of `load`'s result, checked but not yet read."""
 
     leaves: tuple[Tensor, ...]
-    """An array, or the parts of its `format`."""
+    """An array, or the leaves of an `MXArray`."""
     shape: tuple[int, ...]
     format: Format | None = None
     axis: int | tuple[int, ...] = -1

@@ -159,7 +159,7 @@ class Format(Settings):
 
     def __post_init__(self) -> None:
         rules = {
-            "signed elements of at most 8 bits": self.element.is_signed and self.element.bits <= 8,
+            "signed elements": self.element.is_signed,
             "a float scale": self.scale and self.scale.bits >= 8 and not self.scale.is_integer,
             "blocks of 8, 16, 32, ...": self.block % 8 == 0 and self.block.bit_count() <= 1,
             "a shift only beside E8M0 scales": self.scale == E8M0 or not self.shift,

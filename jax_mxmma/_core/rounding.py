@@ -122,6 +122,7 @@ class _Pass(Problem):
         self._require(self.roundings, "a rounding of rows or of columns")
         for each in self.roundings.values():
             self._require(each.format.scale, "scaled formats")
+            self._require(each.format.element.bits <= 8, "elements of at most 8 bits")
             self._require(each.stream is None or not each.is_seeded, "a stream or seeds, not both")
             self._require(
                 not each.rotation or each.rotation.size in (16, 32), "rotations of 16 or 32"

@@ -90,7 +90,11 @@ def test_a_kept_file_of_version_1(tmp_path):
     mx.save(tmp_path / "again", loaded)
     (old, old_metadata), (new, new_metadata) = files.read(file), files.read(tmp_path / "again")
     files.assert_same_bits(new, old)
-    assert json.loads(new_metadata["jax_mxmma"]) == json.loads(old_metadata["jax_mxmma"])
+    layout = json.loads(new_metadata["jax_mxmma"])
+    for name, description in layout["tensors"].items():
+        if "format" in description:  # Older readers pass over this key.
+            assert description.pop("float_type") == loaded[name].dtype
+    assert layout == json.loads(old_metadata["jax_mxmma"])
 
 
 def test_the_documented_layout_is_enough_to_read_version_1():
@@ -185,3 +189,19 @@ def test_orbax_round_trip(tmp_path):
         checkpointer.wait_until_finished()
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
         files.assert_same_bits(checkpointer.restore(tmp_path / "step", target), tree)
+
+
+@pytest.mark.parametrize(
+    ("plain", "config", "expected"),
+    [
+        (["float16"], {"dtype": "bfloat16"}, "float16"),
+        (["float32", "bfloat16"], {"torch_dtype": "bfloat16"}, "bfloat16"),
+        ([], {"text_config": {"dtype": "float16"}}, "float16"),
+        (["float16", "bfloat16"], {"dtype": "int8"}, "float32"),
+    ],
+)
+def test_the_type_that_other_producers_weights_load_as(tmp_path, plain, config, expected):
+    tensors = {"w.blocks": np.ones((2, 1, 16), np.uint8), "w.scales": np.ones((2, 1), np.uint8)}
+    tensors |= {name: np.ones(2, name) for name in plain}
+    folder = files.write_folder(tmp_path, tensors, {"config.json": config})
+    assert mx.load(folder)["w"].dtype == mx.load(folder, "w")["w"].dtype == expected

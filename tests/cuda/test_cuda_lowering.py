@@ -1,5 +1,6 @@
 """What a public call becomes for an NVIDIA GPU, and why it may not."""
 
+import contextlib
 import re
 import types
 import warnings
@@ -82,7 +83,9 @@ SMALL = abstract("bfloat16", 2, 64), abstract("mxfp4", 16, 64)
 def test_routes(monkeypatch, chip, a, b, m, expected):
     monkeypatch.setenv("JAX_MXMMA_CHIP", chip)
     operands = abstract(a, m, 8192), abstract(b, 8192, 8192)
-    text = lowered(lambda a, b: product(a, b, implementation="native"), *operands)
+    announced = pytest.warns(match='"native" runs plain JAX operations here')
+    with announced if "dot" in expected else contextlib.nullcontext():
+        text = lowered(lambda a, b: product(a, b, implementation="native"), *operands)
     assert steps(text) == expected.split()
     assert "stablehlo.while" not in text and "stablehlo.case" not in text
 

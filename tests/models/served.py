@@ -17,7 +17,7 @@ def normal(rng, *shape, dtype=np.float32):
     return jnp.asarray(rng.standard_normal(shape).astype(dtype))
 
 
-def weight(rng, shape, axis, format="mxfp4"):
+def weight(rng, shape, axis, format="mxfp4", dtype=jnp.float32):
     """Random codes with a different scale in every block, made with nothing to compile."""
     axes = axis if isinstance(axis, tuple) else (axis % len(shape),)
     rows = [size for i, size in enumerate(shape) if i not in axes]
@@ -37,7 +37,7 @@ def weight(rng, shape, axis, format="mxfp4"):
         global_scale = rng.uniform(0.01, 0.02, (*rows, 1))
     else:
         scale = scale.astype(jnp.float8_e8m0fnu if format.startswith("mx") else np.float32)
-    return mx.MXArray(data, scale, global_scale, format=format, shape=shape, axis=axis)
+    return mx.MXArray(data, scale, global_scale, format=format, shape=shape, axis=axis, dtype=dtype)
 
 
 def expanded(tree, dtype=jnp.float32):

@@ -119,7 +119,7 @@ def test_each_example_takes_its_own_branch(rng):
 
 def test_quantised_data_gets_no_gradient(rng):
     served = mx.quantized(lambda w, x: tripled_vjp(x, w).sum())
-    with pytest.raises(TypeError, match="quantised data has no gradient"):
+    with pytest.raises(TypeError, match=r"grad requires real.* uint8"):
         jax.grad(served)(weight(rng, (64, 8), 0, "mxfp8"), normal(rng, 2, 64))
 
 

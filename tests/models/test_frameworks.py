@@ -26,7 +26,7 @@ def random_parameters(rng, outline, axis_of):
         axis = axis_of(jax.tree_util.keystr(path, simple=True, separator="."), x.shape)
         if axis is None:
             return normal(rng, *x.shape, dtype=x.dtype)
-        return weight(rng, x.shape, axis)
+        return weight(rng, x.shape, axis, dtype=x.dtype)
 
     return jax.tree.map_with_path(make, outline)
 
@@ -105,10 +105,10 @@ def test_plain_jax_in_bfloat16(rng):
         return jnp.einsum("tnh,nhd->td", mixed, params["out"]) @ params["table"].T
 
     params = {
-        "table": weight(rng, (VOCABULARY, D), 1),
+        "table": weight(rng, (VOCABULARY, D), 1, dtype=jnp.bfloat16),
         "gain": normal(rng, D, dtype=jnp.bfloat16),
-        "qkv": weight(rng, (3, 4, D, 64), 2),
-        "out": weight(rng, (4, 64, D), (0, 1)),
+        "qkv": weight(rng, (3, 4, D, 64), 2, dtype=jnp.bfloat16),
+        "out": weight(rng, (4, 64, D), (0, 1), dtype=jnp.bfloat16),
     }
     served = jax.jit(mx.quantized(model)).lower(params, TOKENS).compile()
     expected = jax.jit(model)(expanded(params, jnp.bfloat16), TOKENS)

@@ -181,16 +181,16 @@ def test_a_cast_is_skipped_in_silence_only_if_it_is_exact(rng):
     np.testing.assert_array_equal(rows, np.asarray(expanded(w)).astype(jnp.bfloat16)[IDS])
 
 
-def test_a_weight_has_the_type_of_its_neighbours(rng):
-    def seen(bias, **options):
-        params = {"w": weight(rng, (8, 32), 1), "bias": np.zeros(8, bias)}
+def test_a_weight_has_its_own_type(rng):
+    def seen(own, **options):
+        params = {"w": weight(rng, (8, 32), 1, dtype=own), "bias": np.zeros(8, np.float16)}
         return mx.quantized(lambda params: params["w"].dtype, **options)(params)
 
-    assert (seen(jnp.bfloat16), seen(np.int32)) == (jnp.bfloat16, jnp.float32)
+    assert (seen(jnp.bfloat16), seen(jnp.float32)) == (jnp.bfloat16, jnp.float32)
     assert seen(jnp.bfloat16, dtype=jnp.float16) == jnp.float16
 
 
-def test_a_wrong_guess_at_the_type_is_pointed_out(rng):
+def test_a_weight_of_the_wrong_type_is_pointed_out(rng):
     def fn(w, x):
         return lax.scan(lambda x, layer: (x @ layer, None), x, w)[0]
 
