@@ -8,6 +8,7 @@ CASES = {
     "test_conformance.py": 1,
     "test_conformance.py::test_pairs_of_formats": 16,
     "test_epilogue.py": 2,
+    "test_scale_range.py": 1,
     "test_float_scales.py": 2,
     "test_experts.py": 3,
     "test_experts_sharding.py": 3,

@@ -15,6 +15,7 @@ namespace {
 // this many bytes.
 constexpr int64_t kChunkRowBytes = 1024;
 constexpr int64_t kMaxNc = 1024;
+constexpr int kMostLanes = 16;
 // Columns that repay packing `a` again.
 constexpr int64_t kColumnsPerPacking = 256;
 // Sums that stay in the L2 cache beside a panel.
@@ -153,10 +154,15 @@ void Driver::RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t
   Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
 
   const Epilogue epilogue = EpilogueAt(a_row, b_row, part.bias * product_.n + n0, n, workspace);
-  if (!set_.store(sums, m, n, epilogue, out, out_row_bytes)) {
-    RepairSums(a, m, b, n, part.k, sums);
-    set_.store(sums, m, n, epilogue, out, out_row_bytes);
-  }
+  if (set_.store(sums, m, n, epilogue, out, out_row_bytes)) return;
+  RepairSums(a, m, b, n, part.k, sums, [&](int i, int j, double sum) {
+    if (epilogue.row_scales) sum *= epilogue.row_scales[i];
+    if (epilogue.column_scales) sum *= epilogue.column_scales[j];
+    if (epilogue.bias) sum += epilogue.bias[j];
+    float padded[kMostLanes] = {static_cast<float>(sum)};
+    set_.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, product_.out},
+               out + i * out_row_bytes + j * out_bytes, 0);
+  });
 }
 
 Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,

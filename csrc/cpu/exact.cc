@@ -161,12 +161,15 @@ bool Settle(Rows& a, int i, Rows& b, int j, float& sum) {
   return has_all || std::isnan(terms);
 }
 
-void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums sums) {
+void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums sums,
+                const WriteSum& write) {
   bool is_open[kRows][kRows], unfinished = false;
   for (int j = 0; j < n; ++j) {
     for (int i = 0; i < m; ++i) {
-      float& sum = *sums.At(i0 + i, j0 + j);
+      const float found = *sums.At(i0 + i, j0 + j);
+      float sum = found;
       is_open[j][i] = IsSuspect(Load<int32_t>(&sum)) && !Settle(a, i0 + i, b, j0 + j, sum);
+      if (!is_open[j][i] && std::isnan(sum) != std::isnan(found)) write(i0 + i, j0 + j, sum);
       unfinished |= is_open[j][i];
     }
   }
@@ -190,7 +193,7 @@ void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums 
   }
   for (int j = 0; j < n; ++j) {
     for (int i = 0; i < m; ++i) {
-      if (is_open[j][i]) *sums.At(i0 + i, j0 + j) = static_cast<float>(exact[j][i]);
+      if (is_open[j][i]) write(i0 + i, j0 + j, exact[j][i]);
     }
   }
 }
@@ -202,11 +205,11 @@ void Widen(Element type, const uint8_t* data, int count, float* out) {
   for (int i = 0; i < count; ++i) out[i] = ShortValue(type, data, i);
 }
 
-void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums) {
+void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums, const WriteSum& write) {
   Rows a_rows(a, m, k), b_rows(b, n, k);
   for (int j = 0; j < n; j += kRows) {
     for (int i = 0; i < m; i += kRows) {
-      RepairTile(a_rows, i, Min(kRows, m - i), b_rows, j, Min(kRows, n - j), k, sums);
+      RepairTile(a_rows, i, Min(kRows, m - i), b_rows, j, Min(kRows, n - j), k, sums, write);
     }
   }
 }

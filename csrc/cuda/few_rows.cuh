@@ -8,7 +8,7 @@
 
 #pragma once
 
-#include "product.cuh"
+#include "exact.cuh"
 #include "window.cuh"
 
 namespace mxmma {
@@ -166,14 +166,22 @@ class FewRows {
     for (int i = 0; i < kTokens; i += kTokensAtOnce) {
       totals[i / kTokensAtOnce] = block.Total(Min(own_token + i, kTokens - 1), column);
     }
+    Doubt doubt;
+    doubt.AddColumnScale(column_scale);
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTokensAtOnce) {
       float total = totals[i / kTokensAtOnce] * Element::kUnit;
       if (own_token + i < task.tokens) {
         if (kHasRowScales) total *= sources.RowScale(buffers, own_row + i);
-        buffers.out[own_place + i64{i} * kN] =
-            Result::Round(sources.HasMatrix() ? total * column_scale + bias : 0);
+        total = sources.HasMatrix() ? total * column_scale + bias : 0;
+        doubt.AddResult(total);
+        buffers.out[own_place + i64{i} * kN] = Result::Round(total);
       }
+    }
+    if (!doubt.IsRaised()) return;
+#pragma unroll 1
+    for (int token = own_token; token < task.tokens; token += kTokensAtOnce) {
+      Doubt::Settle(buffers, sources, task.first_token + token, first_column + column);
     }
   }
 

@@ -6,88 +6,40 @@
 
 #pragma once
 
-#include "product.cuh"
+#include "exact.cuh"
 
 namespace mxmma {
 
 // With scales from the inverse of this up to it, no kernel loses a bit of any element.
 constexpr float kLargestOrdinary = 0x1p100f;
 
-template <class F>
-class Line {
- public:
-  MXMMA_DEVICE Line(const u8* data, const u8* scales, i64 row)
-      : codes_(reinterpret_cast<const typename F::Codes*>(data) + row * (kK / 8)),
-        scales_(F::kBlock ? scales + row * F::ScaleBytes(kK) : nullptr) {}
-
-  // Those from 8 * chunk on.
-  MXMMA_DEVICE void Read(int chunk, double (&values)[8]) const {
-    const typename F::Codes codes = codes_[chunk];
-    const double scale = ScaleOf(8 * chunk / kBlock);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if constexpr (F::kBits > 8) {
-        values[i] = F::Element::Widen(codes.each[i]);
-      } else {
-        values[i] = scale * WidenHalf(Unscaled<typename F::Element>(codes).pairs[i / 2], i % 2);
-      }
-    }
-  }
-
-  // Whether a value under an extreme scale is not zero; or, if kAsksBfloat16, is no normal bfloat16
-  // either. A whole warp asks.
-  template <bool kAsksBfloat16>
-  MXMMA_DEVICE bool IsInDoubt() const {
-    bool is_in_doubt = false;
-#pragma unroll 8
-    for (int block = ThreadIndex() % 32; block < CeilDiv(kK, kBlock); block += 32) {
-      is_in_doubt |= IsExtreme(block);
-    }
-    if (!AnyInWarp(is_in_doubt)) return false;
-    is_in_doubt = false;
-#pragma unroll 1
-    for (int chunk = ThreadIndex() % 32; chunk < kK / 8; chunk += 32) {
-      if (!IsExtreme(8 * chunk / kBlock)) continue;
-      double values[8];
-      Read(chunk, values);
-      for (const double value : values) {
-        const double kept =
-            kAsksBfloat16 ? MultiplyFlushing(BF16::Widen(BF16::Round(value)), 1) : 0;
-        is_in_doubt |= value < kept || value > kept;
-      }
-    }
-    return AnyInWarp(is_in_doubt);
-  }
-
- private:
-  static constexpr int kBlock = F::kBlock ? F::kBlock : kK;
-
-  MXMMA_DEVICE float ScaleOf(int block) const {
-    using Stored = typename F::Scale::Stored;
-    return F::kBlock ? F::Scale::Widen(Load<Stored>(scales_ + block * F::kScaleBytes)) : 1;
-  }
-  MXMMA_DEVICE bool IsExtreme(int block) const {
-    const float scale = fabsf(ScaleOf(block));
+// Whether a value under an extreme scale is not zero; or, if kAsksBfloat16, is no normal bfloat16
+// either. A whole warp asks.
+template <bool kAsksBfloat16, class F>
+MXMMA_DEVICE bool IsInDoubt(const Line<F>& line) {
+  constexpr int kBlock = Line<F>::kBlock;
+  const auto is_extreme = [&](int block) {
+    const float scale = fabsf(line.ScaleOf(block));
     return scale > kLargestOrdinary || (scale > 0 && scale < 1 / kLargestOrdinary);
+  };
+  bool is_in_doubt = false;
+#pragma unroll 8
+  for (int block = ThreadIndex() % 32; block < CeilDiv(kK, kBlock); block += 32) {
+    is_in_doubt |= is_extreme(block);
   }
-
-  const typename F::Codes* codes_;
-  const u8* scales_;
-};
-
-MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int row, int column) {
-  const Line<A> a(buffers.a, buffers.a_scale, row + sources.a_offset);
-  const Line<B> b(buffers.b, buffers.b_scale, i64{sources.matrix} * kN + column);
-  double sum = 0;
+  if (!AnyInWarp(is_in_doubt)) return false;
+  is_in_doubt = false;
 #pragma unroll 1
-  for (int chunk = 0; chunk < kK / 8; ++chunk) {
-    double left[8], right[8];
-    a.Read(chunk, left), b.Read(chunk, right);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum += left[i] * right[i];
+  for (int chunk = ThreadIndex() % 32; chunk < kK / 8; chunk += 32) {
+    if (!is_extreme(8 * chunk / kBlock)) continue;
+    double values[8];
+    line.Read(chunk, values);
+    for (const double value : values) {
+      const double kept = kAsksBfloat16 ? MultiplyFlushing(BF16::Widen(BF16::Round(value)), 1) : 0;
+      is_in_doubt |= value < kept || value > kept;
+    }
   }
-  sum = sum * sources.RowScale(buffers, row) * sources.ColumnScale(buffers, column);
-  buffers.out[i64{row} * kN + column] = Result::Round(sum + sources.ColumnBias(buffers, column));
+  return AnyInWarp(is_in_doubt);
 }
 
 // The lines that are looked at: first those of `a`, and then those of `b`.
@@ -113,9 +65,9 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
   const i64 first = i64{BlockX()} * kWarps, line = first + ThreadIndex() / 32;
   bool is_in_doubt = false;
   if (line < kLinesOfA) {
-    is_in_doubt = Line<A>(buffers.a, buffers.a_scale, line).IsInDoubt<kExpandedA>();
+    is_in_doubt = IsInDoubt<kExpandedA>(Line<A>(buffers.a, buffers.a_scale, line));
   } else if (line < kLinesOfA + kLinesOfB) {
-    is_in_doubt = Line<B>(buffers.b, buffers.b_scale, line - kLinesOfA).IsInDoubt<kExpandedB>();
+    is_in_doubt = IsInDoubt<kExpandedB>(Line<B>(buffers.b, buffers.b_scale, line - kLinesOfA));
   }
   u8* doubts = SharedMemory();
   if (ThreadIndex() % 32 == 0) doubts[ThreadIndex() / 32] = is_in_doubt;

@@ -11,12 +11,12 @@ from jax_mxmma._backends.xla import grouped, matrix_units, products, segments
 from jax_mxmma._backends.xla.matrix_units import Expanded
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._cuda import expansion, selecting
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.product import Choice
 from jax_mxmma._cuda.selecting import ByLibrary, Sorted, Swapped
-from jax_mxmma._gpu.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel, scaled_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CudaProducts:
 
     def dense(self, problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
         if isinstance(choice := self._select(problem, config), Swapped):
-            sums = self.dense(*_swapped(problem.sums, buffers))["out"].mT
+            sums = self.dense(*_swapped(scaled_sums(problem), buffers))["out"].mT
             return {"out": products.finish(sums, problem, buffers)}
         return {"out": self._multiply(problem, choice, buffers)}
 
@@ -70,7 +70,7 @@ class CudaProducts:
         if given == problem:
             return self.launch(kernel, buffers)["out"]
         # Each row's terms become neighbouring rows.
-        terms = self._expand(buffers, "a", problem.a).terms
+        terms = self._expand({x: buffers[x] for x in problem.sums.inputs}, "a", problem.a).terms
         parts = buffers | {"a": jnp.stack(terms, -2).reshape(given.inputs["a"].shape)}
         if len(terms) == 1:
             return self.launch(kernel, parts)["out"]
@@ -84,10 +84,9 @@ class CudaProducts:
     def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
         if not expansion.can_expand(format):
             return matrix_units.expand(buffers, name, format)
-        parts = {"x": buffers[name]} | (
-            {"x_scale": buffers[f"{name}_scale"]} if format.scale else {}
-        )
-        kernel = expansion.expand(format, parts["x"].shape, self.chip())
+        kinds = [x for x in ("", "_scale", "_global_scale") if name + x in buffers]
+        parts = {f"x{kind}": buffers[name + kind] for kind in kinds}
+        kernel = expansion.expand(format, parts["x"].shape, self.chip(), "_global_scale" in kinds)
         return Expanded([self.launch(kernel, parts)["values"]])
 
 
@@ -100,4 +99,5 @@ def _require_work(problem: Matmul) -> None:
 def _swapped(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:
     swapped = {{"a": "b", "b": "a"}[x[0]] + x[1:]: buffers[x] for x in problem.inputs}
     shapes = {name: x.shape for name, x in swapped.items()}
-    return Matmul(problem.b, problem.a, problem.out).resized(shapes), swapped
+    epilogue = Epilogue(problem.epilogue.column_scales, problem.epilogue.row_scales)
+    return Matmul(problem.b, problem.a, problem.out, epilogue=epilogue).resized(shapes), swapped

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jax_mxmma._core.formats import BF16, Format
+from jax_mxmma._core.formats import BF16, F32, Format
 from jax_mxmma._core.problem import Buffer, Shape
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import product, source
@@ -19,14 +19,17 @@ def can_expand(format: Format) -> bool:
     return format.element.bits <= 8 and format.bfloat16_terms == 1
 
 
-def expand(format: Format, stored: Shape, chip: NvidiaChip) -> Kernel:
-    """From `x`, which has that shape, and `x_scale` to `values`."""
+def expand(format: Format, stored: Shape, chip: NvidiaChip, has_global: bool = False) -> Kernel:
+    """From `x`, which has that shape, `x_scale` and a share of `x_global_scale` to `values`."""
     *rows, k = shape = (*stored[:-1], format.length(stored[-1]))
     inputs = [Buffer("x", stored, format.storage_dtype)]
     if format.scale:
         inputs.append(Buffer("x_scale", (*rows, format.blocks(k)), format.scale.dtype))
+    if has_global:
+        inputs.append(Buffer("x_global_scale", (*rows, 1), F32.dtype))
     chunks = math.prod(shape) // 8
     constants = {"kChunks": np.uint64(chunks), "kThreads": _THREADS, "kLoads": _LOADS}
+    constants |= {"kRowChunks": k // 8, "kHasGlobalScales": has_global}
     return source.make_kernel(
         "expand",
         chip,

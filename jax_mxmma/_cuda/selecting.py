@@ -14,7 +14,7 @@ from jax_mxmma._cuda.few_rows import FewRows
 from jax_mxmma._cuda.many_rows import ManyRows
 from jax_mxmma._cuda.product import Choice
 from jax_mxmma._gpu import tuned
-from jax_mxmma._gpu.kernel import Kernel
+from jax_mxmma._gpu.kernel import Kernel, scaled_sums
 
 TUNED = tuned.Tables(nvrtc.version, str)
 
@@ -111,7 +111,7 @@ def _can_swap(problem: Matmul) -> bool:
 def in_bfloat16(problem: Matmul) -> Matmul:
     """With each row of `a` as its terms. The sums of several are finished afterwards."""
     terms = problem.a.bfloat16_terms
-    problem = problem if terms == 1 else problem.sums
+    problem = problem if terms == 1 else scaled_sums(problem)
     return dataclasses.replace(problem, a=PLAIN_FORMATS["bfloat16"], m=problem.m * terms)
 
 

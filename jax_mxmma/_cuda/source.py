@@ -83,6 +83,7 @@ def make_kernel(
     """
     check_size("the number of blocks", grid[0])
     names, mapped = [x.name for x in (*inputs, *outputs)], len(tensor_maps)
+    names[:mapped] = [f"{x}_map" for x in names[:mapped]]
     parameters = [f"const __grid_constant__ TensorMap {x}" for x in names[:mapped]]
     parameters += [f"decltype(Buffers::{x}) {x}" for x in names[mapped:]]
     bounds = f"{threads}, {blocks_in_a_unit}" if blocks_in_a_unit else threads

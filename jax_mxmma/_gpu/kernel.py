@@ -1,9 +1,18 @@
 """What a generator hands to its compiler, to its simulator and to the launcher."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jax_mxmma._core.problem import Buffer
+from jax_mxmma._core.products import Matmul
+
+AnyMatmul = TypeVar("AnyMatmul", bound=Matmul)
+
+
+def scaled_sums(problem: AnyMatmul) -> AnyMatmul:
+    """All but bias and rounding. A sum without its global scales may not fit float32."""
+    epilogue = dataclasses.replace(problem.epilogue, bias=None, bias_batch=())
+    return dataclasses.replace(problem.sums, epilogue=epilogue)
 
 
 class CompileError(RuntimeError):

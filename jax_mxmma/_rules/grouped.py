@@ -1,6 +1,5 @@
 """The primitives of the grouped products: their shards, batching and derivatives."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import segments
+from jax_mxmma._backends.xla.grouped import RaggedScaledTransposedMatmul
 from jax_mxmma._core.compat import Primitive, ad, batching
 from jax_mxmma._core.formats import F32
 from jax_mxmma._core.grouped import (
@@ -188,11 +188,8 @@ def _ragged_transpose(
 
 def pull_back(g: jax.Array, b: Operand, table: Arrays, implementation: str | None) -> jax.Array:
     """Each row of `g` times its matrix, which is expanded a panel at a time."""
-    if b.global_scale is not None:
-        matrix = segments.matrix_of_results(table, len(g))
-        g = g.astype(jnp.float32) * segments.pick(b.global_scale[..., 0], matrix, len(b.data))
-        b = dataclasses.replace(b, global_scale=None)
-    problem = RaggedTransposedMatmul(Operand.plain(g).format, b.format, F32)
+    kind = RaggedTransposedMatmul if b.global_scale is None else RaggedScaledTransposedMatmul
+    problem = kind(Operand.plain(g).format, b.format, F32)
     buffers = {"a": g} | b.buffers("b") | table
     return bind(transposed_p, problem, buffers, transposed_by=implementation)["out"]
 

@@ -12,11 +12,13 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, products, segments
+from jax_mxmma._backends.xla.grouped import ScaledTransposedMatmul
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.compat import Primitive, ad
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
+from jax_mxmma._gpu.kernel import scaled_sums
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
@@ -98,7 +100,8 @@ def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
 def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
     """A kernel can finish only sums that it has whole, and its bias would wrap."""
     if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
-        sums = call.run(problem.sums, {name: buffers[name] for name in problem.sums.inputs})["out"]
+        part = scaled_sums(problem)
+        sums = call.run(part, {name: buffers[name] for name in part.inputs})["out"]
         return products.finish(lax.psum(sums, call.axes("k")), problem, buffers)
     return call.run(problem, buffers)["out"]
 
@@ -163,10 +166,9 @@ def widened(x: jax.Array) -> jax.Array:
 
 def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
     """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
-    if x.global_scale is not None:
-        g, x = g.astype(jnp.float32) * x.global_scale.mT, dataclasses.replace(x, global_scale=None)
     g, x = fold_shared_batches(shape, g, x)
-    problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
+    kind = TransposedMatmul if x.global_scale is None else ScaledTransposedMatmul
+    problem = kind(Operand.plain(g).format, x.format, F32)
     buffers = {"a": g, **x.buffers("b")}
     return bind(transposed_matmul_p, problem, buffers, transposed_by=implementation)["out"]
 

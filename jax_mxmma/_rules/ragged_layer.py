@@ -78,7 +78,9 @@ class RaggedLayer:
             pair.append(self.factor(values, treatment, key, True))
         dtype = F32.dtype if exponents else w.dtype
         gradient = self.multiply(pair[1], pair[0], {"spans": spans}, dtype)
-        for exponent in exponents:
+        # In equal parts, since one of two opposite extremes may overflow by itself.
+        for part in range(len(exponents)):
+            exponent = sum(exponents, jnp.int32(part)) // len(exponents)
             gradient *= packing.power_of_two(exponent)[:, None, None]
         return gradient.astype(w.dtype)
 

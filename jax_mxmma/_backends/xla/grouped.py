@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 from jax_mxmma._backends.backend import Arrays, Lowering
 from jax_mxmma._backends.xla import products, segments
 from jax_mxmma._backends.xla.packing import move_bits
+from jax_mxmma._core.formats import F32
 from jax_mxmma._core.grouped import (
     IndexedMatmul,
     Ragged,
@@ -20,8 +21,21 @@ from jax_mxmma._core.grouped import (
     RaggedMatmul,
     RaggedTransposedMatmul,
 )
-from jax_mxmma._core.problem import Problem, round_up
+from jax_mxmma._core.problem import Buffer, Problem, round_up
 from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
+from jax_mxmma._gpu.kernel import scaled_sums
+
+
+class ScaledTransposedMatmul(TransposedMatmul):
+    """Each row of `b` has a global scale."""
+
+    def _inputs(self) -> Iterator[Buffer]:
+        yield from super()._inputs()
+        yield Buffer("b_global_scale", (*self.b_batch, self.n, 1), F32.dtype, "n_", "b")
+
+
+class RaggedScaledTransposedMatmul(RaggedTransposedMatmul, ScaledTransposedMatmul):
+    """The same for a stack."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +82,7 @@ def indexed(
     if not dense.is_on_a_device or math.prod(problem.index_batch) > problem.groups:
         return segments.by_sorting(problem, buffers, functools.partial(ragged, dense))
     # A copy of the chosen matrices is no larger than the stack, and needs no loop.
-    index, sums = buffers["index"], problem.sums
+    index, sums = buffers["index"], scaled_sums(problem)
     parts = {name: buffers[name] for name in sums.inputs if name != "index"}
     for name in parts:
         if sums.inputs[name].operand == "b":
@@ -82,7 +96,7 @@ def indexed(
 def contraction(
     dense: DenseProducts, problem: RaggedContraction, buffers: Arrays, config: object = None
 ) -> Arrays:
-    sums, blocks = problem.sums, problem.k // problem.k_unit
+    sums, blocks = scaled_sums(problem), problem.k // problem.k_unit
     tile = min(-(-blocks // problem.groups), dense.tile_rows // problem.k_unit)
 
     def add_tile(out: jax.Array, group: jax.Array, first: jax.Array, own: jax.Array) -> jax.Array:
@@ -90,7 +104,11 @@ def contraction(
             x = lax.dynamic_slice_in_dim(x.reshape(len(x), blocks, -1), first, tile, 1)
             return jnp.where(own[None, :, None], x, 0).reshape(len(x), -1)
 
-        parts = {name: move_bits(cut, buffers[name]) for name in sums.inputs if name != "spans"}
+        parts = {
+            name: move_bits(cut, buffers[name]) if "k" in x.labels else buffers[name]
+            for name, x in sums.inputs.items()
+            if name != "spans"
+        }
         total = lax.dynamic_index_in_dim(out, group) + _dense(dense, sums, parts)[None]
         return lax.dynamic_update_slice_in_dim(out, total, group, 0)
 
@@ -104,8 +122,8 @@ def contraction(
 def _dense(dense: DenseProducts, problem: Any, buffers: Arrays) -> jax.Array:
     kinds, shapes = (problem.a, problem.b, problem.out), {x: y.shape for x, y in buffers.items()}
     if isinstance(problem, TransposedMatmul):
-        transposed = TransposedMatmul(*kinds).resized(shapes)
-        return dense.transposed(transposed, buffers)["out"]
+        kind = ScaledTransposedMatmul if "b_global_scale" in buffers else TransposedMatmul
+        return dense.transposed(kind(*kinds).resized(shapes), buffers)["out"]
     epilogue = dataclasses.replace(problem.epilogue, bias_batch=())
     return dense.matmul(Matmul(*kinds, epilogue=epilogue).resized(shapes), buffers)["out"]
 
@@ -141,8 +159,10 @@ def lowerings(dense: DenseProducts) -> dict[type[Problem], Lowering]:
     return {
         Matmul: Lowering(dense.matmul, f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} sparse"),
         TransposedMatmul: Lowering(dense.transposed, PRODUCT_FIELDS),
+        ScaledTransposedMatmul: Lowering(dense.transposed, PRODUCT_FIELDS),
         RaggedMatmul: row(ragged, f"{EPILOGUE_FIELDS} segments"),
         RaggedTransposedMatmul: row(ragged, "segments"),
+        RaggedScaledTransposedMatmul: row(ragged, "segments"),
         IndexedMatmul: row(indexed, f"{EPILOGUE_FIELDS} index_batch"),
         RaggedContraction: row(contraction, f"{EPILOGUE_FIELDS} groups"),
     }

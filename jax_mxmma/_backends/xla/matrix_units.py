@@ -16,7 +16,7 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, grouped, packing, products
-from jax_mxmma._core.formats import BF16, E8M0, E8M0_BIAS, E8M0_NAN, U8, Format
+from jax_mxmma._core.formats import BF16, E8M0, E8M0_BIAS, E8M0_NAN, PLAIN_FORMATS, U8, Format
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 
 # Weights are expanded this many at a time, which is 512 MiB for each term.
@@ -33,7 +33,10 @@ _INTEGER_CHAIN = 1 << 16
 
 
 class Expanded(NamedTuple):
-    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one."""
+    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one.
+
+    If there is none, the terms hold the `_share` of a global scale.
+    """
 
     terms: list[jax.Array]
     shift: jax.Array | None = None
@@ -58,9 +61,9 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
 def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object = None) -> Arrays:
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         b_terms = lax.optimization_barrier(terms(b, problem.b))
-        return _sums(terms(a, problem.a), [x.mT for x in b_terms])
+        return _sums(terms(a, PLAIN_FORMATS[a.dtype.name]), [x.mT for x in b_terms])
 
-    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product)}
+    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product, _share)}
 
 
 def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
@@ -79,9 +82,9 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
         if is_bare and is_large and len(a.terms) == len(b.terms) == 1:
             return _matmul(a.terms[0], b.terms[0].mT)
         out = _sums(a.terms, b.terms)
-        return (
-            out if a.shift is None or b.shift is None else packing.ldexp(out, a.shift + b.shift.mT)
-        )
+        if a.shift is not None and b.shift is not None:
+            return products.unshifted(out, a.shift + b.shift.mT, panel)
+        return math.prod((x / _share(x) for x in products.global_scales(panel)), start=out)
 
     return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
@@ -94,6 +97,8 @@ def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
         values = packing.merge_last(blocks * packing.power_of_two(jnp.clip(exponents, -127, 127)))
     else:
         values = decoding.values(buffers[name], None, format)
+    if (scale := buffers.get(f"{name}_global_scale")) is not None:
+        values *= _share(scale)
     if (index := buffers.get(f"{name}_index")) is not None:
         values = decoding.densify(values, index)
     elif format.element == BF16:
@@ -129,6 +134,11 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
         return add_terms([*jnp.unstack(sums)])
 
     return add_terms([times(a[: 3 - i], term) for i, term in enumerate(b)])
+
+
+def _share(scale: jax.Array) -> jax.Array:
+    """It is a power of two, so that values stay exact in bfloat16."""
+    return packing.from_bits(products.share_of(scale).view(jnp.int32) & packing.INFINITY_BITS)
 
 
 def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:

@@ -29,10 +29,13 @@ _ROW_PEAK = 50
 # No float sum takes more terms than this before it is set aside, and no more than eight of those
 # are added at a time. For K = 8192 that is at most 142 roundings, which is under 1e-5.
 _CHAIN, _FAN_IN = 128, 8
+# Narrow values that take up to this much of their global scale stay exact, and leave their sums
+# with any other operand in range. csrc/cuda/expand.cuh has it too.
+_LARGEST_SHARE = 2.0**40
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
-    is_scaled = problem.a.scale or problem.b.scale
+    is_scaled = problem.a.scale or problem.b.scale or global_scales(buffers)
     if is_scaled:
         a, a_shift = shifted_rows(buffers, "a", problem.a)
     else:
@@ -41,7 +44,7 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
     def sums(panel: Arrays) -> jax.Array:
         if is_scaled:
             b, b_shift = shifted_rows(panel, "b", problem.b)
-            return packing.ldexp(_long_product(a, b), a_shift + b_shift.mT)
+            return unshifted(_long_product(a, b), a_shift + b_shift.mT, panel)
         b = packing.decode(panel["b"], problem.b.element)
         return _long_product(a, decoding.densify(b, panel["b_index"]) if problem.sparse else b)
 
@@ -52,13 +55,13 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         return _long_product(a.astype(jnp.float32), b.mT)
 
-    return {"out": across_panels(problem, buffers, PANEL_ELEMENTS, product)}
+    return {"out": across_panels(problem, buffers, PANEL_ELEMENTS, product, share_of)}
 
 
 def by_panels(
     problem: Matmul, buffers: Arrays, elements: int, sums: Callable[[Arrays], jax.Array]
 ) -> jax.Array:
-    """The result, from the `sums` of the inputs with `b` cut to so many elements at a time."""
+    """The result, from the scaled `sums` of inputs with `b` cut to so many elements at a time."""
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
@@ -73,6 +76,7 @@ def across_panels(
     buffers: Arrays,
     elements: int,
     product: Callable[[jax.Array, jax.Array], jax.Array],
+    share: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """The sum of `product(a, b)` over panels, each with the values of so many elements of `b`."""
     # Without this, XLA may expand the weights during the forward pass and keep them.
@@ -80,32 +84,41 @@ def across_panels(
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
-        b = decoding.values(panel["b"], panel.get("b_scale"), problem.b)
-        return out + product(panel["a"], b)
+        a, b = panel["a"], decoding.values(panel["b"], panel.get("b_scale"), problem.b)
+        if (scale := panel.get("b_global_scale")) is not None:
+            a, b = a * (scale / share(scale)).mT, b * share(scale)
+        return out + product(a, b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
     return _fold_panels(add_panel, out, problem, elements)
 
 
+def global_scales(buffers: Arrays) -> list[jax.Array]:
+    """Those that there are, laid out as the result is."""
+    scales = ((x, buffers.get(f"{x}_global_scale")) for x in "ab")
+    return [scale.mT if x == "b" else scale for x, scale in scales if scale is not None]
+
+
+def share_of(scale: jax.Array) -> jax.Array:
+    """What goes into the values of a global scale's own operand."""
+    return jnp.clip(abs(scale), 1 / _LARGEST_SHARE, _LARGEST_SHARE)
+
+
+def unshifted(sums: jax.Array, shift: jax.Array, buffers: Arrays) -> jax.Array:
+    """`sums * 2**shift` times the global scales, whose exponents join the shift first."""
+    for scale in global_scales(buffers):
+        exponent = (packing.magnitude_bits(scale) >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+        sums, shift = sums * packing.ldexp(scale, -exponent), shift + exponent
+    return packing.ldexp(sums, shift)
+
+
 def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
-    """The epilogue, here and wherever a kernel has only a part of each sum."""
-    columns = {name: buffers[name] for name in ("b_global_scale", "bias") if name in buffers}
-    rows = buffers.get("a_global_scale")
-    if isinstance(problem, Stacked):
-        matrix = segments.matrix_of_results(buffers, problem.m)
-        columns = {
-            name: segments.pick(x.reshape(len(x), problem.n), matrix, problem.groups)
-            for name, x in columns.items()
-        }
-        if rows is not None:
-            rows = jnp.where(segments.is_within(matrix, problem.groups)[..., None], rows, 0)
-    elif "b_global_scale" in columns:
-        columns["b_global_scale"] = columns["b_global_scale"].mT
-    for scales in (rows, columns.get("b_global_scale")):
-        if scales is not None:
-            sums *= lax.expand_dims(scales, range(sums.ndim - scales.ndim))
-    if "bias" in columns:
-        bias = columns["bias"].astype(sums.dtype)
+    """Bias and rounding, here and wherever a kernel has only a part of each scaled sum."""
+    if (bias := buffers.get("bias")) is not None:
+        if isinstance(problem, Stacked):
+            matrix = segments.matrix_of_results(buffers, problem.m)
+            bias = segments.pick(bias.reshape(len(bias), problem.n), matrix, problem.groups)
+        bias = bias.astype(sums.dtype)
         if problem.clamp:
             limits = np.iinfo(sums.dtype)
             sums = jnp.clip(
@@ -140,6 +153,9 @@ def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `rows * 2**shift`, so that extreme scales cancel outside the float sum."""
+    if format.element.bits <= 8 and not format.has_wide_range:
+        rows = decoding.values(buffers[name], buffers.get(f"{name}_scale"), format)
+        return rows, jnp.zeros((1,) * rows.ndim, jnp.int32)
     if format.scale:
         blocks, exponents = decoding.factor_blocks(buffers[name], buffers[f"{name}_scale"], format)
     else:

@@ -82,6 +82,20 @@ def scaled(
     return emit.from_elements([emit.select(emit.equal(scales, E8M0_NAN), _BF16_NAN, first), *rest])
 
 
+def values(element: Element, words: Value, count: int) -> Value:
+    """The first `count` in float32, by short code that is not quick. It takes no float16."""
+    source, bits, codes = emit.elements(words), element.bits, []
+    for word, at in (divmod(index * bits, 32) for index in range(count)):
+        codes.append(source[word] >> at | (source[word + 1] << 32 - at if at + bits > 32 else 0))
+    each = emit.from_elements(codes)
+    if element == E8M0:  # Byte 0 is subnormal, and byte 255 is NaN.
+        each = each << 1 | emit.convert("extui", emit.less((each + 1) & 0xFF, 2), "i32")
+    if bits > 8 or element == E8M0:
+        return emit.bitcast(each << (32 - bits if bits > 8 else 22), emit.vector(count, "f32"))
+    found, factor = _decode(element, each)
+    return emit.shuffle(found, found, range(0, 4 * count, 4)) * factor
+
+
 def to_fnuz(words: Value) -> Value:
     """E4M3 as the FNUZ codes of half its values. Only -0 changes, to 0, and NaN, to 0x80."""
     magnitudes = words & 0x7F * _EACH_BYTE

@@ -1,41 +1,80 @@
-"""Finishes a wave's sums: row scales, column scales, bias, rounding and the stores."""
+"""Finishes a wave's sums: row scales, column scales, bias, rounding and the stores.
+
+A global scale may bring back a sum that has left float32's range. That is rare, so a wave that
+has one works all of its sums out again, without matrix instructions.
+"""
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterable
 
-from jax_mxmma._core.formats import F32, Element
-from jax_mxmma._rocm.ir import emit, tile
+from jax_mxmma._core.formats import BF16, F32, Element
+from jax_mxmma._rocm.ir import emit, expand, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.placement import Place, TiledPlan, matrix_of
+from jax_mxmma._rocm.kernels.gemv_plan import FewRowsPlan
+from jax_mxmma._rocm.kernels.placement import Place, TiledPlan, first_row_of, matrix_of
 from jax_mxmma._rocm.kernels.plan import Plan
 
 Accumulators = dict[tuple[int, int], Value]
+AnyPlan = Plan | FewRowsPlan
+_STEP = 16  # No block is shorter.
 
 
 def store(
     plan: Plan, arguments: dict[str, Value], sums: Accumulators, corner: Place, lane: Value
 ) -> None:
     """`corner` is where the wave's part of the result starts. It applies what `arguments` has."""
-    problem, instruction, size = plan.problem, plan.feeding.instruction, plan.out.bits // 8
+    problem, instruction = plan.problem, plan.feeding.instruction
     layout, pool = instruction.result, plan.fragments_per_store
-    matrix = emit.widen(corner.split * math.prod(problem.batch) + corner.batch)
     columns = problem.n - emit.minimum(corner.column, problem.n)
-    height, pitch = corner.whole or (problem.m, problem.n)
     vectors = _Vectors(plan, arguments, corner, lane)
     for m in range(plan.fragments[0]):
         # A buffer for each band of rows keeps offsets in 32 bits, however large the result.
         row = corner.row + m * layout.rows
-        start = (matrix * height + emit.widen(row)) * pitch + emit.widen(corner.column)
         rows: Int = layout.rows
         if plan.has_short_tiles:
             rows = emit.minimum(corner.row_end - emit.minimum(row, corner.row_end), rows)
-        pointer = emit.offset(arguments[plan.output.name], start * size)
-        buffer = tile.Descriptor.at(pointer, rows * (pitch * size), plan.chip.buffer_flags)
+        buffer, pitch = _result(plan, arguments, corner, row, rows)
         for n in range(0, plan.fragments[1], pool):
             values = [vectors.apply(sums[m, n + index], m, n + index) for index in range(pool)]
             fragments = [tile.Fragment(each, instruction.accumulator, layout) for each in values]
             limit = columns if problem.n % plan.tile_n else None
             tile.write(buffer, fragments, plan.out, lane, pitch, n * layout.columns, limit)
+
+
+def store_or_redo(
+    plan: TiledPlan, sums: Iterable[Value], store: Callable[[], None], redo: Callable[[], None]
+) -> None:
+    """Only against an operand with float32's range can a sum leave it before its global scale."""
+    problem, epilogue = plan.problem, plan.problem.epilogue
+    other = problem.b if epilogue.row_scales else problem.a
+    is_wide = other.has_wide_range or other.element in (F32, BF16)
+    if epilogue.row_scales == epilogue.column_scales or not is_wide:
+        return store()
+    every = _widened(emit.concatenate([*sums]))
+    total = floats.absolute(floats.fold("arith.addf", every))
+    is_suspect = emit.less(floats.INFINITY - 1, floats.to_bits(total))
+    if other.element != BF16:  # Its products are exact even as subnormals.
+        least = floats.fold("arith.minui", (floats.to_bits(every) << 1) - 1)
+        is_suspect |= emit.less(least, 2 * floats.bits_of(2.0**-88))
+    emit.branch(emit.equal(emit.count_lanes(is_suspect, plan.wave_size), 0), store, redo)
+
+
+def recompute(
+    plan: Plan, arguments: dict[str, Value], place: Place, corner: Place, lane: Value
+) -> None:
+    """The results of the wave at `corner`, one for each lane at a time."""
+    height, width = plan.tile_m // plan.waves_m, plan.tile_n // plan.waves_n
+    rows = -(-plan.wave_size // width)
+
+    def some(index: Value, state: list[Value]) -> list[Value]:
+        row = emit.minimum(corner.row + index * plan.wave_size // width, place.row_end)
+        part = dataclasses.replace(place, row=row, row_end=emit.minimum(row + rows, place.row_end))
+        column = (index * plan.wave_size + lane) % width + (corner.column - place.column)
+        Cell(plan, arguments, part, lane // width, column).recompute()
+        return state
+
+    emit.repeat(height * width // plan.wave_size, some, [])
 
 
 @dataclasses.dataclass
@@ -59,9 +98,9 @@ class _Vectors:
         self._by_row = [self._load_row(m) for m in range(rows)] if has_rows else []
 
     def apply(self, sums: Value, m: int, n: int) -> Value:
-        row_scales = emit.broadcast(self._by_row[m], sums.length) if self._by_row else None
+        row_scale = self._by_row[m] if self._by_row else None
         by_column = {name: values[n] for name, values in self._by_column.items()}
-        return _finished(sums, row_scales, by_column.get("b_global_scale"), by_column.get("bias"))
+        return _finished(sums, row_scale, by_column.get("b_global_scale"), by_column.get("bias"))
 
     def _load_row(self, m: int) -> Value:
         layout = self.plan.feeding.instruction.result
@@ -88,10 +127,11 @@ class Cell:
     """One result for each lane, at a row and a column of the tile at `place`, if that exists."""
 
     def __init__(
-        self, plan: TiledPlan, arguments: dict[str, Value], place: Place, row: Value, column: Value
+        self, plan: AnyPlan, arguments: dict[str, Value], place: Place, row: Value, column: Value
     ) -> None:
-        problem, size = plan.problem, plan.problem.out.bits // 8
-        self._out = problem.out
+        self._plan, self._arguments, self._place = plan, arguments, place
+        problem, self._at = plan.problem, {"a": row, "b": column}
+        self._out = problem.out if plan.split_k == 1 else F32
 
         def load(name: str, element: Element | None, start: Int, at: Value) -> Value | None:
             if not element or name not in arguments:
@@ -105,27 +145,89 @@ class Cell:
             load("b_global_scale", F32, place.column, column),
             load("bias", problem.epilogue.bias, place.column, column),
         )
-        first_row = emit.widen(place.batch) * problem.m + emit.widen(place.row)
-        start = first_row * problem.n + emit.widen(place.column)
         rows = emit.minimum(place.row_end - place.row, plan.tile_m)
-        pointer = emit.offset(arguments["out"], start * size)
-        self._buffer = tile.Descriptor.at(
-            pointer, rows * (problem.n * size), plan.chip.buffer_flags
-        )
-        exists = emit.less(row, rows) & emit.less(column, problem.n - place.column)
-        self._offset = emit.select(exists, (row * problem.n + column) * size, tile.MASKED)
+        self._buffer, pitch = _result(plan, arguments, place, place.row, rows)
+        self._exists = emit.less(row, rows) & emit.less(column, problem.n - place.column)
+        self._offset = self._masked((row * pitch + column) * (self._out.bits // 8))
 
     def store(self, total: Value) -> None:
-        value = tile.rounded(_finished(emit.from_elements([total]), *self._terms), self._out)
+        self._write(_finished(emit.from_elements([total]), *self._terms))
+
+    def recompute(self) -> None:
+        """Over the place's K. Part of the one global scale goes into its operand's values."""
+        rows, columns, bias = self._terms
+        own, other = "ab" if rows else "ba"
+        scale = rows or columns
+        assert scale
+        share = floats.clamp(floats.absolute(scale), 2.0**-40, 2.0**40)
+
+        def step(index: Value, totals: list[Value]) -> list[Value]:
+            k = index * _STEP + self._place.k_start
+            (x, x_scale), (y, y_scale) = self._read(own, k), self._read(other, k)
+            x *= floats.like(x, x_scale * emit.element(share, 0))
+            return [floats.fma(floats.fold("arith.addf", x * y), y_scale, totals[0])]
+
+        total = emit.repeat(self._place.k_length // _STEP, step, [emit.constant(0, "f32")])
+        rest = emit.pure("arith.divf", scale.type, scale, share)
+        self._write(_finished(emit.from_elements(total), None, rest, bias))
+
+    def _read(self, name: str, k: Value) -> tuple[Value, Value]:
+        """An operand's next values, and their block's scale."""
+        plan, format = self._plan, getattr(self._plan.problem, name)
+
+        def load(buffer: str, size: int, start: Value) -> Value:
+            first, rows = first_row_of(plan, buffer, self._arguments[buffer], self._place)
+            pitch, width = plan.problem.inputs[buffer].row_bytes, math.gcd(size, 16)
+            window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
+            row = self._masked(self._at[name] * pitch)
+            pieces = [window.load(width, row, start + at) for at in range(0, size, width)]
+            return emit.convert("extui", emit.concatenate(pieces), "i32")
+
+        size = format.row_bytes(_STEP)
+        values = expand.values(format.element, load(name, size, k // _STEP * size), _STEP)
+        if not format.scale:
+            return values, emit.constant(1, "f32")
+        size = format.scale.bits // 8
+        scale = expand.values(
+            format.scale, load(f"{name}_scale", size, k // format.block * size), 1
+        )
+        return values * 2.0**format.shift, emit.element(scale, 0)
+
+    def _masked(self, offset: Value) -> Value:
+        return emit.select(self._exists, offset, tile.MASKED)
+
+    def _write(self, result: Value) -> None:
+        value = tile.rounded(result, self._out)
         self._buffer.store(emit.bitcast(value, emit.bytes_type(self._out.bits // 8)), self._offset)
 
 
 def _finished(
-    sums: Value, row_scales: Value | None, column_scales: Value | None, bias: Value | None
+    sums: Value, row_scale: Value | None, column_scales: Value | None, bias: Value | None
 ) -> Value:
-    for scales in filter(None, (row_scales, column_scales)):
-        sums = _widened(sums) * scales
+    factors = [row_scale, column_scales]
+    if row_scale and column_scales:
+        # These sums lie from 2^-20 to 2^52. Part of an extreme row scale waits until the end.
+        (row_scale,) = emit.elements(row_scale)
+        bits = floats.to_bits(floats.absolute(row_scale))
+        shift = emit.select(emit.less(bits, floats.bits_of(2.0**-72)), -40, 0)
+        shift = emit.select(emit.less(floats.bits_of(2.0**72), bits), 40, shift)
+        early, late = (expand.power_of_two(x) for x in (floats.BIAS - shift, shift + floats.BIAS))
+        factors = [row_scale * early, column_scales, late]
+    for factor in filter(None, factors):
+        sums = _widened(sums) * floats.like(sums, factor)
     return _widened(sums) + _widened(bias) if bias else sums
+
+
+def _result(
+    plan: AnyPlan, arguments: dict[str, Value], place: Place, row: Int, rows: Int
+) -> tuple[tile.Descriptor, int]:
+    """So many rows of the output from the place's column on, and the elements in each."""
+    problem, size = plan.problem, plan.output.dtype.itemsize
+    matrix = emit.widen(place.split * math.prod(problem.batch) + place.batch)
+    height, pitch = place.whole or (problem.m, problem.n)
+    start = (matrix * height + emit.widen(row)) * pitch + emit.widen(place.column)
+    pointer = emit.offset(arguments[plan.output.name], start * size)
+    return tile.Descriptor.at(pointer, rows * (pitch * size), plan.chip.buffer_flags), pitch
 
 
 def _window(

@@ -63,13 +63,22 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
     wave_column = wave_index % plan.waves_n * (plan.tile_n // plan.waves_n)
     corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
 
+    def redo() -> None:
+        span = _span(plan, place)
+        first, end = span.first * plan.tile_k, emit.minimum(span.end * plan.tile_k, place.k_length)
+        own = dataclasses.replace(place, k_start=place.k_start + first, k_length=end - first)
+        epilogue.recompute(plan, arguments, own, corner, lane)
+
+    def store(sums: Accumulators) -> None:
+        as_they_are = functools.partial(epilogue.store, plan, arguments, sums, corner, lane)
+        epilogue.store_or_redo(plan, sums.values(), as_they_are, redo)
+
     def multiply() -> None:
         loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]
         wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column}, share)
         sums = _sum(wave, loaders, _span(plan, place), wave_index)
         if plan.feeding.is_halved:
             sums = {key: quarter * 4.0 for key, quarter in sums.items()}
-        store = functools.partial(epilogue.store, plan, arguments, corner=corner, lane=lane)
         if plan.waves_k > 1:
             _add_shares(plan, sums, thread, share, store)
         else:

@@ -10,6 +10,7 @@ from jax_mxmma._core.formats import F32, I32, Element
 from jax_mxmma._core.grouped import RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import K_MULTIPLE, Buffer
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._gpu.kernel import scaled_sums
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, SharedTile, choose_flips
@@ -106,7 +107,8 @@ class Plan:
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         """Partial sums are finished by whoever adds them up."""
-        return (*(self.problem if self.split_k == 1 else self.problem.sums).inputs.values(),)
+        problem = self.problem if self.split_k == 1 else scaled_sums(self.problem)
+        return (*problem.inputs.values(),)
 
     @property
     def output(self) -> Buffer:
