@@ -1,12 +1,12 @@
 """Finishes a wave's sums: row scales, column scales, bias, rounding and the stores.
 
 A global scale may bring back a sum that has left float32's range. That is rare, so a wave that
-has one works all of its sums out again, without matrix instructions.
+has one works its band of rows out again, without matrix instructions.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 from jax_mxmma._core.formats import BF16, F32, Element
 from jax_mxmma._rocm.ir import emit, expand, floats, tile
@@ -22,59 +22,68 @@ _STEP = 16  # No block is shorter.
 
 def store(
     plan: Plan, arguments: dict[str, Value], sums: Accumulators, corner: Place, lane: Value
-) -> None:
-    """`corner` is where the wave's part of the result starts. It applies what `arguments` has."""
+) -> Int:
+    """`corner` is where the wave's part of the result starts. It applies what `arguments` has.
+
+    It gives a bit for each band of rows that it has left to `recompute`.
+    """
     problem, instruction = plan.problem, plan.feeding.instruction
     layout, pool = instruction.result, plan.fragments_per_store
     columns = problem.n - emit.minimum(corner.column, problem.n)
     vectors = _Vectors(plan, arguments, corner, lane)
+    left: Int = 0
     for m in range(plan.fragments[0]):
         # A buffer for each band of rows keeps offsets in 32 bits, however large the result.
         row = corner.row + m * layout.rows
         rows: Int = layout.rows
         if plan.has_short_tiles:
             rows = emit.minimum(corner.row_end - emit.minimum(row, corner.row_end), rows)
+        if doubt := _in_doubt(plan, arguments, [sums[m, n] for n in range(plan.fragments[1])]):
+            rows, left = emit.select(doubt, 0, rows), left | emit.select(doubt, 1 << m, 0)
         buffer, pitch = _result(plan, arguments, corner, row, rows)
         for n in range(0, plan.fragments[1], pool):
             values = [vectors.apply(sums[m, n + index], m, n + index) for index in range(pool)]
             fragments = [tile.Fragment(each, instruction.accumulator, layout) for each in values]
             limit = columns if problem.n % plan.tile_n else None
             tile.write(buffer, fragments, plan.out, lane, pitch, n * layout.columns, limit)
+    return left
 
 
-def store_or_redo(
-    plan: TiledPlan, sums: Iterable[Value], store: Callable[[], None], redo: Callable[[], None]
-) -> None:
-    """Only against an operand with float32's range can a sum leave it before its global scale."""
-    problem, epilogue = plan.problem, plan.problem.epilogue
-    other = problem.b if epilogue.row_scales else problem.a
-    is_wide = other.has_wide_range or other.element in (F32, BF16)
-    if epilogue.row_scales == epilogue.column_scales or not is_wide:
-        return store()
-    every = _widened(emit.concatenate([*sums]))
+def _in_doubt(plan: TiledPlan, arguments: dict[str, Value], sums: Sequence[Value]) -> Value | None:
+    """Whether any lane's sums may have left the range. That takes one scale and a wide operand."""
+    has_rows, has_columns = (f"{x}_global_scale" in arguments for x in "ab")
+    other = plan.problem.b if has_rows else plan.problem.a
+    if has_rows == has_columns or not (other.has_wide_range or other.element in (F32, BF16)):
+        return None
+    every = _widened(emit.concatenate(sums))
     total = floats.absolute(floats.fold("arith.addf", every))
     is_suspect = emit.less(floats.INFINITY - 1, floats.to_bits(total))
-    if other.element != BF16:  # Its products are exact even as subnormals.
+    if F32 in (other.element, other.scale):  # Other products are exact even as subnormals.
         least = floats.fold("arith.minui", (floats.to_bits(every) << 1) - 1)
         is_suspect |= emit.less(least, 2 * floats.bits_of(2.0**-88))
-    emit.branch(emit.equal(emit.count_lanes(is_suspect, plan.wave_size), 0), store, redo)
+    return emit.less(0, emit.count_lanes(is_suspect, plan.wave_size))
 
 
 def recompute(
-    plan: Plan, arguments: dict[str, Value], place: Place, corner: Place, lane: Value
+    plan: Plan, arguments: dict[str, Value], place: Place, corner: Place, lane: Value, left: Value
 ) -> None:
-    """The results of the wave at `corner`, one for each lane at a time."""
-    height, width = plan.tile_m // plan.waves_m, plan.tile_n // plan.waves_n
-    rows = -(-plan.wave_size // width)
+    """What `store` has left, one result for each lane at a time."""
+    height, width = plan.feeding.instruction.result.rows, plan.tile_n // plan.waves_n
 
     def some(index: Value, state: list[Value]) -> list[Value]:
-        row = emit.minimum(corner.row + index * plan.wave_size // width, place.row_end)
-        part = dataclasses.replace(place, row=row, row_end=emit.minimum(row + rows, place.row_end))
-        column = (index * plan.wave_size + lane) % width + (corner.column - place.column)
-        Cell(plan, arguments, part, lane // width, column).recompute()
+        band, cell = index // turns, index % turns * plan.wave_size + lane
+        row = emit.minimum(corner.row + band * height, place.row_end)
+        part = dataclasses.replace(
+            place, row=row, row_end=emit.minimum(row + height, place.row_end)
+        )
+        at = cell // width, cell % width + (corner.column - place.column)
+        emit.branch(
+            emit.less(0, left >> band & 1), lambda: Cell(plan, arguments, part, *at).recompute()
+        )
         return state
 
-    emit.repeat(height * width // plan.wave_size, some, [])
+    turns = height * width // plan.wave_size
+    emit.repeat(emit.select(emit.equal(left, 0), 0, plan.fragments[0] * turns), some, [])
 
 
 @dataclasses.dataclass
@@ -130,7 +139,7 @@ class Cell:
         self, plan: AnyPlan, arguments: dict[str, Value], place: Place, row: Value, column: Value
     ) -> None:
         self._plan, self._arguments, self._place = plan, arguments, place
-        problem, self._at = plan.problem, {"a": row, "b": column}
+        problem = plan.problem
         self._out = problem.out if plan.split_k == 1 else F32
 
         def load(name: str, element: Element | None, start: Int, at: Value) -> Value | None:
@@ -146,12 +155,17 @@ class Cell:
             load("bias", problem.epilogue.bias, place.column, column),
         )
         rows = emit.minimum(place.row_end - place.row, plan.tile_m)
-        self._buffer, pitch = _result(plan, arguments, place, place.row, rows)
-        self._exists = emit.less(row, rows) & emit.less(column, problem.n - place.column)
-        self._offset = self._masked((row * pitch + column) * (self._out.bits // 8))
+        self._buffer, self._pitch = _result(plan, arguments, place, place.row, rows)
+        exists = emit.less(row, rows) & emit.less(column, problem.n - place.column)
+        offset = (row * self._pitch + column) * (self._out.bits // 8)
+        self._offset = emit.select(exists, offset, tile.MASKED)
 
     def store(self, total: Value) -> None:
-        self._write(_finished(emit.from_elements([total]), *self._terms))
+        def write() -> None:
+            self._write(_finished(emit.from_elements([total]), *self._terms))
+
+        doubt = _in_doubt(self._plan, self._arguments, [total])
+        emit.branch(doubt, self.recompute, write) if doubt else write()
 
     def recompute(self) -> None:
         """Over the place's K. Part of the one global scale goes into its operand's values."""
@@ -174,12 +188,15 @@ class Cell:
     def _read(self, name: str, k: Value) -> tuple[Value, Value]:
         """An operand's next values, and their block's scale."""
         plan, format = self._plan, getattr(self._plan.problem, name)
+        # To keep the row and the column would take registers from the main loop.
+        cell = emit.opaque(self._offset) // (self._out.bits // 8)
+        line = cell // self._pitch if name == "a" else cell % self._pitch
 
         def load(buffer: str, size: int, start: Value) -> Value:
             first, rows = first_row_of(plan, buffer, self._arguments[buffer], self._place)
             pitch, width = plan.problem.inputs[buffer].row_bytes, math.gcd(size, 16)
             window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
-            row = self._masked(self._at[name] * pitch)
+            row = emit.select(emit.equal(self._offset, tile.MASKED), tile.MASKED, line * pitch)
             pieces = [window.load(width, row, start + at) for at in range(0, size, width)]
             return emit.convert("extui", emit.concatenate(pieces), "i32")
 
@@ -192,9 +209,6 @@ class Cell:
             format.scale, load(f"{name}_scale", size, k // format.block * size), 1
         )
         return values * 2.0**format.shift, emit.element(scale, 0)
-
-    def _masked(self, offset: Value) -> Value:
-        return emit.select(self._exists, offset, tile.MASKED)
 
     def _write(self, result: Value) -> None:
         value = tile.rounded(result, self._out)

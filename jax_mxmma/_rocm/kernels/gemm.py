@@ -63,15 +63,13 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
     wave_column = wave_index % plan.waves_n * (plan.tile_n // plan.waves_n)
     corner = dataclasses.replace(place, row=place.row + wave_row, column=place.column + wave_column)
 
-    def redo() -> None:
-        span = _span(plan, place)
-        first, end = span.first * plan.tile_k, emit.minimum(span.end * plan.tile_k, place.k_length)
-        own = dataclasses.replace(place, k_start=place.k_start + first, k_length=end - first)
-        epilogue.recompute(plan, arguments, own, corner, lane)
-
     def store(sums: Accumulators) -> None:
-        as_they_are = functools.partial(epilogue.store, plan, arguments, sums, corner, lane)
-        epilogue.store_or_redo(plan, sums.values(), as_they_are, redo)
+        if isinstance(left := epilogue.store(plan, arguments, sums, corner, lane), Value):
+            span = _span(plan, place)
+            first = span.first * plan.tile_k
+            length = emit.minimum(span.end * plan.tile_k, place.k_length) - first
+            own = dataclasses.replace(place, k_start=place.k_start + first, k_length=length)
+            epilogue.recompute(plan, arguments, own, corner, lane, left)
 
     def multiply() -> None:
         loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.streams]

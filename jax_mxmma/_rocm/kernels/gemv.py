@@ -75,8 +75,9 @@ def _finish(plan: FewRowsPlan, target: epilogue.Cell, result: Value) -> None:
     offsets = range(0, plan.lds_bytes, plan.lds_bytes // plan.waves_k)
     parts = [tile.load_shared(emit.offset(start, offset), size) for offset in offsets]
     slices = [emit.bitcast(part, emit.vector(plan.fold, scalar)) for part in parts]
-    total = functools.reduce(operator.add, emit.elements(functools.reduce(operator.add, slices)))
-    epilogue.store_or_redo(plan, [total], lambda: target.store(total), target.recompute)
+    target.store(
+        functools.reduce(operator.add, emit.elements(functools.reduce(operator.add, slices)))
+    )
 
 
 def _target(
