@@ -168,3 +168,14 @@ def test_recipes(backend, rng, format, is_ragged):
         sizes = x_size * w_size, g_size * w_size, x_size * g_size
         for each, wanted, size in zip(found, expected, sizes, strict=True):
             np.testing.assert_allclose(np.float64(each), np.float64(wanted) * size, 1e-5, 2.0**-126)
+
+
+def test_a_tiny_scale_before_a_huge_one(backend, rng):
+    """The least codes, so that a sum times its row's scale is far below 2^-126."""
+    for m in (3, 131):
+        data, scale = np.full((m, 16), 0x10, np.uint8), np.ones((m, 2), np.uint8)
+        sizes = (np.float32(rng.uniform(1, 2, (m, 1)) * x) for x in (2.0**-116, 2.0**120))
+        scale = scale.view(md.float8_e4m3fn)
+        a, b = (mx.MXArray(data, scale, x, format="nvfp4", shape=(m, 32)) for x in sizes)
+        out = backend.scaled(a, None, b, None, preferred_element_type=np.float32)
+        assert_product(out, values_of(a), values_of(b), 1e-6)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes as md
 import numpy as np
 import pytest
+import test_scale_range as scale_range
 from reference import (
     FLOAT_SCALED,
     QUANTISED,
@@ -290,3 +291,17 @@ def test_a_scan_over_stacked_weights_with_changing_buffers(gpu, rng):
     for _ in range(3):
         a, b, _, values = operands(rng, ("bfloat16", "mxfp4"), (80, 128), (3, 64, 128))
         assert_product(product(jnp.asarray(a[0]), b), *values, BOUND)
+
+
+@pytest.mark.parametrize("pair", scale_range.FEW_PAIRS, ids="-".join)
+@pytest.mark.parametrize("words", ["few_rows", "split=1", "split=2", "tile_n=256", "expanded"])
+def test_global_scales_of_any_size(gpu, rng, pair, words):
+    gpu.force(words)
+    for sizes in [*scale_range.OPPOSITE, (scale_range.LARGE, 1e-2)]:
+        a, a_values = scale_range.operand(rng, pair[0], (70, 288), sizes[0])
+        b, b_values = scale_range.operand(rng, pair[1], (1, 21, 288), sizes[1])
+        if words == "tile_n=256":  # Only grouped products have such tiles.
+            out = gpu.grouped_matmul(a, None, b, None, np.int32([70]), preferred_element_type="f")
+        else:
+            out = gpu.scaled_matmul(a, None, b, None, preferred_element_type="f")[0]
+        scale_range.assert_where_it_fits(out, a_values, b_values[0], BOUND, 0)

@@ -73,13 +73,11 @@ def recompute(
     def some(index: Value, state: list[Value]) -> list[Value]:
         band, cell = index // turns, index % turns * plan.wave_size + lane
         row = emit.minimum(corner.row + band * height, place.row_end)
-        part = dataclasses.replace(
-            place, row=row, row_end=emit.minimum(row + height, place.row_end)
-        )
-        at = cell // width, cell % width + (corner.column - place.column)
-        emit.branch(
-            emit.less(0, left >> band & 1), lambda: Cell(plan, arguments, part, *at).recompute()
-        )
+        end = emit.minimum(row + height, place.row_end)
+        part = dataclasses.replace(place, row=row, row_end=end)
+        column = cell % width + (corner.column - place.column)
+        target = Cell(plan, arguments, part, cell // width, column)
+        emit.branch(emit.less(0, left >> band & 1), lambda: target.recompute(place))
         return state
 
     turns = height * width // plan.wave_size
@@ -165,10 +163,10 @@ class Cell:
             self._write(_finished(emit.from_elements([total]), *self._terms))
 
         doubt = _in_doubt(self._plan, self._arguments, [total])
-        emit.branch(doubt, self.recompute, write) if doubt else write()
+        emit.branch(doubt, lambda: self.recompute(self._place), write) if doubt else write()
 
-    def recompute(self) -> None:
-        """Over the place's K. Part of the one global scale goes into its operand's values."""
+    def recompute(self, whole: Place) -> None:
+        """From the rows of the `whole` tile. Those with the global scale take a share of it."""
         rows, columns, bias = self._terms
         own, other = "ab" if rows else "ba"
         scale = rows or columns
@@ -176,24 +174,28 @@ class Cell:
         share = floats.clamp(floats.absolute(scale), 2.0**-40, 2.0**40)
 
         def step(index: Value, totals: list[Value]) -> list[Value]:
-            k = index * _STEP + self._place.k_start
-            (x, x_scale), (y, y_scale) = self._read(own, k), self._read(other, k)
+            k = index * _STEP + whole.k_start
+            (x, x_scale), (y, y_scale) = self._read(own, whole, k), self._read(other, whole, k)
             x *= floats.like(x, x_scale * emit.element(share, 0))
             return [floats.fma(floats.fold("arith.addf", x * y), y_scale, totals[0])]
 
-        total = emit.repeat(self._place.k_length // _STEP, step, [emit.constant(0, "f32")])
+        total = emit.repeat(whole.k_length // _STEP, step, [emit.constant(0, "f32")])
         rest = emit.pure("arith.divf", scale.type, scale, share)
         self._write(_finished(emit.from_elements(total), None, rest, bias))
 
-    def _read(self, name: str, k: Value) -> tuple[Value, Value]:
+    def _read(self, name: str, whole: Place, k: Value) -> tuple[Value, Value]:
         """An operand's next values, and their block's scale."""
         plan, format = self._plan, getattr(self._plan.problem, name)
         # To keep the row and the column would take registers from the main loop.
         cell = emit.opaque(self._offset) // (self._out.bits // 8)
-        line = cell // self._pitch if name == "a" else cell % self._pitch
+        line = (
+            cell // self._pitch + (self._place.row - whole.row)
+            if name == "a"
+            else cell % self._pitch
+        )
 
         def load(buffer: str, size: int, start: Value) -> Value:
-            first, rows = first_row_of(plan, buffer, self._arguments[buffer], self._place)
+            first, rows = first_row_of(plan, buffer, self._arguments[buffer], whole)
             pitch, width = plan.problem.inputs[buffer].row_bytes, math.gcd(size, 16)
             window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
             row = emit.select(emit.equal(self._offset, tile.MASKED), tile.MASKED, line * pitch)
