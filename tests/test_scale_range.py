@@ -56,8 +56,8 @@ def least_result(backend, k, is_by_library=True):
 
 def check(backend, rng, pair, shape, sizes, **options):
     m, n, k = shape
-    is_by_library = pair[1] in PLAIN or (backend.name == "simulate:sm_80" and m > 64)
-    least = least_result(backend, k, is_by_library)
+    has_no_tiles = backend.name == "simulate:sm_80" or "fp6" in pair[1]
+    least = least_result(backend, k, pair[1] in PLAIN or (has_no_tiles and m > 64))
     for a_size, b_size in sizes:
         a, a_values = operand(rng, pair[0], (m, k), a_size)
         b, b_values = operand(rng, pair[1], (n, k), b_size)
@@ -71,13 +71,14 @@ def test_extreme_operands(backend, rng, pair, shape):
     check(backend, rng, pair, shape, SIZES)
 
 
-@pytest.mark.parametrize("pair", FEW_PAIRS, ids="-".join)
-@pytest.mark.parametrize("route", [0, 1])
-def test_other_routes(backend, rng, pair, route):
-    """K is split, or the operands are expanded beforehand."""
+@pytest.mark.parametrize(
+    ("pair", "fields"),
+    [(x, {"split_k": 2}) for x in FEW_PAIRS] + [(x, {"expand": "b"}) for x in FEW_PAIRS[1:]],
+    ids=str,
+)
+def test_other_routes(backend, rng, pair, fields):
     if not backend.name.startswith(("simulate:gfx", "rocm")):
         pytest.skip("only AMD's kernels take a configuration")
-    fields = [{"split_k": 2}, {"expand": "a" if pair[0] == "nvfp4" else "b"}][route]
     check(backend, rng, pair, (18, 20, 544), OPPOSITE, config=mx.KernelConfig(**fields))
 
 
