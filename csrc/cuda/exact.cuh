@@ -43,10 +43,8 @@ class Line {
 MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int row, int column) {
   const Line<A> a(buffers.a, buffers.a_scale, row + sources.a_offset);
   const Line<B> b(buffers.b, buffers.b_scale, i64{sources.matrix} * kN + column);
-  const double scale =
-      double{sources.RowScale(buffers, row)} * sources.ColumnScale(buffers, column);
   // A sum that is NaN stays so, which ends the loop.
-  double sum = scale == scale ? 0 : scale;
+  double sum = 0;
 #pragma unroll 1
   for (int chunk = 0; chunk < kK / 8 && sum == sum; ++chunk) {
     double left[8], right[8];
@@ -54,8 +52,8 @@ MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int 
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum += left[i] * right[i];
   }
-  buffers.out[i64{row} * kN + column] =
-      Result::Round(sum * scale + sources.ColumnBias(buffers, column));
+  sum = sum * sources.RowScale(buffers, row) * sources.ColumnScale(buffers, column);
+  buffers.out[i64{row} * kN + column] = Result::Round(sum + sources.ColumnBias(buffers, column));
 }
 
 // Watches one thread's results. A global scale may bring back a sum that has left float32's range.
@@ -73,8 +71,9 @@ class Doubt {
   static MXMMA_DEVICE void Settle(const Buffers& buffers, const Sources& sources, int row,
                                   int column) {
     const float row_scale = fabsf(sources.RowScale(buffers, row));
-    const bool is_lost = row_scale > 0 && row_scale < 0x1p-90f &&
-                         RaisesUnderflow(sources.ColumnScale(buffers, column));
+    const float column_scale = sources.ColumnScale(buffers, column);
+    if (row_scale != row_scale || column_scale != column_scale) return;
+    const bool is_lost = row_scale > 0 && row_scale < 0x1p-90f && RaisesUnderflow(column_scale);
     if (is_lost || 0 * Result::Widen(buffers.out[i64{row} * kN + column]) != 0) {
       Recompute(buffers, sources, row, column);
     }

@@ -178,11 +178,7 @@ class FewRows {
         buffers.out[own_place + i64{i} * kN] = Result::Round(total);
       }
     }
-    if (!doubt.IsRaised()) return;
-#pragma unroll 1
-    for (int token = own_token; token < task.tokens; token += kTokensAtOnce) {
-      Doubt::Settle(buffers, sources, task.first_token + token, first_column + column);
-    }
+    if (doubt.IsRaised()) SettleDoubts(buffers);
   }
 
  private:
@@ -190,6 +186,16 @@ class FewRows {
       : tokens_{buffers.a, task.first_token + task.sources.a_offset, task.tokens},
         weights_{buffers.b, first_row, columns},
         scales_{buffers.b_scale, first_row, columns} {}
+
+  // It finds the task again, since to keep that would take registers from the main loop.
+  static MXMMA_COLD void SettleDoubts(Buffers buffers) {
+    const Task task = FindTask(buffers);
+    const int column = BlockX() * kColumns + ThreadIndex() % kColumns;
+#pragma unroll 1
+    for (int token = ThreadIndex() / kColumns; token < task.tokens; token += kThreads / kColumns) {
+      Doubt::Settle(buffers, task.sources, task.first_token + token, column);
+    }
+  }
 
   // These are for the warps that multiply.
   static MXMMA_DEVICE u32 Warp() { return (ThreadIndex() - kCopiers) / 32; }

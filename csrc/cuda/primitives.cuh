@@ -4,6 +4,8 @@
 #pragma once
 
 #define MXMMA_DEVICE __device__ __forceinline__
+// For rare work, which inline would raise the registers of the whole kernel.
+#define MXMMA_COLD __device__ __noinline__
 
 namespace mxmma {
 

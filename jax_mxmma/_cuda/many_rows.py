@@ -78,14 +78,17 @@ def generate(problem: Matmul, plan: ManyRows, chip: NvidiaChip) -> Kernel:
         "kSharedBytes": chip.shared_bytes,
     }
     consumers = "float8" if is_float8(problem.a, problem.b) else "expanding"
-    a, b = problem.inputs["a"], problem.inputs["b"]
+    others = dict(problem.inputs)
+    a, b = others.pop("a"), others.pop("b")
+    # exact.cuh needs their addresses, beside their tensor maps.
+    again = [a, b] * (problem.epilogue.row_scales or problem.epilogue.column_scales)
     tiles = _tiles(problem, plan)
     return source.make_kernel(
         plan.route,
         chip,
         product.declarations(problem, element) + source.constants(constants),
         [f"many_rows/{consumers}.cuh", "many_rows/kernel.cuh"],
-        [a, b, *problem.inputs.values()],
+        [a, b, *again, *others.values()],
         [*problem.outputs.values()],
         grid=(2 * tiles if plan.split == 2 else min(tiles, chip.units), 1, 1),
         threads=2 * plan.tile_n + _PRODUCERS,

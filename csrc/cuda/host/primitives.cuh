@@ -4,6 +4,7 @@
 #pragma once
 
 #define MXMMA_DEVICE inline
+#define MXMMA_COLD inline
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
