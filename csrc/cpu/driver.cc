@@ -1,6 +1,7 @@
 #include "cpu/driver.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -26,6 +27,12 @@ constexpr int64_t kWorkPerTask = 1'500'000;
 
 // Decoding a row of `b` costs about as much as multiplying it by this many rows of `a`.
 int DecodeCost(const Product& product) { return std::max(2, product.b.bits / 4); }
+
+// Two operands with global scales have sums from 2^-20 to 2^52. Only such a row scale, which comes
+// first, can take one out of float32's range.
+bool IsExtreme(float scale) {
+  return std::abs(scale) > 0x1p72f || (scale != 0 && std::abs(scale) < 0x1p-72f);
+}
 
 }  // namespace
 
@@ -154,15 +161,20 @@ void Driver::RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t
   Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
 
   const Epilogue epilogue = EpilogueAt(a_row, b_row, part.bias * product_.n + n0, n, workspace);
-  if (set_.store(sums, m, n, epilogue, out, out_row_bytes)) return;
-  RepairSums(a, m, b, n, part.k, sums, [&](int i, int j, double sum) {
+  const bool is_sound = set_.store(sums, m, n, epilogue, out, out_row_bytes);
+  const auto store_again = [&](int i, int j, double sum) {
     if (epilogue.row_scales) sum *= epilogue.row_scales[i];
     if (epilogue.column_scales) sum *= epilogue.column_scales[j];
     if (epilogue.bias) sum += epilogue.bias[j];
     float padded[kMostLanes] = {static_cast<float>(sum)};
     set_.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, product_.out},
                out + i * out_row_bytes + j * out_bytes, 0);
-  });
+  };
+  for (int i = 0; epilogue.row_scales && epilogue.column_scales && i < m; ++i) {
+    if (!IsExtreme(epilogue.row_scales[i])) continue;
+    for (int j = 0; j < n; ++j) store_again(i, j, *sums.At(i, j));
+  }
+  if (!is_sound) RepairSums(a, m, b, n, part.k, sums, store_again);
 }
 
 Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,

@@ -14,8 +14,8 @@ struct Buffers {
   EightValues* values;
 };
 
-// The power of two that the values take from their global scale, as a pair. It must be `_share` of
-// jax_mxmma/_backends/xla/matrix_units.py, which multiplies the sums by the rest.
+// The power of two that the values take from their global scale, as a pair. It must be as `_split`
+// in jax_mxmma/_backends/xla/matrix_units.py, which multiplies the sums by the rest.
 MXMMA_DEVICE u32 Share(float scale) {
   return TwoToThe(Min(Max(int(BitsOfFloat(scale) >> 23 & 255) - 127, -40), 40));
 }

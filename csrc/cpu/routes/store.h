@@ -19,23 +19,9 @@ MXMMA_INLINE void StoreLanes(uint8_t* out, V values, int count) {
   for (int i = 0; i < count; ++i) Store(out + i * sizeof values[0], values[i]);
 }
 
-// Operands with global scales have sums from 2^-20 to 2^64, which only such a scale takes out of
-// range.
-MXMMA_INLINE bool IsExtreme(float scale) {
-  return (Load<uint32_t>(&scale) >> 23 & 255) - (127 - 64) >= 128;
-}
-
 MXMMA_INLINE Floats Finish(Floats sums, const Epilogue& epilogue, int row, int column) {
-  const float *rows = epilogue.row_scales, *columns = epilogue.column_scales;
-  if (rows && columns && __builtin_expect(IsExtreme(rows[row]), false)) {
-    using Doubles = Vector<double, kLanes>;
-    const Doubles scales = __builtin_convertvector(Load<Floats>(columns + column), Doubles);
-    const Doubles scaled = __builtin_convertvector(sums, Doubles) * double{rows[row]} * scales;
-    sums = __builtin_convertvector(scaled, Floats);
-  } else {
-    if (rows) sums *= rows[row];
-    if (columns) sums *= Load<Floats>(columns + column);
-  }
+  if (epilogue.row_scales) sums *= epilogue.row_scales[row];
+  if (epilogue.column_scales) sums *= Load<Floats>(epilogue.column_scales + column);
   if (!epilogue.bias) return sums;
   const Floats bias = Load<Floats>(epilogue.bias + column);
   return epilogue.out.is_integer() ? (Floats)((Words)sums + (Words)bias) : sums + bias;

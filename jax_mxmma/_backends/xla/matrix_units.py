@@ -35,7 +35,7 @@ _INTEGER_CHAIN = 1 << 16
 class Expanded(NamedTuple):
     """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one.
 
-    If there is none, the terms hold the `_share` of a global scale.
+    If there is none, the terms hold their share of a global scale.
     """
 
     terms: list[jax.Array]
@@ -63,7 +63,7 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
         b_terms = lax.optimization_barrier(terms(b, problem.b))
         return _sums(terms(a, PLAIN_FORMATS[a.dtype.name]), [x.mT for x in b_terms])
 
-    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product, _share)}
+    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product, _split)}
 
 
 def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
@@ -84,7 +84,7 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
         out = _sums(a.terms, b.terms)
         if a.shift is not None and b.shift is not None:
             return products.unshifted(out, a.shift + b.shift.mT, panel)
-        return math.prod((x / _share(x) for x in products.global_scales(panel)), start=out)
+        return math.prod((_split(x)[1] for x in products.global_scales(panel)), start=out)
 
     return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
@@ -98,7 +98,7 @@ def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
     else:
         values = decoding.values(buffers[name], None, format)
     if (scale := buffers.get(f"{name}_global_scale")) is not None:
-        values *= _share(scale)
+        values *= _split(scale)[0]
     if (index := buffers.get(f"{name}_index")) is not None:
         values = decoding.densify(values, index)
     elif format.element == BF16:
@@ -136,9 +136,11 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
     return add_terms([times(a[: 3 - i], term) for i, term in enumerate(b)])
 
 
-def _share(scale: jax.Array) -> jax.Array:
-    """It is a power of two, so that values stay exact in bfloat16."""
-    return packing.from_bits(products.share_of(scale).view(jnp.int32) & packing.INFINITY_BITS)
+def _split(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A global scale's share for its values, which stay exact in bfloat16, and the rest."""
+    exponent = (packing.magnitude_bits(scale) >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+    exponent = jnp.clip(exponent, -products.LARGEST_SHARE, products.LARGEST_SHARE)
+    return packing.power_of_two(exponent), scale * packing.power_of_two(-exponent)
 
 
 def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:

@@ -29,9 +29,9 @@ _ROW_PEAK = 50
 # No float sum takes more terms than this before it is set aside, and no more than eight of those
 # are added at a time. For K = 8192 that is at most 142 roundings, which is under 1e-5.
 _CHAIN, _FAN_IN = 128, 8
-# Narrow values that take up to this much of their global scale stay exact, and leave their sums
-# with any other operand in range. csrc/cuda/expand.cuh has it too.
-_LARGEST_SHARE = 2.0**40
+# Narrow values that take up to so many powers of two from their global scale stay exact, and keep
+# their sums with any other operand in range. csrc/cuda/expand.cuh has it too.
+LARGEST_SHARE = 40
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
@@ -55,7 +55,11 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         return _long_product(a.astype(jnp.float32), b.mT)
 
-    return {"out": across_panels(problem, buffers, PANEL_ELEMENTS, product, share_of)}
+    def split(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        share = jnp.clip(abs(scale), 2.0**-LARGEST_SHARE, 2.0**LARGEST_SHARE)
+        return share, scale / share
+
+    return {"out": across_panels(problem, buffers, PANEL_ELEMENTS, product, split)}
 
 
 def by_panels(
@@ -76,9 +80,12 @@ def across_panels(
     buffers: Arrays,
     elements: int,
     product: Callable[[jax.Array, jax.Array], jax.Array],
-    share: Callable[[jax.Array], jax.Array],
+    split: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
 ) -> jax.Array:
-    """The sum of `product(a, b)` over panels, each with the values of so many elements of `b`."""
+    """The sum of `product(a, b)` over panels, each with the values of so many elements of `b`.
+
+    `split` divides a global scale into a share for those values, and the rest for `a`.
+    """
     # Without this, XLA may expand the weights during the forward pass and keep them.
     buffers = lax.optimization_barrier(buffers)
 
@@ -86,7 +93,8 @@ def across_panels(
         panel = _panel(problem, buffers, start, rows)
         a, b = panel["a"], decoding.values(panel["b"], panel.get("b_scale"), problem.b)
         if (scale := panel.get("b_global_scale")) is not None:
-            a, b = a * (scale / share(scale)).mT, b * share(scale)
+            share, rest = split(scale)
+            a, b = a * rest.mT, b * share
         return out + product(a, b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
@@ -97,11 +105,6 @@ def global_scales(buffers: Arrays) -> list[jax.Array]:
     """Those that there are, laid out as the result is."""
     scales = ((x, buffers.get(f"{x}_global_scale")) for x in "ab")
     return [scale.mT if x == "b" else scale for x, scale in scales if scale is not None]
-
-
-def share_of(scale: jax.Array) -> jax.Array:
-    """What goes into the values of a global scale's own operand."""
-    return jnp.clip(abs(scale), 1 / _LARGEST_SHARE, _LARGEST_SHARE)
 
 
 def unshifted(sums: jax.Array, shift: jax.Array, buffers: Arrays) -> jax.Array:
