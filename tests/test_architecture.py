@@ -7,6 +7,7 @@ import graphlib
 import pathlib
 import re
 import shutil
+import warnings
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from reference import random_buffers
 
 import jax_mxmma as mx
-from jax_mxmma._backends import table
+from jax_mxmma._backends import rocm, table
 from jax_mxmma._core.formats import F32, FORMATS, I32
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import cache
@@ -188,3 +189,29 @@ def test_a_platform_with_no_kernels_gets_plain_operations():
     assert "dot_general" in lower(None) and "custom_call" not in lower(None)
     with pytest.raises(mx.UnsupportedError, match="AMD and NVIDIA GPUs only"):
         lower("native")
+
+
+@pytest.mark.parametrize("implementation", ["native", "simulate:gfx950", "simulate:sm_90"])
+def test_kernels_that_were_asked_for_announce_a_plain_gradient(implementation):
+    x, q = np.ones((2, 32), np.float32), mx.quantize(np.ones((3, 32), np.float32), "mxfp4")
+
+    def gradient(implementation):
+        total = lambda x: mx.scaled_matmul(x, None, q, None, implementation=implementation).sum()  # noqa: E731
+        np.testing.assert_array_equal(jax.jit(jax.grad(total))(x), 3)
+
+    with pytest.warns(match="runs plain JAX operations here: .* across blocks"):
+        gradient(implementation)
+    with warnings.catch_warnings(action="error"):
+        gradient(None)
+        gradient("xla")
+
+
+def test_a_missing_kernel_is_announced_or_raises(monkeypatch):
+    monkeypatch.delenv("JAX_MXMMA_CHIP", raising=False)
+    x = np.ones((2, 128), np.float32)
+    with pytest.warns(match="runs plain JAX operations here: .* whole rows"):
+        mx.quantize(x, "fp8_row", implementation="simulate:gfx950")
+    if not rocm.devices():
+        native = jax.jit(lambda x: mx.quantize(x, "fp8_1x128", implementation="native"))
+        with pytest.raises(mx.UnsupportedError, match="no AMD GPU"):
+            native.trace(x).lower(lowering_platforms=("rocm",))

@@ -1,6 +1,7 @@
 #include "cpu/driver.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -15,6 +16,7 @@ namespace {
 // this many bytes.
 constexpr int64_t kChunkRowBytes = 1024;
 constexpr int64_t kMaxNc = 1024;
+constexpr int kMostLanes = 16;
 // Columns that repay packing `a` again.
 constexpr int64_t kColumnsPerPacking = 256;
 // Sums that stay in the L2 cache beside a panel.
@@ -25,6 +27,12 @@ constexpr int64_t kWorkPerTask = 1'500'000;
 
 // Decoding a row of `b` costs about as much as multiplying it by this many rows of `a`.
 int DecodeCost(const Product& product) { return std::max(2, product.b.bits / 4); }
+
+// Two operands with global scales have sums from 2^-20 to 2^52. Only such a row scale, which comes
+// first, can take one out of float32's range.
+bool IsExtreme(float scale) {
+  return std::abs(scale) > 0x1p72f || (scale != 0 && std::abs(scale) < 0x1p-72f);
+}
 
 }  // namespace
 
@@ -37,7 +45,8 @@ Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers
   return view;
 }
 
-Blocking::Blocking(const InstructionSet& set, const Product& part, double peers, int64_t threads)
+BlockSizes::BlockSizes(const InstructionSet& set, const Product& part, double peers,
+                       int64_t threads)
     : route(set.choose_route(part)), lanes(set.lanes) {
   // Kernels take tiles two at a time.
   const int64_t m_unit = std::min<int64_t>(2, CeilDiv(part.m, route.tile_rows)) * route.tile_rows;
@@ -65,7 +74,7 @@ Blocking::Blocking(const InstructionSet& set, const Product& part, double peers,
   grain = CeilDiv(std::max(columns, shares_panel ? lanes : kColumnsPerPacking), unit_columns);
 }
 
-int64_t Blocking::SumsBytes(int n) const {
+int64_t BlockSizes::SumsBytes(int n) const {
   return RoundUp(RoundUp(n, route.strip_rows), lanes) * SumsStride() * sizeof(float);
 }
 
@@ -76,7 +85,7 @@ Driver::Driver(const InstructionSet& set, const Product& product, Grouping group
   Product sized = product;
   auto resize_and_weigh = [&](int64_t first_part) {
     if (!grouping_.is_uniform) {
-      const Part part = grouping_.part(first_part);
+      const Subproduct part = grouping_.part(first_part);
       sized.m = part.m;
       sized.k = std::max<int64_t>(part.k, kStep);
     }
@@ -88,7 +97,7 @@ Driver::Driver(const InstructionSet& set, const Product& product, Grouping group
 
   for (int64_t i = 0, start = 0; i < grouping_.parts; i += length, start = units()) {
     const double own = resize_and_weigh(i);
-    const Blocking blocking(set, sized, work / own, threads_);
+    const BlockSizes blocking(set, sized, work / own, threads_);
     const int64_t weight = length == grouping_.parts ? 1 : own / blocking.units() / kStep + 1;
     series_.push_back({blocking, i, weight, start, start + length * blocking.units() * weight});
     grain_ = std::max(grain_, blocking.grain * weight);
@@ -98,7 +107,7 @@ Driver::Driver(const InstructionSet& set, const Product& product, Grouping group
 Driver::Workspace Driver::NewWorkspace() const {
   int64_t panel_bytes = 0, sums_bytes = 0, columns = 0;
   for (const Series& series : series_) {
-    const Blocking& each = series.blocking;
+    const BlockSizes& each = series.blocking;
     panel_bytes = std::max(panel_bytes, each.kc / each.route.chunk * each.ChunkBytes());
     sums_bytes = std::max(sums_bytes, each.SumsBytes(each.nc));
     columns = std::max(columns, RoundUp(each.nc, set_.lanes));
@@ -116,7 +125,7 @@ void Driver::Run(int64_t from, int64_t to, Workspace& workspace) const {
   auto series = std::partition_point(series_.begin(), series_.end(),
                                      [from](const Series& each) { return each.end <= from; });
   for (; series != series_.end() && series->start < to; ++series) {
-    const Blocking& blocking = series->blocking;
+    const BlockSizes& blocking = series->blocking;
     // A unit belongs to the range in which it starts.
     auto unit_at = [&](int64_t at) {
       return CeilDiv(std::clamp(at, series->start, series->end) - series->start, series->weight);
@@ -126,7 +135,7 @@ void Driver::Run(int64_t from, int64_t to, Workspace& workspace) const {
       const int64_t n0 = first % blocking.units_per_band * blocking.unit_columns;
       const int64_t units = Min(end, (band + 1) * blocking.units_per_band) - first;
       const int64_t taken = CeilDiv(units, CeilDiv(units * blocking.unit_columns, blocking.nc));
-      const Part part = grouping_.part(series->first_part + band / blocking.bands);
+      const Subproduct part = grouping_.part(series->first_part + band / blocking.bands);
       const int n = Min(taken * blocking.unit_columns, product_.n - n0);
       RunBlock(blocking, part, band % blocking.bands, n0, n, workspace);
       first += taken;
@@ -134,7 +143,7 @@ void Driver::Run(int64_t from, int64_t to, Workspace& workspace) const {
   }
 }
 
-void Driver::RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t n0, int n,
+void Driver::RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band, int64_t n0, int n,
                       Workspace& workspace) const {
   const int64_t m0 = band * blocking.mc;
   const int m = Min(blocking.mc, part.m - m0);
@@ -153,10 +162,20 @@ void Driver::RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t
   Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
 
   const Epilogue epilogue = EpilogueAt(a_row, b_row, part.bias * product_.n + n0, n, workspace);
-  if (!set_.store(sums, m, n, epilogue, out, out_row_bytes)) {
-    RepairSums(a, m, b, n, part.k, sums);
-    set_.store(sums, m, n, epilogue, out, out_row_bytes);
+  const bool is_sound = set_.store(sums, m, n, epilogue, out, out_row_bytes);
+  const auto store_again = [&](int i, int j, double sum) {
+    if (epilogue.row_scales) sum *= epilogue.row_scales[i];
+    if (epilogue.column_scales) sum *= epilogue.column_scales[j];
+    if (epilogue.bias) sum += epilogue.bias[j];
+    float padded[kMostLanes] = {static_cast<float>(sum)};
+    set_.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, product_.out},
+               out + i * out_row_bytes + j * out_bytes, 0);
+  };
+  for (int i = 0; epilogue.row_scales && epilogue.column_scales && i < m; ++i) {
+    if (!IsExtreme(epilogue.row_scales[i])) continue;
+    for (int j = 0; j < n; ++j) store_again(i, j, *sums.At(i, j));
   }
+  if (!is_sound) RepairSums(a, m, b, n, part.k, sums, store_again);
 }
 
 Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
@@ -175,7 +194,7 @@ Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, i
   return epilogue;
 }
 
-void Driver::Accumulate(const Blocking& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
+void Driver::Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
                         Workspace& workspace, Sums sums) const {
   const Route& route = blocking.route;
   for (int64_t k0 = 0; k0 < depth; k0 += blocking.kc) {

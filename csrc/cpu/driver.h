@@ -33,9 +33,9 @@ struct ProductBuffers {
 Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers = {});
 
 // How parts of one size are multiplied.
-struct Blocking {
+struct BlockSizes {
   // The whole call has as much work as `peers` such parts.
-  Blocking(const InstructionSet& set, const Product& part, double peers, int64_t threads);
+  BlockSizes(const InstructionSet& set, const Product& part, double peers, int64_t threads);
 
   int64_t units() const { return bands * units_per_band; }
   int64_t ChunkBytes() const { return mc / route.tile_rows * route.tile_bytes; }
@@ -78,13 +78,13 @@ class Driver {
  private:
   // Consecutive parts of one size.
   struct Series {
-    Blocking blocking;
+    BlockSizes blocking;
     int64_t first_part, weight, start, end;
   };
 
-  void RunBlock(const Blocking& blocking, Part part, int64_t band, int64_t n0, int n,
+  void RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band, int64_t n0, int n,
                 Workspace& workspace) const;
-  void Accumulate(const Blocking& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
+  void Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
                   Workspace& workspace, Sums sums) const;
   Epilogue EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
                       Workspace& workspace) const;

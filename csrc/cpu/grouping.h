@@ -11,7 +11,7 @@
 namespace mxmma::cpu {
 
 // One dense product within a call. With no K it gives zeros, and reads nothing.
-struct Part {
+struct Subproduct {
   int64_t a_row;
   int64_t out_row;
   int64_t m;
@@ -24,7 +24,7 @@ struct Part {
 struct Grouping {
   int64_t parts;
   bool is_uniform;  // All parts have the same size, but for those with no K.
-  std::function<Part(int64_t)> part;
+  std::function<Subproduct(int64_t)> part;
 };
 
 // The extents of one batch axis: those that are not 1 are equal.

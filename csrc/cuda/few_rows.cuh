@@ -8,7 +8,7 @@
 
 #pragma once
 
-#include "product.cuh"
+#include "exact.cuh"
 #include "window.cuh"
 
 namespace mxmma {
@@ -166,15 +166,19 @@ class FewRows {
     for (int i = 0; i < kTokens; i += kTokensAtOnce) {
       totals[i / kTokensAtOnce] = block.Total(Min(own_token + i, kTokens - 1), column);
     }
+    Doubt doubt;
+    doubt.AddColumnScale(column_scale);
 #pragma unroll
     for (int i = 0; i < kTokens; i += kTokensAtOnce) {
       float total = totals[i / kTokensAtOnce] * Element::kUnit;
       if (own_token + i < task.tokens) {
         if (kHasRowScales) total *= sources.RowScale(buffers, own_row + i);
-        buffers.out[own_place + i64{i} * kN] =
-            Result::Round(sources.HasMatrix() ? total * column_scale + bias : 0);
+        total = sources.HasMatrix() ? total * column_scale + bias : 0;
+        doubt.AddResult(total);
+        buffers.out[own_place + i64{i} * kN] = Result::Round(total);
       }
     }
+    if (doubt.IsRaised()) SettleDoubts(buffers);
   }
 
  private:
@@ -182,6 +186,16 @@ class FewRows {
       : tokens_{buffers.a, task.first_token + task.sources.a_offset, task.tokens},
         weights_{buffers.b, first_row, columns},
         scales_{buffers.b_scale, first_row, columns} {}
+
+  // It finds the task again, since to keep that would take registers from the main loop.
+  static MXMMA_COLD void SettleDoubts(Buffers buffers) {
+    const Task task = FindTask(buffers);
+    const int column = BlockX() * kColumns + ThreadIndex() % kColumns;
+#pragma unroll 1
+    for (int token = ThreadIndex() / kColumns; token < task.tokens; token += kThreads / kColumns) {
+      Doubt::Settle(buffers, task.sources, task.first_token + token, column);
+    }
+  }
 
   // These are for the warps that multiply.
   static MXMMA_DEVICE u32 Warp() { return (ThreadIndex() - kCopiers) / 32; }

@@ -9,9 +9,21 @@ from typing import Any
 import jax
 
 from jax_mxmma._core.formats import FORMATS, Format
-from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.grouped import RaggedTransposedMatmul
+from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
+from jax_mxmma._core.products import TransposedMatmul
 
 Arrays = dict[str, jax.Array]
+# It takes a problem, that problem's inputs, and the caller's `config`.
+Lower = Callable[[Any, Arrays, Any], Arrays]
+
+# The fields of formats, products and roundings that every backend heeds. A new one starts in the
+# `also` of a backend that has learnt it.
+_FIELDS = """name element scale block shift block_rows
+    a b out m n k a_batch b_batch sparse segments index_batch groups has_global_scale
+    epilogue row_scales column_scales bias bias_batch
+    input shape rows columns format rotation size sign_stream scale_rule stream is_seeded peak
+    has_peaks"""
 
 
 def devices_of(platform: str) -> list[jax.Device]:
@@ -52,9 +64,31 @@ class Lowering:
       formats: those that `function` takes, or None if it works from any format's row.
     """
 
-    function: Callable[[Any, Arrays, Any], Arrays]
+    function: Lower
     fields: str
     formats: Collection[Format] | None = KERNEL_FORMATS
+
+
+def heeding(
+    functions: Mapping[type[Problem], Lower],
+    also: str = "",
+    formats: Collection[Format] | None = KERNEL_FORMATS,
+) -> dict[type[Problem], Lowering]:
+    """Lowerings that heed the fields which every backend knows, and those in `also`.
+
+    Gradients across blocks are left to plain operations, unless there is a function for them.
+    """
+    across: dict[type[Problem], Lower] = dict.fromkeys(
+        (TransposedMatmul, RaggedTransposedMatmul), _leave_gradient
+    )
+    return {
+        kind: Lowering(x, f"{_FIELDS} {also}", formats)
+        for kind, x in {**across, **functions}.items()
+    }
+
+
+def _leave_gradient(*_: object) -> Arrays:
+    raise LeftToXlaError("there is no kernel for a gradient that contracts across blocks")
 
 
 @dataclasses.dataclass(frozen=True)

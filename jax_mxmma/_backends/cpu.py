@@ -9,12 +9,12 @@ import ml_dtypes
 import numpy as np
 
 from jax_mxmma._backends import extension
-from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._backends.backend import Arrays, Lower
 from jax_mxmma._backends.xla import segments
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
 from jax_mxmma._core.problem import Problem
-from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
+from jax_mxmma._core.products import Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 _SHORT_ROWS = 16
@@ -70,12 +70,11 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
     }
 
 
-_FIELDS = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS}"
-LOWERINGS: dict[type[Problem], Lowering] = {
-    Matmul: Lowering(matmul, f"{_FIELDS} sparse"),
-    RaggedMatmul: Lowering(matmul, f"{_FIELDS} segments"),
-    IndexedMatmul: Lowering(indexed, f"{_FIELDS} index_batch"),
-    RaggedContraction: Lowering(matmul, f"{_FIELDS} groups"),
+PRODUCTS: dict[type[Problem], Lower] = {
+    Matmul: matmul,
+    RaggedMatmul: matmul,
+    IndexedMatmul: indexed,
+    RaggedContraction: matmul,
 }
 
 

@@ -6,17 +6,9 @@ from typing import Any
 import numpy as np
 
 from jax_mxmma._backends import cpu, extension
-from jax_mxmma._backends.backend import Arrays, Lowering
+from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._core.formats import Element
-from jax_mxmma._core.problem import Problem
-from jax_mxmma._core.rounding import (
-    PEAKS_FIELDS,
-    QUANTIZE_FIELDS,
-    Peaks,
-    Quantize,
-    Rotation,
-    Rounding,
-)
+from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
@@ -36,12 +28,6 @@ def attributes(problem: Peaks | Quantize) -> dict[str, Any]:
     for direction, rounding in problem.roundings.items():
         found |= _rounding(direction, rounding)
     return found
-
-
-LOWERINGS: dict[type[Problem], Lowering] = {
-    Peaks: Lowering(run, PEAKS_FIELDS),
-    Quantize: Lowering(run, QUANTIZE_FIELDS),
-}
 
 
 def _rounding(direction: str, rounding: Rounding) -> dict[str, Any]:

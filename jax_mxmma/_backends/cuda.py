@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends import extension
-from jax_mxmma._backends.backend import Arrays, Lowering, devices_of
+from jax_mxmma._backends.backend import Arrays, Lower, Lowering, devices_of, heeding
 from jax_mxmma._backends.cuda_products import CudaProducts
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
-from jax_mxmma._core.rounding import PEAKS_FIELDS, QUANTIZE_FIELDS, Peaks, Quantize
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._cuda import nvrtc, quantize
 from jax_mxmma._cuda.chips import NvidiaChip, find_chip, nvidia_name
 from jax_mxmma._gpu.kernel import Kernel
@@ -67,15 +67,14 @@ def lowerings(
                 buffers = buffers | {x.name: buffers[f"{x.name}s"].max(-1).reshape(x.shape)}
         return launch(kernel, buffers)
 
-    products, fields = CudaProducts(chip, launch), f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS}"
-    return {
-        Matmul: Lowering(products.dense, f"{fields} sparse"),
-        RaggedMatmul: Lowering(products.ragged, f"{fields} segments"),
-        IndexedMatmul: Lowering(products.indexed, f"{fields} index_batch"),
-        RaggedContraction: Lowering(products.contraction, f"{fields} groups"),
-        Quantize: Lowering(rounding, QUANTIZE_FIELDS),
-        Peaks: Lowering(peaks, PEAKS_FIELDS),
+    products = CudaProducts(chip, launch)
+    functions: dict[type[Problem], Lower] = {
+        Matmul: products.dense,
+        RaggedMatmul: products.ragged,
+        IndexedMatmul: products.indexed,
+        RaggedContraction: products.contraction,
     }
+    return heeding(functions | {Quantize: rounding, Peaks: peaks})
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

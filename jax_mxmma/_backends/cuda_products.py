@@ -12,7 +12,7 @@ from jax_mxmma._backends.xla.matrix_units import Expanded
 from jax_mxmma._core.formats import Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import LeftToXlaError
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._cuda import expansion, selecting
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.product import Choice
@@ -71,8 +71,9 @@ class CudaProducts:
         given = selecting.for_kernel(problem, type(choice))
         if given == problem:
             return self.launch(kernel, buffers)["out"]
-        # Each row's terms become neighbouring rows.
-        terms = self._expand(buffers, "a", problem.a).terms
+        # Each row's terms become neighbouring rows. The kernel applies any global scale.
+        unscaled = {name: x for name, x in buffers.items() if name != "a_global_scale"}
+        terms = self._expand(unscaled, "a", problem.a).terms
         parts = buffers | {"a": jnp.stack(terms, -2).reshape(given.inputs["a"].shape)}
         if len(terms) == 1:
             return self.launch(kernel, parts)["out"]
@@ -86,10 +87,9 @@ class CudaProducts:
     def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
         if not expansion.can_expand(format):
             return matrix_units.expand(buffers, name, format)
-        parts = {"x": buffers[name]} | (
-            {"x_scale": buffers[f"{name}_scale"]} if format.scale else {}
-        )
-        kernel = expansion.expand(format, parts["x"].shape, self.chip())
+        kinds = [x for x in ("", "_scale", "_global_scale") if name + x in buffers]
+        parts = {f"x{kind}": buffers[name + kind] for kind in kinds}
+        kernel = expansion.expand(format, parts["x"].shape, self.chip(), "_global_scale" in kinds)
         return Expanded([self.launch(kernel, parts)["values"]])
 
 
@@ -102,4 +102,5 @@ def _require_work(problem: Matmul) -> None:
 def _swapped(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:
     swapped = {{"a": "b", "b": "a"}[x[0]] + x[1:]: buffers[x] for x in problem.inputs}
     shapes = {name: x.shape for name, x in swapped.items()}
-    return Matmul(problem.b, problem.a, problem.out).resized(shapes), swapped
+    epilogue = Epilogue(problem.epilogue.column_scales, problem.epilogue.row_scales)
+    return Matmul(problem.b, problem.a, problem.out, epilogue=epilogue).resized(shapes), swapped

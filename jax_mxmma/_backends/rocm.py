@@ -7,12 +7,12 @@ from collections.abc import Callable
 import jax
 
 from jax_mxmma._backends import extension, panels
-from jax_mxmma._backends.backend import Arrays, Lowering, devices_of
+from jax_mxmma._backends.backend import Arrays, Lowering, devices_of, heeding
 from jax_mxmma._backends.xla import products
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul
-from jax_mxmma._core.rounding import PEAKS_FIELDS, QUANTIZE_FIELDS, Peaks, Quantize
+from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
@@ -78,15 +78,8 @@ def lowerings(
 
         return launch(generate(problem, chip().name), buffers)
 
-    product = f"{PRODUCT_FIELDS} {EPILOGUE_FIELDS} clamp"
-    return {
-        Matmul: Lowering(matmul, f"{product} sparse"),
-        RaggedMatmul: Lowering(matmul, f"{product} segments"),
-        IndexedMatmul: Lowering(matmul, f"{product} index_batch"),
-        RaggedContraction: Lowering(matmul, f"{product} groups"),
-        Quantize: Lowering(rounding, QUANTIZE_FIELDS),
-        Peaks: Lowering(rounding, PEAKS_FIELDS),
-    }
+    kinds = Matmul, RaggedMatmul, IndexedMatmul, RaggedContraction
+    return heeding({**dict.fromkeys(kinds, matmul), Quantize: rounding, Peaks: rounding}, "clamp")
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -4,28 +4,27 @@ import functools
 import warnings
 
 from jax_mxmma._backends import cpu, cpu_rounding, cuda, rocm, simulate
-from jax_mxmma._backends.backend import Arrays, Backend, announce_plain, asked_for
-from jax_mxmma._backends.xla import grouped, matrix_units, products, quantizing
+from jax_mxmma._backends.backend import Arrays, Backend, announce_plain, asked_for, heeding
+from jax_mxmma._backends.xla import grouped, matrix_units, products
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
+from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
 from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 
 _AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=True)
 _NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
-
-
-def _plain(platform: str | None, dense: grouped.DenseProducts) -> Backend:
-    lowerings = grouped.lowerings(dense) | quantizing.LOWERINGS
-    return Backend("plain JAX operations", "xla", platform, lowerings)
-
+_PLAIN = functools.partial(Backend, "plain JAX operations", "xla")
+_CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run})
 
 BACKENDS = (
-    Backend("the CPU kernels", "native", "cpu", cpu.LOWERINGS | cpu_rounding.LOWERINGS),
+    Backend("the CPU kernels", "native", "cpu", _CPU),
     _AMD("native", "rocm", rocm.LOWERINGS),
     _NVIDIA("native", "cuda", cuda.LOWERINGS),
-    *(_plain(platform, matrix_units.DENSE) for platform in ("cuda", "tpu")),
-    _plain(None, grouped.DenseProducts(products.matmul, products.transposed_matmul)),
+    *(_PLAIN(platform, grouped.lowerings(matrix_units.DENSE)) for platform in ("cuda", "tpu")),
+    _PLAIN(
+        None, grouped.lowerings(grouped.DenseProducts(products.matmul, products.transposed_matmul))
+    ),
     *(_AMD(f"simulate:{x}", None, simulate.amd(x), is_default=False) for x in AMD_CHIPS),
     *(_NVIDIA(f"simulate:{x}", None, simulate.nvidia(x), is_default=False) for x in NVIDIA_CHIPS),
 )

@@ -135,8 +135,6 @@ def buffer_name(operand: str, part: str) -> str:
 
 
 GLOBAL_SCALE = Part("global_scale", F32, WHOLE, is_optional=True)
-# For the lowerings that heed them.
-FORMAT_FIELDS = "name element scale block shift block_rows"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from jax_mxmma._core.formats import (
     F32,
-    FORMAT_FIELDS,
     GLOBAL_SCALE,
     I32,
     U8,
@@ -26,10 +25,6 @@ from jax_mxmma._core.problem import (
     broadcast_batches,
     pieces_of,
 )
-
-# For the lowerings that heed them.
-PRODUCT_FIELDS = f"{FORMAT_FIELDS} a b out m n k a_batch b_batch"
-EPILOGUE_FIELDS = "epilogue row_scales column_scales bias bias_batch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +71,7 @@ class Epilogue(Settings):
 
     Attributes:
       row_scales: it is multiplied by its row's `a_global_scale`.
-      column_scales: and by its column's `b_global_scale`. One at a time, since the product of two
-        small scales may underflow.
+      column_scales: and by its column's `b_global_scale`, with no loss of range on the way.
       bias: the type of a value for each column, which is added.
     """
 
@@ -120,9 +114,9 @@ class Matmul(Product):
 
     @property
     def sums(self) -> Self:
-        """The part before the epilogue, whose result is not rounded."""
-        out = I32 if self.out == I32 else F32
-        return dataclasses.replace(self, out=out, epilogue=Epilogue())
+        """The problem less its bias and rounding. Without its scales, a sum may not fit float32."""
+        epilogue = dataclasses.replace(self.epilogue, bias=None, bias_batch=())
+        return dataclasses.replace(self, out=I32 if self.out == I32 else F32, epilogue=epilogue)
 
     @property
     def out_shape(self) -> Shape:
@@ -161,6 +155,8 @@ class Matmul(Product):
 class TransposedMatmul(Product):
     """`out[..., m, k] = sum over n of a[..., m, n] * b[..., n, k]`: across the blocks of `b`."""
 
+    has_global_scale: bool = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(self.k % K_MULTIPLE == 0, f"k to be a multiple of {K_MULTIPLE}")
@@ -170,14 +166,18 @@ class TransposedMatmul(Product):
     def _inputs(self) -> Iterator[Buffer]:
         yield from self._operand("a", (*self.a_batch, self.m), self.n, "mn")
         yield from self._operand("b", (*self.b_batch, self.n), self.k, "nk")
+        if self.has_global_scale:
+            yield GLOBAL_SCALE.buffer("b", (*self.b_batch, self.n), self.k, "nk")
 
     def _outputs(self) -> Iterator[Buffer]:
         yield Buffer("out", (*self.batch, self.m, self.k), self.out.dtype, "mk")
 
     def resized(self, shapes: Mapping[str, Shape]) -> Self:
         a, b = shapes["a"], shapes["b"]
-        k = self.b.length(b[-1])
-        return dataclasses.replace(self, m=a[-2], n=a[-1], k=k, a_batch=a[:-2], b_batch=b[:-2])
+        m, n, k, is_scaled = a[-2], a[-1], self.b.length(b[-1]), "b_global_scale" in shapes
+        return dataclasses.replace(
+            self, m=m, n=n, k=k, a_batch=a[:-2], b_batch=b[:-2], has_global_scale=is_scaled
+        )
 
     def pieces(self) -> dict[str, int]:
         return {"k": pieces_of(self.k, self.k_unit)}

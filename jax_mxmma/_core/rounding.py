@@ -9,7 +9,6 @@ import numpy as np
 
 from jax_mxmma._core.formats import (
     F32,
-    FORMAT_FIELDS,
     U32,
     WHOLE,
     WIDE_FLOATS,
@@ -31,10 +30,6 @@ SCALE_RULES = ("floor", "ceil", "rceil", "even")
 # 2**32 over the golden ratio, whose multiples fall evenly; and MurmurHash3's multipliers.
 GOLDEN = 0x9E3779B9
 MIXERS = (0x85EBCA6B, 0xC2B2AE35)
-
-# For the lowerings that heed them.
-PEAKS_FIELDS = f"{FORMAT_FIELDS} input shape rows columns format rotation size sign_stream"
-QUANTIZE_FIELDS = f"{PEAKS_FIELDS} scale_rule stream is_seeded peak has_peaks"
 
 _LABELS = {"rows": "mk", "columns": "km"}
 _ELEMENTS_PER_PEAK, _MAX_PEAKS = 1 << 14, 1024

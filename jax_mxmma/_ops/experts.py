@@ -153,7 +153,7 @@ def _ragged_dot(
 ) -> jax.Array:
     def run(x: jax.Array, w: jax.Array, sizes: Sizes, key: Any) -> jax.Array:
         words = key_words(key, 2) if recipe.needs_key else None
-        return RaggedLayer(recipe, options)(x, w, sizes.table(x, w), words)
+        return RaggedLayer(recipe, options)(x, w, words, sizes.table(x, w))
 
     if isinstance(x, MXArray) or isinstance(w, MXArray):
         out = with_quantised(x, w.mT, key, recipe.forward, options, sizes)

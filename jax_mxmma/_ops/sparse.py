@@ -18,7 +18,7 @@ from jax_mxmma._ops import checks
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import Operand
-from jax_mxmma._rules.product import Options, product
+from jax_mxmma._rules.product import Options, dense_product
 from jax_mxmma._rules.remat import as_dot
 
 _DTYPES = [format.element.dtype for format in PLAIN_FORMATS.values()]
@@ -97,7 +97,7 @@ def _multiply(a: jax.Array, b: jax.Array, index: jax.Array, options: Options) ->
         index = packing.pad_last(index, k // 8, _PADDING_INDEX)
         values = packing.as_bytes(packing.pad_last(b, k // 2))
         kept = Operand(values, PLAIN_FORMATS[b.dtype.name], index=index)
-        return as_dot(product(Operand.plain(a).padded(), kept, options), a, b)
+        return as_dot(dense_product(Operand.plain(a).padded(), kept, options), a, b)
 
     return sharding.follow_explicit_axes(
         run, (a, b, index), lambda mesh: sharding.product_spec(mesh, a, b)
@@ -106,7 +106,7 @@ def _multiply(a: jax.Array, b: jax.Array, index: jax.Array, options: Options) ->
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _along_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
-    """Its results are sharded like its first array, but for rows that do not divide evenly."""
+    """Calls `function`. Its results are sharded like the first array where rows divide evenly."""
     labels = sharding.label_blocked(arrays[0].shape, arrays[0].ndim - 1)
     given = [(labels, sharding.explicit_spec(arrays[0]))]
 

@@ -1,6 +1,5 @@
 """The primitives of the grouped products: their shards, batching and derivatives."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -29,12 +28,10 @@ from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, leadin
 from jax_mxmma._rules.product import Options
 
 
-def product(
-    a: Operand, b: Operand, options: Options, bias: jax.Array | None, groups: Arrays | None
+def grouped_product(
+    a: Operand, b: Operand, options: Options, bias: jax.Array | None, groups: Arrays
 ) -> jax.Array:
-    """The product of padded operands, of the kind whose table `groups` is, or else dense."""
-    if groups is None:
-        return dense.product(a, b, options, bias)
+    """The product of padded operands, of the kind whose table `groups` is."""
     buffers = a.buffers("a") | b.buffers("b") | groups | ({} if bias is None else {"bias": bias})
     primitive, kind = next(row for table, row in _KINDS.items() if table in groups)
     return options.run(primitive, kind(**dense.describe(a, b, options, bias)), buffers)
@@ -131,7 +128,7 @@ def _local_indexed(call: LocalCall, problem: IndexedMatmul, buffers: Arrays) -> 
     return {"out": lax.psum(out, call.axes("g"))}
 
 
-def _local_transposed(call: LocalCall, problem: Ragged, buffers: Arrays, **_: Any) -> Arrays:
+def _local_transposed(call: LocalCall, problem: Ragged, buffers: Arrays) -> Arrays:
     out = call.run(problem, _own_table(call, problem, buffers))["out"]
     return {"out": lax.psum(out, call.axes("gn"))}
 
@@ -146,7 +143,7 @@ def _local_contraction(call: LocalCall, problem: RaggedContraction, buffers: Arr
 def _indexed_transpose(
     cotangents: Any, *operands: Any, problem: IndexedMatmul, **params: Any
 ) -> list[jax.Array | None]:
-    """That of the same product with its entries sorted, so that each matrix is met once."""
+    """Transposes the same product with its entries sorted, so that each matrix is met once."""
     buffers = named(problem.inputs, operands)
     name = "a" if ad.is_undefined_primal(buffers["a"]) else "b"
 
@@ -160,13 +157,8 @@ def _indexed_transpose(
 
 
 def _ragged_transpose(
-    cotangents: Any,
-    *operands: Any,
-    problem: Ragged,
-    implementation: str | None = None,
-    **params: Any,
+    cotangents: Any, *operands: Any, problem: Ragged, implementation: str | None, config: object
 ) -> list[jax.Array | None]:
-    implementation = params.get("transposed_by", implementation)
     buffers, options = named(problem.inputs, operands), Options(F32, implementation)
     a, b = Operand.among(buffers, "a", problem.a), Operand.among(buffers, "b", problem.b)
     table = {name: buffers[name] for name in ("ends", "matrices")}
@@ -178,26 +170,14 @@ def _ragged_transpose(
         rows = a.data if a.data.dtype == jnp.bfloat16 else a.values()
         pair = [Operand.plain(aligned_rows(x, source).T) for x in (g, rows)]
         left, right = pair[::-1] if is_transposed else pair
-        gradient = product(left, right, options, None, {"spans": spans})
+        gradient = grouped_product(left, right, options, None, {"spans": spans})
     elif is_transposed:
-        gradient = product(Operand.plain(g), b, options, None, table)
+        gradient = grouped_product(Operand.plain(g), b, options, None, table)
     else:
-        gradient = pull_back(g, b, table, implementation)
+        across = RaggedTransposedMatmul(Operand.plain(g).format, b.format, F32)
+        gradient = options.run(transposed_p, across, {"a": g} | b.buffers("b") | table)
     dtype = problem.inputs[name].dtype
     return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
-
-
-def pull_back(g: jax.Array, b: Operand, table: Arrays, implementation: str | None) -> jax.Array:
-    """Each row of `g` times its matrix, which is expanded a panel at a time."""
-    if b.global_scale is not None:
-        matrix = segments.matrix_of_results(table, len(g))
-        g = g.astype(jnp.float32) * segments.pick(
-            b.global_scale.view(jnp.float32)[..., 0], matrix, len(b.data)
-        )
-        b = dataclasses.replace(b, global_scale=None)
-    problem = RaggedTransposedMatmul(Operand.plain(g).format, b.format, F32)
-    buffers = {"a": g} | b.buffers("b") | table
-    return bind(transposed_p, problem, buffers, transposed_by=implementation)["out"]
 
 
 def _contraction_transpose(
@@ -210,7 +190,7 @@ def _contraction_transpose(
     ends = jnp.append(buffers["spans"][:, 1], jnp.int32(problem.k))
     table = {"ends": ends, "matrices": jnp.arange(len(ends), dtype=jnp.int32)}
     rows, stack = (Operand.plain(x).padded() for x in (values.T, g if name == "a" else g.mT))
-    gradient = product(rows, stack, Options(F32, implementation), None, table).T
+    gradient = grouped_product(rows, stack, Options(F32, implementation), None, table).T
     dtype = problem.inputs[name].dtype
     return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 

@@ -16,9 +16,9 @@ from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
-from jax_mxmma._rules.grouped import product
+from jax_mxmma._rules.grouped import grouped_product
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand, refuse_gradient
-from jax_mxmma._rules.product import Options, bias_term, spread_like
+from jax_mxmma._rules.product import Options, bias_term, dense_product, spread_like
 from jax_mxmma._rules.quantize import key_words, rounded
 from jax_mxmma._rules.remat import as_dot
 
@@ -78,7 +78,7 @@ class Choices:
         return {"index": segments.as_int32(self.index)[..., None]}
 
     def narrowed(self, b: Operand, bias: Any) -> tuple["Choices", Operand, Any]:
-        """With just the chosen matrices if they are fewer, for a stack that will be copied."""
+        """Keeps just the chosen matrices if they are fewer, for a stack that will be copied."""
         groups, index = len(b.data), segments.as_int32(self.index)
         if index.size >= groups:
             return self, b, bias
@@ -109,7 +109,7 @@ def multiply(
             words = key_words(key, x.data.ndim)
             return factors(x.data, rounding, None, words, options.implementation)[0]
         if x.format.scale:
-            # Its result would be new values, which a `scan` keeps for each step.
+            # Only the check is wanted: a `scan` would keep its result anew for each step.
             refuse_gradient(x)
         return Factor(x.padded(k), is_stored=bool(x.format.scale))
 
@@ -149,13 +149,24 @@ def straight_through(
     groups: Arrays | None = None,
 ) -> jax.Array:
     if a.source is None and b.source is None:
-        return product(a.operand.padded(), b.operand.padded(), options, bias, groups)
+        return _multiply_padded(a.operand, b.operand, options, bias, groups)
     return _straight_through(options, a, b, bias, groups)
+
+
+def _multiply_padded(
+    a: Operand, b: Operand, options: Options, bias: jax.Array | None, groups: Arrays | None
+) -> jax.Array:
+    pair = a.padded(), b.padded()
+    return (
+        grouped_product(*pair, options, bias, groups)
+        if groups
+        else dense_product(*pair, options, bias)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _straight_through(options: Options, a: Factor, b: Factor, bias: Any, groups: Any) -> jax.Array:
-    return product(a.operand.padded(), b.operand.padded(), options, bias, groups)
+    return _multiply_padded(a.operand, b.operand, options, bias, groups)
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
@@ -166,13 +177,13 @@ def _straight_through_jvp(options: Options, primals: Any, tangents: Any) -> Any:
         tangent = moved.operand.data if x.source is None else moved.source
         if isinstance(tangent, SymbolicZero) or x.is_stored:
             continue
-        plain = Factor.of(tangent, x.rotation, x.key, None).operand.padded()
+        plain = Factor.of(tangent, x.rotation, x.key, None).operand
         fixed = primals[other].operand
         fixed = fixed if primals[other].source is None else _only_once(fixed, primals[other].source)
         # A configuration is for one pair of formats, and a tangent is never rounded.
         kept = options if x.source is None else dataclasses.replace(options, config=None)
-        a, b = (fixed.padded(), plain) if own else (plain, fixed.padded())
-        terms.append(product(a, b, kept, None, groups))
+        a, b = (fixed, plain) if own else (plain, fixed)
+        terms.append(_multiply_padded(a, b, kept, None, groups))
     if tangents[2] is not None and not isinstance(tangents[2], SymbolicZero):
         bias = bias_term(tangents[2], groups, len(primals[1].operand.data), out.shape[-2])
         terms.append(spread_like(bias, out))

@@ -16,7 +16,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, products, segments
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
-from jax_mxmma._core.problem import Shape
+from jax_mxmma._core.problem import Problem, Shape
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
@@ -27,18 +27,20 @@ _BIAS_TYPES = (*WIDE_FLOATS, I32)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The static arguments of a product. `config` is for the backends, but for its `clamp`."""
+    """The static arguments of a product. Of `config`, the rules read only `clamp`."""
 
     out: Element
     implementation: str | None = None
     config: object = None
 
-    def run(self, primitive: Primitive, problem: Matmul, buffers: Arrays) -> jax.Array:
+    def run(self, primitive: Primitive, problem: Problem, buffers: Arrays) -> jax.Array:
         chosen = {"implementation": self.implementation, "config": self.config}
         return bind(primitive, problem, buffers, **chosen)["out"].astype(self.out.dtype)
 
 
-def product(a: Operand, b: Operand, options: Options, bias: jax.Array | None = None) -> jax.Array:
+def dense_product(
+    a: Operand, b: Operand, options: Options, bias: jax.Array | None = None
+) -> jax.Array:
     """`a @ b.mT + bias` of padded operands, with leading dimensions that broadcast."""
     buffers = a.buffers("a") | b.buffers("b") | ({} if bias is None else {"bias": bias})
     rank = max(x.ndim for x in buffers.values())
@@ -97,7 +99,10 @@ def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
 
 
 def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
-    """A kernel can finish only sums that it has whole, and its bias would wrap."""
+    """One device's result. Bias and rounding come afterwards where devices add up their sums.
+
+    They also do where sums saturate, since a kernel's addition of the bias would wrap around.
+    """
     if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
         sums = call.run(problem.sums, {name: buffers[name] for name in problem.sums.inputs})["out"]
         return products.finish(lax.psum(sums, call.axes("k")), problem, buffers)
@@ -120,8 +125,7 @@ def linear_jvp(primitive: Primitive) -> Callable[..., Any]:
         out = bind(primitive, problem, buffers, **params)["out"]
         unbiased = problem
         if buffers.pop("bias", None) is not None:
-            epilogue = dataclasses.replace(problem.epilogue, bias=None, bias_batch=())
-            unbiased = dataclasses.replace(problem, epilogue=epilogue)
+            unbiased = dataclasses.replace(problem.sums, out=problem.out)
         for name, tangent in named(problem.inputs, tangents).items():
             if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0:
                 continue
@@ -164,33 +168,31 @@ def widened(x: jax.Array) -> jax.Array:
 
 def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
     """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
-    if x.global_scale is not None:
-        g, x = (
-            g.astype(jnp.float32) * x.global_scale.view(jnp.float32).mT,
-            dataclasses.replace(x, global_scale=None),
-        )
     g, x = fold_shared_batches(shape, g, x)
     problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
-    buffers = {"a": g, **x.buffers("b")}
-    return bind(transposed_matmul_p, problem, buffers, transposed_by=implementation)["out"]
+    return Options(F32, implementation).run(transposed_matmul_p, problem, {"a": g} | x.buffers("b"))
 
 
-def _local_transposed(
-    call: LocalCall, problem: TransposedMatmul, buffers: Arrays, **_: Any
-) -> Arrays:
+def _local_transposed(call: LocalCall, problem: TransposedMatmul, buffers: Arrays) -> Arrays:
     return {"out": lax.psum(call.run(problem, buffers)["out"], call.axes("n"))}
 
 
 def _transposed_transpose(
-    cotangents: Any, *operands: Any, problem: TransposedMatmul, transposed_by: str | None
+    cotangents: Any,
+    *operands: Any,
+    problem: TransposedMatmul,
+    implementation: str | None,
+    config: None,
 ) -> list[jax.Array | None]:
     buffers = named(problem.inputs, operands)
     cotangent = Operand.plain(ad.instantiate_zeros(cotangents[0]))
     if ad.is_undefined_primal(buffers["b"]):
         b = problem.inputs["b"]
-        b_bar = _pull_back(buffers["a"].mT, cotangent, b.shape, transposed_by)
+        b_bar = _pull_back(buffers["a"].mT, cotangent, b.shape, implementation)
         return [None, b_bar.astype(b.dtype)]
-    a_bar = product(cotangent, Operand.among(buffers, "b", problem.b), Options(F32, transposed_by))
+    a_bar = dense_product(
+        cotangent, Operand.among(buffers, "b", problem.b), Options(F32, implementation)
+    )
     shared = [i for i, size in enumerate(problem.a_batch) if size != a_bar.shape[i]]
     a_bar = a_bar.sum(shared, keepdims=True).astype(problem.a.element.dtype)
     return [a_bar if name == "a" else None for name in problem.inputs]

@@ -29,9 +29,6 @@ class RaggedLayer(Layer):
     precision: None = dataclasses.field(default=None, init=False)
     transposed: tuple[bool, bool] = dataclasses.field(default=(False, True), init=False)
 
-    def __call__(self, x: jax.Array, w: jax.Array, table: Arrays, key: Key) -> jax.Array:  # type: ignore[override]
-        return super().__call__(x, w, key, table)
-
     def forward(self, pair: Pair, key: Key, table: Arrays, rounded: Sequence[Factor]) -> jax.Array:
         return self._by_rows("forward", pair[0], pair[1], table, key, self.options.out.dtype)
 
@@ -43,7 +40,7 @@ class RaggedLayer(Layer):
 
     def plain_product(self, x: jax.Array, w: jax.Array, table: Arrays) -> jax.Array:
         a, b = (Operand.plain(each).padded() for each in (x, w.mT))
-        return grouped.product(a, b, self.options, None, table)
+        return grouped.grouped_product(a, b, self.options, None, table)
 
     def batched(self, tangent: Tangent, dims: Any, size: int) -> jax.Array:
         (side,), key = tangent.terms, tangent.key
@@ -90,7 +87,9 @@ class RaggedLayer(Layer):
             pair.append(self.factors(0, values, None, treatment, key)[1])
         dtype = F32.dtype if exponents else w.dtype
         gradient = self.multiply("weight_gradient", pair[1], pair[0], dtype, {"spans": spans})
-        for exponent in exponents:
+        # In equal parts, since one of two opposite extremes may overflow by itself.
+        for part in range(len(exponents)):
+            exponent = sum(exponents, jnp.int32(part)) // len(exponents)
             gradient *= packing.power_of_two(exponent)[:, None, None]
         return gradient.astype(w.dtype)
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_mxmma._backends.backend import Arrays, Lowering
-from jax_mxmma._backends.xla import products, segments
+from jax_mxmma._backends.backend import Arrays, Lower, Lowering, heeding
+from jax_mxmma._backends.xla import products, quantizing, segments
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.grouped import (
     IndexedMatmul,
@@ -21,7 +21,8 @@ from jax_mxmma._core.grouped import (
     RaggedTransposedMatmul,
 )
 from jax_mxmma._core.problem import Problem, round_up
-from jax_mxmma._core.products import EPILOGUE_FIELDS, PRODUCT_FIELDS, Matmul, TransposedMatmul
+from jax_mxmma._core.products import Matmul, TransposedMatmul
+from jax_mxmma._core.rounding import Peaks, Quantize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,11 @@ def contraction(
             x = lax.dynamic_slice_in_dim(x.reshape(len(x), blocks, -1), first, tile, 1)
             return jnp.where(own[None, :, None], x, 0).reshape(len(x), -1)
 
-        parts = {name: move_bits(cut, buffers[name]) for name in sums.inputs if name != "spans"}
+        parts = {
+            name: move_bits(cut, buffers[name]) if "k" in x.labels else buffers[name]
+            for name, x in sums.inputs.items()
+            if name != "spans"
+        }
         total = lax.dynamic_index_in_dim(out, group) + _dense(dense, sums, parts)[None]
         return lax.dynamic_update_slice_in_dim(out, total, group, 0)
 
@@ -104,8 +109,7 @@ def contraction(
 def _dense(dense: DenseProducts, problem: Any, buffers: Arrays) -> jax.Array:
     kinds, shapes = (problem.a, problem.b, problem.out), {x: y.shape for x, y in buffers.items()}
     if isinstance(problem, TransposedMatmul):
-        transposed = TransposedMatmul(*kinds).resized(shapes)
-        return dense.transposed(transposed, buffers)["out"]
+        return dense.transposed(TransposedMatmul(*kinds).resized(shapes), buffers)["out"]
     epilogue = dataclasses.replace(problem.epilogue, bias_batch=())
     return dense.matmul(Matmul(*kinds, epilogue=epilogue).resized(shapes), buffers)["out"]
 
@@ -133,16 +137,15 @@ def _fold_tiles(
 
 
 def lowerings(dense: DenseProducts) -> dict[type[Problem], Lowering]:
-    """The lowerings of every product, which take any format."""
-    rows: dict[type[Problem], tuple[Callable[..., Arrays], str]] = {
-        Matmul: (dense.matmul, f"{EPILOGUE_FIELDS} sparse"),
-        TransposedMatmul: (dense.transposed, ""),
-        RaggedMatmul: (functools.partial(ragged, dense), f"{EPILOGUE_FIELDS} segments"),
-        RaggedTransposedMatmul: (functools.partial(ragged, dense), "segments"),
-        IndexedMatmul: (functools.partial(indexed, dense), f"{EPILOGUE_FIELDS} index_batch"),
-        RaggedContraction: (functools.partial(contraction, dense), f"{EPILOGUE_FIELDS} groups"),
+    """The lowerings of every problem, which take any format."""
+    functions: dict[type[Problem], Lower] = {
+        Matmul: dense.matmul,
+        TransposedMatmul: dense.transposed,
+        RaggedMatmul: functools.partial(ragged, dense),
+        RaggedTransposedMatmul: functools.partial(ragged, dense),
+        IndexedMatmul: functools.partial(indexed, dense),
+        RaggedContraction: functools.partial(contraction, dense),
+        Quantize: quantizing.quantize,
+        Peaks: quantizing.peaks,
     }
-    return {
-        kind: Lowering(function, f"{PRODUCT_FIELDS} {fields}", formats=None)
-        for kind, (function, fields) in rows.items()
-    }
+    return heeding(functions, formats=None)

@@ -16,7 +16,7 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, grouped, packing, products, scaling
-from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, U8, Format, Scaling
+from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, PLAIN_FORMATS, U8, Format, Scaling
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 
 # Weights are expanded this many at a time, which is 512 MiB for each term.
@@ -33,7 +33,10 @@ _INTEGER_CHAIN = 1 << 16
 
 
 class Expanded(NamedTuple):
-    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one."""
+    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one.
+
+    If there is none, the terms hold their share of a global scale.
+    """
 
     terms: list[jax.Array]
     shift: jax.Array | None = None
@@ -58,9 +61,9 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
 def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object = None) -> Arrays:
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         b_terms = lax.optimization_barrier(terms(b, problem.b))
-        return _sums(terms(a, problem.a), [x.mT for x in b_terms])
+        return _sums(terms(a, PLAIN_FORMATS[a.dtype.name]), [x.mT for x in b_terms])
 
-    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product)}
+    return {"out": products.across_panels(problem, buffers, PANEL_ELEMENTS, product, _split)}
 
 
 def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
@@ -79,21 +82,23 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
         if is_bare and is_large and len(a.terms) == len(b.terms) == 1:
             return _matmul(a.terms[0], b.terms[0].mT)
         out = _sums(a.terms, b.terms)
-        return (
-            out if a.shift is None or b.shift is None else packing.ldexp(out, a.shift + b.shift.mT)
-        )
+        if a.shift is not None and b.shift is not None:
+            return products.unshifted(out, a.shift + b.shift.mT, panel)
+        return math.prod((_split(x)[1] for x in products.global_scales(panel)), start=out)
 
     return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
 
 def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
-    """It is right unless the operand has an extreme scale."""
+    """An operand's terms. They are right unless it has an extreme scale."""
     if format.scale:
         parts = buffers[name], buffers[f"{name}_scale"]
         blocks, exponents = decoding.factor_blocks(*parts, format)
         values = packing.merge_last(blocks * packing.power_of_two(jnp.clip(exponents, -127, 127)))
     else:
         values = decoding.values(buffers[name], None, format)
+    if (scale := buffers.get(f"{name}_global_scale")) is not None:
+        values *= _split(scale.view(jnp.float32))[0]
     if (index := buffers.get(f"{name}_index")) is not None:
         values = decoding.densify(values, index)
     elif format.element == BF16:
@@ -102,7 +107,7 @@ def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
 
 
 def terms(values: jax.Array, format: Format) -> list[jax.Array]:
-    """They add up to a plain operand exactly, and to FP8 times a float32 scale within 2^-16."""
+    """Terms that add up to a plain operand exactly, and to one with wide scales within 2^-16."""
     found = []
     for _ in range(format.bfloat16_terms - 1):
         bits = values.astype(jnp.float32).view(jnp.int32)
@@ -116,7 +121,7 @@ def terms(values: jax.Array, format: Format) -> list[jax.Array]:
 
 
 def add_terms(sums: list[jax.Array]) -> jax.Array:
-    """From the products of each term. Later ones may be zeros, which an infinity made NaN."""
+    """Adds the products of each term. Later terms may be zeros, which an infinity made NaN."""
     total = functools.reduce(lambda rest, x: x + rest * 2.0**-_TERM_BITS, reversed(sums))
     return total if len(sums) == 1 else jnp.where(jnp.isinf(sums[0]), sums[0], total)
 
@@ -129,6 +134,13 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
         return add_terms([*jnp.unstack(sums)])
 
     return add_terms([times(a[: 3 - i], term) for i, term in enumerate(b)])
+
+
+def _split(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A global scale's share for its values, which stay exact in bfloat16, and the rest."""
+    exponent = (packing.magnitude_bits(scale) >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+    exponent = jnp.clip(exponent, -products.LARGEST_SHARE, products.LARGEST_SHARE)
+    return packing.power_of_two(exponent), scale * packing.power_of_two(-exponent)
 
 
 def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
