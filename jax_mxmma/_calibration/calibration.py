@@ -169,7 +169,7 @@ def _merge(arrays: list[Any], fixed: tuple[Any, ...]) -> list[Any]:
 
 
 def _choose_formats(
-    weights: Mapping[str, Any], format: Any, match: Match
+    weights: Mapping[str, Any], format: str | Mapping[str, str | None], match: Match
 ) -> tuple[dict[str, Format], dict[str, str]]:
     """The format of each weight that has one, and for the others why not."""
     rules: dict[str, Format | None]
@@ -193,7 +193,7 @@ def _choose_formats(
     return formats, reasons
 
 
-def _peek(batches: Any) -> tuple[Any, Iterator[Any]]:
+def _peek(batches: object) -> tuple[Any, Iterator[Any]]:
     """The first batch, and all of them."""
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str | bytes):
         raise TypeError(

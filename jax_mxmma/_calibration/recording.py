@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ _LONGEST_FOR_PRODUCTS = 1 << 15
 class Recorder(Handler):
     """Gathers `moments` for each matrix of each weight. Their products go in `file`, if any."""
 
-    def __init__(self, weights: Mapping[str, Matrices], file: Any) -> None:
+    def __init__(self, weights: Mapping[str, Matrices], file: IO[bytes] | None) -> None:
         self._weights, self._lock = weights, threading.Lock()
         self._failure: tuple[str, Exception] | None = None
         self.moments: dict[str, list[InputMoments]] = {}

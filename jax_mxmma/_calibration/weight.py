@@ -33,7 +33,7 @@ _SAMPLED_ROWS = 128
 
 
 def quantize_weight(
-    leaf: Any,
+    leaf: jax.Array | np.ndarray,
     matrices: Matrices,
     format: Format,
     method: str,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_mxmma._backends.table import IMPLEMENTATIONS
 from jax_mxmma._core.formats import I32, WIDE_FLOATS, Element
@@ -14,7 +15,7 @@ from jax_mxmma._core.recipes import Recipe
 from jax_mxmma._rocm.config import KernelConfig
 
 
-def array(name: str, x: Any, min_ndim: int = 0) -> jax.Array:
+def array(name: str, x: object, min_ndim: int = 0) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
         raise TypeError(f"{name} is a {type(x).__name__}; expected an array")
     if np.ndim(x) < min_ndim:
@@ -32,7 +33,7 @@ def wide_float(name: str, x: jax.Array, context: str = "") -> None:
     dtype_in(name, x, [element.dtype for element in WIDE_FLOATS], context)
 
 
-def integers(name: str, x: Any) -> jax.Array:
+def integers(name: str, x: object) -> jax.Array:
     if isinstance(x, int) and not isinstance(x, bool):
         x = np.int32(min(max(x, -(2**31)), 2**31 - 1))
     elif isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.itemsize > 4:
@@ -43,14 +44,14 @@ def integers(name: str, x: Any) -> jax.Array:
     return x
 
 
-def backend(implementation: Any, config: Any = None) -> None:
+def backend(implementation: object, config: object = None) -> None:
     one_of("implementation", implementation, IMPLEMENTATIONS)
     if not isinstance(config, KernelConfig | None):
         raise TypeError(f"config is {config!r}; expected a jax_mxmma.KernelConfig or None")
 
 
 def result_element(
-    dtype: Any, integer: bool = False, name: str = "preferred_element_type"
+    dtype: DTypeLike | None, integer: bool = False, name: str = "preferred_element_type"
 ) -> Element:
     choices = (I32, *WIDE_FLOATS) if integer else WIDE_FLOATS
     if dtype is None:
@@ -65,7 +66,7 @@ def result_element(
     raise TypeError(f"{name} is {dtype}; expected {either([x.dtype.name for x in choices])}")
 
 
-def random_key(key: Any) -> jax.Array | None:
+def random_key(key: object) -> jax.Array | None:
     if key is None:
         return None
     if isinstance(key, jax.Array | np.ndarray):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_mxmma._ops.mxarray import MXArray, join_blocked, move_rows
+from jax_mxmma._ops.mxarray import AnyArray, MXArray, join_blocked, move_rows
 from jax_mxmma._rules import sharding
 
 
@@ -32,7 +32,7 @@ class Contraction:
     out_shape: tuple[int, ...]
 
     @staticmethod
-    def read(lhs: Any, rhs: Any, dimension_numbers: Any) -> "Contraction":
+    def read(lhs: AnyArray, rhs: AnyArray, dimension_numbers: Any) -> "Contraction":
         try:
             (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = (
                 [tuple(map(operator.index, axes)) for axes in pair] for pair in dimension_numbers
@@ -60,11 +60,13 @@ class Contraction:
         """Whether each operand, as it is stored, has its contracted axes before its free ones."""
         return self.lhs.is_transposed, self.rhs.is_transposed
 
-    def as_matrices(self, lhs: Any, rhs: Any, transposed: tuple[bool, bool]) -> tuple[Any, Any]:
+    def as_matrices(
+        self, lhs: AnyArray, rhs: AnyArray, transposed: tuple[bool, bool]
+    ) -> tuple[Any, Any]:
         """The operands as `[*batch, M, K]` and `[*batch, N, K]`; K first if `transposed`."""
         return _as_matrix(lhs, self.lhs, transposed[0]), _as_matrix(rhs, self.rhs, transposed[1])
 
-    def out_spec(self, mesh: Any, lhs: Any, rhs: Any) -> PartitionSpec:
+    def out_spec(self, mesh: AbstractMesh, lhs: AnyArray, rhs: AnyArray) -> PartitionSpec:
         """Each axis of the result is sharded like the operand's axis that it comes from."""
         out_labels: dict[str, None] = {}
         arrays = []
@@ -79,7 +81,7 @@ class Contraction:
         return sharding.spec_of(tuple(out_labels), sharding.assign_axes(mesh, arrays, sizes))
 
 
-def _read_axes(name: str, x: Any, batch: tuple[int, ...], contracted: tuple[int, ...]) -> Axes:
+def _read_axes(name: str, x: AnyArray, batch: tuple[int, ...], contracted: tuple[int, ...]) -> Axes:
     named = batch + contracted
     if len(set(named)) < len(named) or not set(named) <= set(range(x.ndim)):
         raise ValueError(
@@ -93,14 +95,14 @@ def _read_axes(name: str, x: Any, batch: tuple[int, ...], contracted: tuple[int,
     return Axes(batch, tuple(axis for axis in range(x.ndim) if axis not in named), contracted)
 
 
-def _sizes(x: Any, axes: tuple[int, ...]) -> tuple[int, ...]:
+def _sizes(x: AnyArray, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(x.shape[axis] for axis in axes)
 
 
-def _as_matrix(x: Any, axes: Axes, is_transposed: bool) -> Any:
+def _as_matrix(x: AnyArray, axes: Axes, is_transposed: bool) -> Any:
     first, last = (axes.contracted, axes.free) if is_transposed else (axes.free, axes.contracted)
     rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, first)))
     moved = x.transpose(axes.batch + first + last)
-    if isinstance(x, MXArray):
+    if isinstance(moved, MXArray):
         return move_rows(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), join_blocked(moved))
     return jnp.reshape(moved, (*rows, math.prod(_sizes(x, last))))

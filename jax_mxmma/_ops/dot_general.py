@@ -13,12 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mxmma._core.recipes import ProductRecipe, Recipe, read_recipe
 from jax_mxmma._ops import checks, operands
 from jax_mxmma._ops.contraction import Contraction
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import AnyArray, MXArray
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.layer import Layer, treatments
-from jax_mxmma._rules.multiply import multiply
+from jax_mxmma._rules.multiply import Sizes, multiply
 from jax_mxmma._rules.product import Options
-from jax_mxmma._rules.quantize import key_words
+from jax_mxmma._rules.quantize import Key, key_words
 
 
 def dot_general(
@@ -59,7 +59,12 @@ def dot_general(
 
 
 def read_settings(
-    lhs: Any, rhs: Any, recipe: Recipe | str, key: Any, dtype: Any, implementation: Any
+    lhs: AnyArray,
+    rhs: AnyArray,
+    recipe: Recipe | str,
+    key: Key,
+    dtype: DTypeLike | None,
+    implementation: str | None,
 ) -> tuple[Recipe, Options]:
     """The part of `recipe` that applies to these operands, and the options of their product."""
     chosen = read_recipe(recipe)
@@ -83,7 +88,7 @@ def _without_rotation(forward: ProductRecipe) -> ProductRecipe:
     return dataclasses.replace(forward, rotation="none")
 
 
-def read_side(name: str, x: Any) -> Any:
+def read_side(name: str, x: object) -> Any:
     if isinstance(x, MXArray):
         return x
     x = checks.array(name, x)
@@ -93,16 +98,16 @@ def read_side(name: str, x: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)
 def _dot_general(
-    lhs: Any,
-    rhs: Any,
+    lhs: AnyArray,
+    rhs: AnyArray,
     key: jax.Array | None,
     contraction: Contraction,
     recipe: Recipe,
-    precision: Any,
+    precision: lax.PrecisionLike,
     options: Options,
     out_sharding: Any,
 ) -> jax.Array:
-    def run(lhs: Any, rhs: Any, key: jax.Array | None) -> jax.Array:
+    def run(lhs: AnyArray, rhs: AnyArray, key: jax.Array | None) -> jax.Array:
         if isinstance(lhs, MXArray) or isinstance(rhs, MXArray):
             a, b = contraction.as_matrices(lhs, rhs, (False, False))
             out = with_quantised(a, b, key, recipe.forward, options)
@@ -119,7 +124,12 @@ def _dot_general(
 
 
 def with_quantised(
-    a: Any, b: Any, key: Any, recipe: ProductRecipe | None, options: Options, routing: Any = None
+    a: AnyArray,
+    b: AnyArray,
+    key: Key,
+    recipe: ProductRecipe | None,
+    options: Options,
+    routing: Sizes | None = None,
 ) -> jax.Array:
     """`a @ b.mT`, where at least one is an `MXArray`."""
     roundings = tuple(

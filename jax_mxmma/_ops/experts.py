@@ -12,12 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_mxmma._core.recipes import Recipe
 from jax_mxmma._ops import checks, operands
 from jax_mxmma._ops.dot_general import read_settings, read_side, with_quantised
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import AnyArray, MXArray
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.multiply import Choices, Sizes
 from jax_mxmma._rules.product import Options
-from jax_mxmma._rules.quantize import key_words
+from jax_mxmma._rules.quantize import Key, key_words
 from jax_mxmma._rules.ragged_layer import RaggedLayer
 
 
@@ -149,9 +149,15 @@ def ragged_dot(
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def _ragged_dot(
-    x: Any, w: Any, sizes: Sizes, key: Any, recipe: Recipe, options: Options, out_sharding: Any
+    x: AnyArray,
+    w: AnyArray,
+    sizes: Sizes,
+    key: Key,
+    recipe: Recipe,
+    options: Options,
+    out_sharding: Any,
 ) -> jax.Array:
-    def run(x: jax.Array, w: jax.Array, sizes: Sizes, key: Any) -> jax.Array:
+    def run(x: jax.Array, w: jax.Array, sizes: Sizes, key: Key) -> jax.Array:
         words = key_words(key, 2) if recipe.needs_key else None
         return RaggedLayer(recipe, options)(x, w, words, sizes.table(x, w))
 
@@ -166,7 +172,7 @@ def _ragged_dot(
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
-def _check_rank(name: str, x: Any, *axes: str) -> None:
+def _check_rank(name: str, x: AnyArray, *axes: str) -> None:
     if x.ndim != len(axes):
         raise ValueError(
             f"{name} has {x.ndim} dimensions; expected {len(axes)}, [{', '.join(axes)}]. "
@@ -174,7 +180,7 @@ def _check_rank(name: str, x: Any, *axes: str) -> None:
         )
 
 
-def _read_sizes(sizes: Any, offset: Any, stack: str, groups: int) -> Sizes:
+def _read_sizes(sizes: object, offset: object, stack: str, groups: int) -> Sizes:
     sizes = checks.integers("group_sizes", sizes)
     if offset is None:
         if sizes.shape != (groups,):

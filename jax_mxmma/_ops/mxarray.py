@@ -256,6 +256,9 @@ class MXArray:
         return None if is_lost else self.ndim + (from_end or 0)
 
 
+AnyArray = jax.Array | MXArray
+
+
 def format_of(q: MXArray) -> Format:
     return SCALED_FORMATS[q.format]
 

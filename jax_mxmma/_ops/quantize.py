@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -106,7 +106,7 @@ def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return _dequantize(join_blocked(q), jnp.dtype(dtype)).reshape(q.shape)
 
 
-def _read_importance(importance: Any, x: jax.Array, axis: int) -> jax.Array:
+def _read_importance(importance: object, x: jax.Array, axis: int) -> jax.Array:
     """The weights, with the rank of `x` and its whole length along `axis`."""
     weights = checks.array("importance", importance)
     if not jnp.issubdtype(weights.dtype, jnp.floating) and weights.dtype.kind not in "biu":
@@ -129,7 +129,7 @@ def _read_importance(importance: Any, x: jax.Array, axis: int) -> jax.Array:
     return weights
 
 
-def _read_scale(scale: Any, x: jax.Array, format: Format, axis: int) -> _Scales:
+def _read_scale(scale: object, x: jax.Array, format: Format, axis: int) -> _Scales:
     if isinstance(scale, tuple) and len(scale) != 2:
         raise ValueError(f"scale has {len(scale)} parts; expected (scale, global_scale)")
     scale, global_scale = scale if isinstance(scale, tuple) else (scale, None)
@@ -194,7 +194,7 @@ def _like(x: jax.Array, axis: int, format: Format, parts: Mapping[str, jax.Array
 def _sharded_like(run: Callable[..., MXArray], x: jax.Array, *others: Any) -> MXArray:
     """`run(x, *others)`, whose result is split over Explicit mesh axes as `x` is."""
 
-    def out_specs(mesh: Any) -> Any:
+    def out_specs(mesh: AbstractMesh) -> Any:
         whole = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), (x, *others))
         sharded = NamedSharding(mesh, sharding.explicit_spec(x))
         return jax.tree.map(lambda leaf: leaf.spec, jax.eval_shape(run, *whole).shardings(sharded))
@@ -238,7 +238,7 @@ def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
             values = jnp.where(is_carried, jnp.copysign(limit, values), values)
         return jnp.moveaxis(decoding.unfused(values.astype(dtype)), -1, q.axis)
 
-    def out_spec(mesh: Any) -> PartitionSpec:
+    def out_spec(mesh: AbstractMesh) -> PartitionSpec:
         labels = sharding.label_blocked(q.shape, q.axis)
         spec = sharding.explicit_spec(q.data_bits)
         stored = (*labels[: q.axis], *labels[q.axis + 1 :], "k"), spec

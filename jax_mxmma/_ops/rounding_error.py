@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,7 @@ def measure_errors(x: jax.Array | np.ndarray, q: MXArray) -> tuple[float, float]
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _measure_panel(x: jax.Array, q: MXArray, start: int, rows: int, axis: int) -> jax.Array:
-    def run(x: jax.Array, q: MXArray, start: Any) -> jax.Array:
+    def run(x: jax.Array, q: MXArray, start: int) -> jax.Array:
         def panel(x: jax.Array, axis: int) -> jax.Array:
             return x if rows == x.shape[axis] else lax.dynamic_slice_in_dim(x, start, rows, axis)
 

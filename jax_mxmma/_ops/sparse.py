@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxmma._backends.xla import decoding, packing
@@ -110,11 +110,11 @@ def _along_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     labels = sharding.label_blocked(arrays[0].shape, arrays[0].ndim - 1)
     given = [(labels, sharding.explicit_spec(arrays[0]))]
 
-    def out_spec(mesh: Any, result: jax.ShapeDtypeStruct) -> PartitionSpec:
+    def out_spec(mesh: AbstractMesh, result: jax.ShapeDtypeStruct) -> PartitionSpec:
         sizes = dict(zip(labels, result.shape, strict=True))
         return sharding.spec_of(labels, sharding.assign_axes(mesh, given, sizes))
 
-    def out_specs(mesh: Any) -> Any:
+    def out_specs(mesh: AbstractMesh) -> Any:
         results = jax.eval_shape(
             function, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
         )
@@ -139,7 +139,7 @@ def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _read_sparse(
-    name: str, values: Any, index_name: str, index: Any, min_ndim: int
+    name: str, values: object, index_name: str, index: object, min_ndim: int
 ) -> tuple[jax.Array, jax.Array]:
     values, index = checks.array(name, values, min_ndim), checks.array(index_name, index)
     checks.dtype_in(name, values, _DTYPES)

@@ -181,7 +181,11 @@ def _ragged_transpose(
 
 
 def _contraction_transpose(
-    cotangents: Any, *operands: Any, problem: RaggedContraction, implementation: Any, config: Any
+    cotangents: Any,
+    *operands: Any,
+    problem: RaggedContraction,
+    implementation: str | None,
+    config: object,
 ) -> list[jax.Array | None]:
     buffers, g = named(problem.inputs, operands), ad.instantiate_zeros(cotangents[0])
     name, other = ("a", "b") if ad.is_undefined_primal(buffers["a"]) else ("b", "a")

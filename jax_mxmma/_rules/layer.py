@@ -34,6 +34,7 @@ from jax_mxmma._rules.multiply import Factor, Treatment, factors, straight_throu
 from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.primitive import leading
 from jax_mxmma._rules.product import Options, fold_shared_batches
+from jax_mxmma._rules.quantize import Key
 from jax_mxmma._rules.remat import as_dot
 
 PRODUCTS = ("forward", "input_gradient", "weight_gradient")
@@ -45,8 +46,6 @@ _KEPT_ROWS_PER_TOKEN = 4
 
 # The input and the weight. A `side` is an index into such a pair.
 Pair = Sequence[jax.Array]
-# The result of `key_words`.
-Key = jax.Array | None
 
 
 class Term(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import quantizing, segments
@@ -19,7 +19,7 @@ from jax_mxmma._rules import sharding
 from jax_mxmma._rules.grouped import grouped_product
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand, refuse_gradient
 from jax_mxmma._rules.product import Options, bias_term, dense_product, spread_like
-from jax_mxmma._rules.quantize import key_words, rounded
+from jax_mxmma._rules.quantize import Key, key_words, rounded
 from jax_mxmma._rules.remat import as_dot
 
 # What happens to a plain operand on its way into a product.
@@ -39,7 +39,7 @@ class Factor:
     is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @staticmethod
-    def of(x: jax.Array, treatment: Treatment, key: Any, quantised: Operand | None) -> "Factor":
+    def of(x: jax.Array, treatment: Treatment, key: Key, quantised: Operand | None) -> "Factor":
         if isinstance(treatment, Rounding):
             assert quantised is not None
             return Factor(quantised, x, key, treatment.rotation)
@@ -47,7 +47,7 @@ class Factor:
 
 
 def factors(
-    x: jax.Array, rows: Treatment, columns: Treatment, key: Any, implementation: str | None
+    x: jax.Array, rows: Treatment, columns: Treatment, key: Key, implementation: str | None
 ) -> tuple[Factor, Factor]:
     """`x` and its transpose, from one read."""
     first, second = (each if isinstance(each, Rounding) else None for each in (rows, columns))
@@ -77,7 +77,7 @@ class Choices:
     def table(self, a: jax.Array, b: jax.Array) -> Arrays:
         return {"index": segments.as_int32(self.index)[..., None]}
 
-    def narrowed(self, b: Operand, bias: Any) -> tuple["Choices", Operand, Any]:
+    def narrowed(self, b: Operand, bias: jax.Array | None) -> tuple["Choices", Operand, Any]:
         """Keeps just the chosen matrices if they are fewer, for a stack that will be copied."""
         groups, index = len(b.data), segments.as_int32(self.index)
         if index.size >= groups:
@@ -113,7 +113,7 @@ def multiply(
             refuse_gradient(x)
         return Factor(x.padded(k), is_stored=bool(x.format.scale))
 
-    def run(a: Operand, b: Operand, bias: jax.Array | None, key: Any, routing: Any) -> jax.Array:
+    def run(a: Operand, b: Operand, bias: jax.Array | None, key: Key, routing: Any) -> jax.Array:
         if isinstance(routing, Choices) and (k % K_MULTIPLE or roundings[1]):
             routing, b, bias = routing.narrowed(b, bias)
         groups = routing and routing.table(a.data, b.data)
@@ -122,7 +122,7 @@ def multiply(
         left, right = factor(a, roundings[0], key), factor(b, roundings[1], key)
         return straight_through(left, right, options, bias, groups)
 
-    def out_spec(mesh: Any) -> PartitionSpec:
+    def out_spec(mesh: AbstractMesh) -> PartitionSpec:
         if routing is None:
             return sharding.product_spec(mesh, a.data, b.data, bias)
         return sharding.grouped_spec(mesh, a.data, b.data, getattr(routing, "index", None))
@@ -165,7 +165,9 @@ def _multiply_padded(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _straight_through(options: Options, a: Factor, b: Factor, bias: Any, groups: Any) -> jax.Array:
+def _straight_through(
+    options: Options, a: Factor, b: Factor, bias: jax.Array | None, groups: Arrays | None
+) -> jax.Array:
     return _multiply_padded(a.operand, b.operand, options, bias, groups)
 
 

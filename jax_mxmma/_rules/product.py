@@ -144,7 +144,7 @@ def linear_jvp(primitive: Primitive) -> Callable[..., Any]:
 
 
 def _matmul_transpose(
-    cotangents: Any, *operands: Any, problem: Matmul, implementation: str | None, config: Any
+    cotangents: Any, *operands: Any, problem: Matmul, implementation: str | None, config: object
 ) -> list[jax.Array | None]:
     buffers = named(problem.inputs, operands)
     a, b = Operand.among(buffers, "a", problem.a), Operand.among(buffers, "b", problem.b)

@@ -16,6 +16,9 @@ from jax_mxmma._core.rounding import Quantize, Rounding
 from jax_mxmma._rules.operand import Operand, refuse_gradient
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
 
+# A random key or its `key_words`, if anything is drawn.
+Key = jax.Array | None
+
 
 def key_words(key: jax.Array | None, rank: int) -> jax.Array | None:
     """A key as kernels take it: two words, in an array of the operands' rank."""

@@ -17,9 +17,10 @@ from jax_mxmma._core.formats import F32
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rules import grouped
-from jax_mxmma._rules.layer import Key, Layer, Pair, Tangent, Term, Terms
+from jax_mxmma._rules.layer import Layer, Pair, Tangent, Term, Terms
 from jax_mxmma._rules.multiply import Factor, live_rows
 from jax_mxmma._rules.operand import Operand
+from jax_mxmma._rules.quantize import Key
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from jax_mxmma._interpreter.views import Digits, MustExpand, View, count, in_stored_order, sizes_of
+from jax_mxmma._interpreter.views import (
+    Digits,
+    MustExpand,
+    Value,
+    View,
+    count,
+    in_stored_order,
+    sizes_of,
+)
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul
 from jax_mxmma._ops.matmul import scaled_matmul
@@ -31,11 +40,11 @@ class PackedProduct:
     x_axes: Axes
     w_axes: Axes
     group_sizes: jax.Array | None
-    dtype: Any
+    dtype: DTypeLike
     a_format: str | None
     implementation: str | None
 
-    def __call__(self, x: jax.Array | View, w: View) -> jax.Array:
+    def __call__(self, x: Value, w: View) -> jax.Array:
         w = packed.narrowed(w)
         contracted = w.digits(self.w_axes.contracted)
         run = packed.blocked_run(w, contracted)
@@ -65,7 +74,7 @@ class PackedProduct:
         zeros, _ = sharding.vary_together((jnp.zeros(shape, self.dtype), x))
         return jax.vjp(lambda y: forward(y, w), zeros)[1](x)[0]
 
-    def _dense(self, x: Any, w: View, run: Digits) -> jax.Array:
+    def _dense(self, x: Value, w: View, run: Digits) -> jax.Array:
         batch, free, contracted = map(w.digits, self.w_axes)
         # Contracted axes that the blocks do not follow.
         summed = tuple(digit for digit in contracted if digit not in run)
@@ -88,14 +97,14 @@ class PackedProduct:
     def _in_turn(self, x: jax.Array, w: View) -> jax.Array:
         exact = dataclasses.replace(self, dtype=jnp.float32)
 
-        def term(i: Any) -> jax.Array:
+        def term(i: jax.Array) -> jax.Array:
             part = w.pick(2, i).reshape((*w.shape[:2], 1, w.shape[3]))
             return exact._batched(lax.dynamic_slice_in_dim(x, i, 1, 2), part)
 
         total = lax.fori_loop(1, w.shape[2], lambda i, total: total + term(i), term(jnp.int32(0)))
         return total.astype(self.dtype)
 
-    def _batched(self, x: Any, w: View, joins: bool = False) -> jax.Array:
+    def _batched(self, x: Value, w: View, joins: bool = False) -> jax.Array:
         """`[B, M, S, K]` times `[B, N, S, K]`, whose last axis is blocked.
 
         With `joins`, a packed copy has S inside its rows. Otherwise S is a batch, and then summed.
@@ -125,7 +134,7 @@ class PackedProduct:
         out = out.transpose([*map((*outer, None, *rows).index, (*summed, *batch, None, *free))])
         return out.sum(range(len(summed))).astype(self.dtype) if summed else out
 
-    def _ragged(self, x: Any, w: View, run: Digits) -> jax.Array:
+    def _ragged(self, x: Value, w: View, run: Digits) -> jax.Array:
         groups, free, _ = map(w.digits, self.w_axes)
         sizes, x = self.group_sizes, x.transpose(sum(self.x_axes, ()))
         assert sizes is not None
@@ -140,15 +149,20 @@ class PackedProduct:
             b = packed.as_array(w, (groups, free), run)
         return self._call(grouped_matmul, x, b, self.dtype, sizes)
 
-    def _call(self, product: Callable[..., Any], x: Any, b: MXArray, dtype: Any, *rest: Any) -> Any:
-        a_format = self.a_format
-        if isinstance(x, View):
-            x, a_format = _as_rows(x), None
+    def _call(
+        self,
+        product: Callable[..., Any],
+        x: Value,
+        b: MXArray,
+        dtype: DTypeLike,
+        *rest: Any,
+    ) -> Any:
+        a, a_format = (_as_rows(x), None) if isinstance(x, View) else (x, self.a_format)
         options = {"preferred_element_type": dtype, "implementation": self.implementation}
-        return product(x, None, b, None, *rest, a_format=a_format, **options)
+        return product(a, None, b, None, *rest, a_format=a_format, **options)
 
 
-def _filled(out: jax.Array, x: Any, fills: list[tuple[jax.Array, float]]) -> jax.Array:
+def _filled(out: jax.Array, x: Value, fills: list[tuple[jax.Array, float]]) -> jax.Array:
     """`[*outer, M, *rows]`, with the products of `x` and the rows that were out of bounds."""
     is_valid, filling = jnp.bool_(True), jnp.zeros((), out.dtype)
     for valid, fill in fills:

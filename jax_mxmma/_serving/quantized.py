@@ -24,9 +24,11 @@ from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import ragged_dot
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
 from jax_mxmma._ops.quantize import dequantize
+from jax_mxmma._rules.quantize import Key
 from jax_mxmma._serving.serving import WIDE_DTYPES, Serving
 
 _Result = TypeVar("_Result")
+_Where = Callable[["TracedProduct"], bool | str] | None
 _SIDES = ("lhs", "rhs")
 
 
@@ -129,7 +131,7 @@ class _Quantizing(Serving):
     """The handler that also rounds plain operands, by a recipe or an `a_format`."""
 
     def __init__(
-        self, recipe: Recipe | None, where: Any, a_format: str | None, implementation: str | None
+        self, recipe: Recipe | None, where: _Where, a_format: str | None, implementation: str | None
     ) -> None:
         super().__init__(implementation)
         self._recipe, self._where, self._a_format = recipe, where, a_format
@@ -183,7 +185,7 @@ class _Quantizing(Serving):
         return weight if answer else None
 
     def _follow_recipe(
-        self, site: Site, weight: int, lhs: Any, rhs: Any, sizes: Any, key: Any
+        self, site: Site, weight: int, lhs: Any, rhs: Any, sizes: Any, key: Key
     ) -> jax.Array:
         out = site.eqn.outvars[0].aval
         if key is not None:

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_mxmma._core.formats import WHOLE, WIDE_FLOATS, Scaling
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.handler import Handler, Site, count_parts
-from jax_mxmma._interpreter.views import MustExpand, View, count, in_stored_order
+from jax_mxmma._interpreter.views import MustExpand, Value, View, count, in_stored_order
 from jax_mxmma._ops.mxarray import (
     MXArray,
     changed,
@@ -44,7 +44,7 @@ class Serving(Handler):
         self._blocked: dict[int, Shape] = {}
         self._said: set[Any] = set()
 
-    def view(self, name: str, q: MXArray, dtype: Any) -> View:
+    def view(self, name: str, q: MXArray, dtype: np.dtype) -> View:
         w = View.of(name, join_blocked(q), dtype).reshape(q.shape)
         self._blocked[id(w.source)] = tuple(q.shape[axis] for axis in q.blocked_axes)
         return w
@@ -87,7 +87,7 @@ class Serving(Handler):
                 return self.product(site, lhs, self.expand(site, rhs, str(reason)))
             return self.product(site, self.expand(site, lhs, str(reason)), rhs)
 
-    def _multiply(self, site: Site, weight: int, x: Any, w: View) -> jax.Array:
+    def _multiply(self, site: Site, weight: int, x: Value, w: View) -> jax.Array:
         w_axes, dtype = site.axes[weight], site.eqn.outvars[0].aval.dtype
         is_across = site.is_backward and packed.blocked_run(w, w.digits(w_axes.free))
         a_format = None if is_across else self.a_format(site, weight, w)
@@ -121,7 +121,7 @@ class Serving(Handler):
         return self.expand(site, w, "the function returns it rearranged or cast")
 
     def shard(
-        self, w: View, spec: PartitionSpec, mesh: Any
+        self, w: View, spec: PartitionSpec, mesh: Mesh | AbstractMesh
     ) -> tuple[Any, Any, Callable[[Any], View]]:
         """Passes an `MXArray` with a leaf axis for each axis of `w`, but one for the blocked."""
         q, names = w.source, [*spec, *[None] * (w.ndim - len(spec))]
