@@ -1,23 +1,16 @@
 """The steps of `load`: read the headers, pick the entries, check them all, then read them."""
 
 import functools
+import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import jax
 import tqdm
 
-from jax_mxmma._checkpoints import (
-    configs,
-    gguf_file,
-    gpt_oss,
-    mlx,
-    placing,
-    saved,
-    stacking,
-    torchao,
-)
+from jax_mxmma._checkpoints import configs, gpt_oss, mlx, placing, saved, stacking, torchao
+from jax_mxmma._checkpoints.arguments import as_path, require
 from jax_mxmma._checkpoints.configured import detecting
 from jax_mxmma._checkpoints.folder import open_folder
 from jax_mxmma._checkpoints.safetensors_file import Shard, open_shard
@@ -30,14 +23,41 @@ QUIET_SECONDS = 2.0
 
 
 def load(
-    path: Path,
-    names: str | Iterable[str] | None,
-    progress: bool,
-    decode: bool,
-    swizzled: bool | None,
-    stack_experts: bool,
-    sharding: placing.Choose | None,
+    path: str | os.PathLike[str],
+    names: str | Iterable[str] | None = None,
+    *,
+    progress: bool = True,
+    decode: bool = False,
+    swizzled: bool | None = None,
+    stack_experts: bool = False,
+    sharding: Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] | None = None,
 ) -> dict[str, MXArray | jax.Array]:
+    """Reads a safetensors file, a Hugging Face model folder or a GGUF file.
+
+    Args:
+      path: The file or folder, written by `save`, gpt-oss, AMD Quark, compressed-tensors,
+        ModelOpt, torchao, MLX or llama.cpp, or in the FP8 layouts of DeepSeek and Mistral.
+      names: The tensors to read, as names in the result or as patterns such as
+        `"model.layers.0.*"`. Each must match something. By default, all of them.
+      progress: Whether a load that takes more than two seconds shows a bar on standard error.
+      decode: Whether to make weights of the quantised tensors that otherwise come back as stored,
+        with a warning: MLX's, and those that no Hugging Face config describes.
+      swizzled: Whether ModelOpt's NVFP4 scales are in cuBLAS's tile order, which its files do not
+        record. By default, row order is assumed, with a warning where either is possible.
+      stack_experts: Whether to join `experts.0.x`, `experts.1.x`, ... into one `experts.x`.
+      sharding: A function from a name and shape in the result to its sharding, or to None for the
+        default device. Each tensor is placed before the next is read.
+
+    Returns:
+      Each quantised weight as an `MXArray` under its logical name (`gate.weight`), still packed,
+      and every other tensor as an array of its stored type.
+
+    Raises:
+      ValueError: The checkpoint is damaged, or a chosen tensor is in an unsupported scheme.
+      FileNotFoundError: `path`, or one of its shards, is not there.
+    """
+    require("load", "safetensors", "gguf")
+    path = as_path("path", path)
     for name, flag in (("decode", decode), ("stack_experts", stack_experts)):
         if flag not in (True, False):
             raise TypeError(f"{name} is {flag!r}; expected True or False")
@@ -104,10 +124,12 @@ def _warn(items: Mapping[str, Pending]) -> None:
     for warning, (name, *others) in causes.items():
         more = f", like {len(others)} more," if others else ""
         file = items[name].leaves[0].file
-        warnings.warn(f"{file}: tensor {name!r}{more} {warning}", stacklevel=4)
+        warnings.warn(f"{file}: tensor {name!r}{more} {warning}", stacklevel=3)
 
 
 def _entries(path: Path, decode: bool, swizzled: bool | None) -> Iterable[Entry]:
+    from jax_mxmma._checkpoints import gguf_file  # Needs the extra.
+
     if not path.exists():
         raise FileNotFoundError(
             f"path is {path}, which does not exist; expected a local file or folder. Download a "

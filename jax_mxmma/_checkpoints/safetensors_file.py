@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from jax_mxmma._checkpoints.tensors import CheckpointError, Tensor
 
@@ -41,6 +39,8 @@ class Shard(NamedTuple):
 
 
 def open_shard(file: Path) -> Shard:
+    import safetensors
+
     with file.open("rb") as stream:
         start = stream.read(64)
     try:
@@ -57,6 +57,8 @@ def write_shard(
     file: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str], destination: Path
 ) -> None:
     """`file` is a draft, so an error names the `destination` that the caller asked for."""
+    import safetensors.numpy
+
     # The library writes an array's memory as it lies, whatever the strides.
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     try:

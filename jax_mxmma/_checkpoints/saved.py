@@ -2,14 +2,15 @@
 
 import functools
 import json
+import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
+from jax_mxmma._checkpoints.arguments import as_path, check_item, check_mapping, require
 from jax_mxmma._checkpoints.layouts import quantized
 from jax_mxmma._checkpoints.safetensors_file import DTYPES, Shard, write_shard
 from jax_mxmma._checkpoints.tensors import (
@@ -23,7 +24,7 @@ from jax_mxmma._checkpoints.tensors import (
 )
 from jax_mxmma._core.files import replacing
 from jax_mxmma._core.formats import U8, scaled_format
-from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, parts_of
+from jax_mxmma._ops.mxarray import MXArray, format_of, parts_of
 
 KEY = "jax_mxmma"
 # Version 2 adds the formats with float32 scales, and 3 several blocked axes. A file gets the
@@ -37,9 +38,17 @@ _NARROW_DTYPES = {
 }
 
 
-def save(path: Path, tensors: Mapping[str, MXArray | jax.Array | np.ndarray]) -> None:
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"tensors is a {type(tensors).__name__}; expected a mapping of names")
+def save(
+    path: str | os.PathLike[str], tensors: Mapping[str, MXArray | jax.Array | np.ndarray]
+) -> None:
+    """Writes a flat mapping of names to tensors as one safetensors file that `load` reads back.
+
+    The round trip keeps every bit. `path` is replaced atomically: after a failure or a crash it
+    holds either what it held before or the whole new file.
+    """
+    require("save", "safetensors")
+    path = as_path("path", path)
+    check_mapping(tensors)
     if path.is_dir():
         raise IsADirectoryError(f"path is the folder {path}; expected the name of a file")
     if not path.parent.is_dir():
@@ -47,6 +56,7 @@ def save(path: Path, tensors: Mapping[str, MXArray | jax.Array | np.ndarray]) ->
     arrays: dict[str, np.ndarray] = {}
     descriptions = {}
     for name, tensor in tensors.items():
+        check_item(name, tensor, ", or save it with Orbax")
         parts, description = _flatten(name, tensor)
         for part in parts:
             if part != name and part in tensors:
@@ -65,12 +75,11 @@ def _version(q: MXArray) -> int:
     return 3 if len(q.blocked_axes) > 1 else 2 if format_of(q).has_float_scale else 1
 
 
-def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _flatten(
+    name: str, tensor: MXArray | jax.Array | np.ndarray
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays that store one tensor, and what the metadata must say about them."""
-    if not isinstance(name, str) or name == "__metadata__":
-        raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
     if isinstance(tensor, MXArray):
-        check_leaves(f"tensors[{name!r}]", tensor)
         bits = {part: np.asarray(leaf) for part, leaf in parts_of(tensor).items()}
         parts = {
             # Whatever is wider than a byte is stored in its own type.
@@ -85,11 +94,6 @@ def _flatten(name: object, tensor: object) -> tuple[dict[str, np.ndarray], dict[
             "float_type": tensor.dtype.name,
             "global_scale": "global_scale" in bits,
         }
-    if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
-        raise TypeError(
-            f"tensors[{name!r}] is a {type(tensor).__name__}; expected an MXArray or an array. "
-            "Flatten a nested tree first, or save it with Orbax"
-        )
     if tensor.dtype.name in _NARROW_DTYPES:
         return {name: np.asarray(tensor).view(np.uint8)}, {"dtype": tensor.dtype.name}
     if tensor.dtype.name not in [dtype.name for dtype in DTYPES.values()]:

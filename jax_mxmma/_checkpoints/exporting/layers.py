@@ -8,9 +8,10 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from jax_mxmma._checkpoints.arguments import check_item
 from jax_mxmma._checkpoints.exporting import layout, unstacking
 from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
-from jax_mxmma._ops.mxarray import MXArray, check_leaves
+from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import dequantize
 
 _EMBEDDING = re.compile(r"(.*\.)?(?!embed_out|\w*proj)(\w*emb\w*|wte|wpe|shared)\.weight")
@@ -26,7 +27,9 @@ def read(
 ) -> tuple[dict[str, HostMatrix], dict[str, np.ndarray]]:
     """The quantised matrices under their layers' names, and every other tensor under its own."""
     for name, tensor in tensors.items():
-        _check_tensor(name, tensor)
+        check_item(name, tensor)
+        if not isinstance(tensor, MXArray):
+            _check_array(name, tensor)
     sections = [config, *(x for x in config.values() if isinstance(x, dict))]
     is_tied = any(section.get("tie_word_embeddings") for section in sections)
     routed = {match[1] for match in map(_ANY_EXPERT.fullmatch, tensors) if match}
@@ -59,17 +62,7 @@ def read(
     return matrices, plain
 
 
-def _check_tensor(name: object, tensor: object) -> None:
-    if not isinstance(name, str) or name == "__metadata__":
-        raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
-    if isinstance(tensor, MXArray):
-        check_leaves(f"tensors[{name!r}]", tensor)
-        return
-    if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
-        raise TypeError(
-            f"tensors[{name!r}] is a {type(tensor).__name__}; expected an MXArray or an array. "
-            "Flatten a nested tree first"
-        )
+def _check_array(name: str, tensor: jax.Array | np.ndarray) -> None:
     is_float = tensor.dtype.name in ("bfloat16", "float16", "float32", "float64")
     is_code = not is_float and tensor.ndim >= 2 and name.endswith(("weight", "blocks"))
     if is_code or _STORED_PART.fullmatch(name):
