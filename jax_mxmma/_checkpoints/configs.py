@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,19 @@ def declared(folder: Path) -> Config | None:
 
 
 def elsewhere(folder: Path, metadata: Mapping[Path, Mapping[str, str]]) -> Config | None:
-    """A config in one of the other places where producers leave it."""
-    return next(filter(None, _others(folder, metadata)), None)
+    """A config in one of the other places where producers leave it. params.json is Mistral's."""
+    for file in (folder / "config.json", folder / "params.json"):
+        with interpreting(file, "the config"):
+            whole = read_json(file)
+            for model in (whole, *(x for x in whole.values() if isinstance(x, dict))):
+                for key in ("quantization_config", "quantization"):
+                    if config := _recognised(file, model.get(key), model):
+                        return config
+    for file, entries in metadata.items():
+        with interpreting(file, f"the {METADATA_KEY} in the metadata"):
+            if config := _recognised(file, json.loads(entries.get(METADATA_KEY, "null")), {}):
+                return config
+    return None
 
 
 def _modelopt_file(folder: Path, model: dict[str, Any]) -> Config | None:
@@ -70,19 +81,6 @@ def _modelopt_file(folder: Path, model: dict[str, Any]) -> Config | None:
         fields = read_json(file)
         is_flat = "quant_algo" in fields
         return Config(file, "modelopt", {**(fields if is_flat else fields["quantization"])}, model)
-
-
-def _others(folder: Path, metadata: Mapping[Path, Mapping[str, str]]) -> Iterator[Config | None]:
-    # params.json is Mistral's.
-    for file in (folder / "config.json", folder / "params.json"):
-        with interpreting(file, "the config"):
-            whole = read_json(file)
-            for model in (whole, *(x for x in whole.values() if isinstance(x, dict))):
-                for key in ("quantization_config", "quantization"):
-                    yield _recognised(file, model.get(key), model)
-    for file, entries in metadata.items():
-        with interpreting(file, f"the {METADATA_KEY} in the metadata"):
-            yield _recognised(file, json.loads(entries.get(METADATA_KEY, "null")), {})
 
 
 def _recognised(file: Path, fields: Any, model: dict[str, Any]) -> Config | None:

@@ -1,21 +1,12 @@
 """From the types, shapes and orders of a weight's stored parts to those of an `MXArray`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_mxmma._checkpoints.tensors import Pending, Tensor
-from jax_mxmma._core.formats import (
-    E4M3,
-    E8M0,
-    F32,
-    SCALED_FORMATS,
-    U8,
-    WHOLE,
-    Format,
-)
+from jax_mxmma._core.formats import E4M3, E8M0, F32, SCALED_FORMATS, U8, WHOLE, Format
 from jax_mxmma._ops import leaves
 
 # How many rows and columns share a stored scale.
@@ -28,15 +19,9 @@ SWIZZLE_ROWS, SWIZZLE_COLUMNS, _INTERLEAVE = 128, 4, 4
 
 
 def quantized(
-    format: Format,
-    data: Tensor,
-    scale: Tensor,
-    global_scale: Tensor | None = None,
-    *,
-    shape: tuple[int, ...] | None = None,
-    axis: int | tuple[int, ...] = -1,
+    format: Format, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
 ) -> Pending:
-    """Checks the parts of a weight in `MXArray`'s layout, of the shape of `data` by default."""
+    """Checks the parts of a weight in `MXArray`'s layout, with its blocks along the last axis."""
     data, scale = (
         _typed(x, part.dtype, format) for x, part in zip((data, scale), format.parts, strict=False)
     )
@@ -55,7 +40,7 @@ def quantized(
     multiplier = [] if global_scale is None else [for_each_row(global_scale, data)]
     parts = zip(format.parts, (data, scale, *multiplier), strict=False)
     bits = tuple(tensor.viewed(part.bits_dtype) for part, tensor in parts)
-    return Pending(bits, (*rows, k) if shape is None else shape, format, axis)
+    return Pending(bits, (*rows, k), format)
 
 
 def fp8(data: Tensor, scale: Tensor, block: Block, matrices: int = 1) -> Pending:
@@ -116,16 +101,6 @@ def for_each_row(scale: Tensor, data: Tensor) -> Tensor:
     if len(shape) != len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
         raise scale.error(f"is not one global scale for each tensor, expert or row of {data}")
     return _f32(scale).converted(full, lambda x: np.broadcast_to(x.reshape(shape), full).copy())
-
-
-def unjoined(scale: Tensor, data: Tensor, shares: Sequence[int]) -> Tensor:
-    """A scale for each of the matrices that were joined, with these shares of the rows, by row."""
-    *stack, rows, _ = data.shape
-    shape = (*stack, len(shares))
-    if not shares or scale.shape not in (shape, (*shape, 1)) or rows % sum(shares):
-        return scale
-    counts = [rows // sum(shares) * share for share in shares]
-    return scale.converted((*stack, rows), lambda array: array.reshape(shape).repeat(counts, -1))
 
 
 def unswizzled(scale: Tensor, data: Tensor, columns: int) -> Tensor:

@@ -129,8 +129,8 @@ def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Pendi
             format, shape = scaled_format(description["format"]), tuple(description["shape"])
             axis = description["axis"]
             axis = tuple(axis) if isinstance(axis, list) else axis
-            weight = quantized(format, first, *scales, shape=shape, axis=axis)
-            return weight._replace(dtype=description.get("float_type"))
+            weight = quantized(format, first, *scales)
+            return weight._replace(shape=shape, axis=axis, dtype=description.get("float_type"))
         dtype = _NARROW_DTYPES[description["dtype"]]
     if first.dtype != U8.dtype:
         raise first.error(f"has the wrong type for {dtype.name}; expected uint8")

@@ -32,9 +32,8 @@ def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
         rotated = (algorithm.get("online_config") or {}).get("online_rotation_layers") or []
         if any(f".{weight.layer}".endswith(f".{name}") for name in rotated):
             raise weight.unsupported("with its input rotated at run time (online_rotation_layers)")
-    yield functools.partial(
-        _check, weight, _rule(fields, weight.prefix.rpartition(".")[0])["weight"]
-    )
+    rule = _rule(fields, weight.prefix.rpartition(".")[0])
+    yield functools.partial(_check, weight, rule["weight"])
 
 
 def _rule(fields: dict[str, Any], layer: str) -> dict[str, Any]:

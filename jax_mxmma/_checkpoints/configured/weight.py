@@ -127,7 +127,15 @@ class Weight(NamedTuple):
         return scale.shape[-2] == apart and (apart != together or is_packed)
 
     def _unjoined(self, scale: Tensor, data: Tensor) -> Tensor:
-        return layouts.unjoined(scale, data, self._shares) if len(data.shape) > 1 else scale
+        """A scale for each row, if `scale` has one for each of the matrices that were joined."""
+        if len(data.shape) < 2 or not (shares := self._shares):
+            return scale
+        *stack, rows, _ = data.shape
+        shape = (*stack, len(shares))
+        if scale.shape not in (shape, (*shape, 1)) or rows % sum(shares):
+            return scale
+        counts = [rows // sum(shares) * share for share in shares]
+        return scale.converted((*stack, rows), lambda x: x.reshape(shape).repeat(counts, -1))
 
     @property
     def _shares(self) -> tuple[int, ...]:
