@@ -3,17 +3,22 @@
 import argparse
 from pathlib import Path
 
-from jax_mxmma._commands import nvidia_kernels, products
-from jax_mxmma._core.formats import (
-    PLAIN_FORMATS,
-    WIDE_FLOATS,
-    scaled_format,
-)
+import jax
+import jax.numpy as jnp
+
+from jax_mxmma._backends import cuda, extension
+from jax_mxmma._backends.backend import Arrays
+from jax_mxmma._commands import products
+from jax_mxmma._core.formats import PLAIN_FORMATS, WIDE_FLOATS, scaled_format
 from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.problem import LeftToXlaError, Problem
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
+from jax_mxmma._cuda import nvrtc
+from jax_mxmma._cuda import selecting as nvidia_selecting
 from jax_mxmma._cuda.chips import CHIPS as NVIDIA_CHIPS
-from jax_mxmma._cuda.chips import nvidia_name
+from jax_mxmma._cuda.chips import NvidiaChip, nvidia_name
+from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
@@ -61,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         problem = products.problem(arguments, arguments.shape)
     if chip := NVIDIA_CHIPS.get(arguments.chip):
         chip = chip.with_units(arguments.units or chip.units)
-        print(nvidia_kernels.describe(problem, chip, arguments.config, arguments.out))
+        print(_describe_for_nvidia(problem, chip, arguments.config, arguments.out))
     else:
         print(_describe_for_amd(problem, arguments))
     return 0
@@ -82,12 +87,49 @@ def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Na
         kernel = generate(problem, arguments.chip)
         description = quantize_report.describe(problem, arguments.chip)
     compiled = compile_kernel(kernel)
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        (arguments.out / "kernel.mlir").write_text(kernel.source)
-        (arguments.out / "kernel.s").write_text(compiled.assembly)
-        (arguments.out / "kernel.hsaco").write_bytes(compiled.code_object)
+    files = {"mlir": kernel.source, "s": compiled.assembly, "hsaco": compiled.code_object}
+    _write(arguments.out, "kernel", files)
     return description
+
+
+def _describe_for_nvidia(problem: Problem, chip: NvidiaChip, config: str, out: Path | None) -> str:
+    lines = [f"{chip.name} with {chip.units} units, by NVRTC {nvrtc.version()}"]
+    if isinstance(problem, Matmul):
+        lines.append(f"configuration  {nvidia_selecting.select(problem, chip, config)}")
+    kernels = launches(problem, chip, config)
+    for number, kernel in enumerate(kernels, 1):
+        cubin = nvrtc.compile_kernel(kernel)
+        lines.append(
+            f"{kernel.name}: {' x '.join(map(str, kernel.grid))} blocks of {kernel.threads} "
+            f"threads, {kernel.shared_bytes} bytes of shared memory, {cubin.registers} registers, "
+            f"{cubin.spilled_bytes} bytes spilled"
+        )
+        _write(out, f"{number}-{kernel.name}", {"cu": kernel.source, "cubin": cubin.code_object})
+    return "\n".join(lines + ["no kernel: plain JAX operations do this"] * (not kernels))
+
+
+def launches(problem: Problem, chip: NvidiaChip, config: str | None = None) -> list[Kernel]:
+    """The kernels that a problem's lowering for NVIDIA calls for, in order."""
+    kernels = []
+
+    def note(kernel: Kernel, buffers: Arrays) -> Arrays:
+        kernels.append(kernel)
+        return {x.name: jnp.zeros(x.shape, x.dtype) for x in kernel.outputs}
+
+    function = cuda.lowerings(lambda: chip, note)[type(problem)].function
+    inputs = extension.result_types(problem.inputs.values())
+    try:
+        jax.eval_shape(lambda buffers: function(problem, buffers, config), inputs)
+    except LeftToXlaError:
+        return []
+    return kernels
+
+
+def _write(folder: Path | None, stem: str, files: dict[str, str | bytes]) -> None:
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, x in files.items():
+            (folder / f"{stem}.{suffix}").write_bytes(x.encode() if isinstance(x, str) else x)
 
 
 def _chip(text: str) -> str:

@@ -19,6 +19,7 @@ from jax_mxmma._commands.exact_inputs import exact_inputs
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import selecting as nvidia_selecting
+from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name
@@ -55,12 +56,12 @@ class Bench:
     platform: str
     chip: tuned.AnyChip
     tables: tuned.Tables[Any]
-    shortlist: Callable[[Matmul, int], Mapping[Any, float | None]]
+    shortlist: Callable[[Matmul, Any, int], Mapping[Any, float | None]]
 
 
 def run(arguments: argparse.Namespace) -> int:
     problems = [products.problem(arguments, sizes) for sizes in arguments.shape]
-    bench = _nvidia_bench() if cuda.devices() else _amd_bench()
+    bench = _bench()
     chip = bench.chip
     print(f"{chip.name} with {chip.units} units, the median of {arguments.rounds} rounds")
     with jax.default_device(bench.device):
@@ -70,19 +71,13 @@ def run(arguments: argparse.Namespace) -> int:
     return int(wrong > 0)
 
 
-def _nvidia_bench() -> Bench:
-    def shortlist(problem: Matmul, count: int) -> dict[str, None]:
-        return dict.fromkeys([*nvidia_selecting.candidates(problem, chip)][:count])
-
+def _bench() -> Bench:
+    if not cuda.devices():
+        return Bench(_amd_gpu(), "rocm", rocm.target(), selecting.TUNED, _amd_shortlist)
     chip = cuda.checked_target()
     if not (alike := [x for x in cuda.devices() if cuda.chip_of(x) == chip]):
         raise UnsupportedError(f"JAX_MXMMA_CHIP is {chip.name}; expected one of the GPUs' chips")
-    return Bench(alike[0], "cuda", chip, nvidia_selecting.TUNED, shortlist)
-
-
-def _amd_bench() -> Bench:
-    device, chip = _amd_gpu(), rocm.target()
-    return Bench(device, "rocm", chip, selecting.TUNED, lambda x, count: _shortlist(x, chip, count))
+    return Bench(alike[0], "cuda", chip, nvidia_selecting.TUNED, _nvidia_shortlist)
 
 
 def _amd_gpu() -> jax.Device:
@@ -97,9 +92,9 @@ def _amd_gpu() -> jax.Device:
 
 
 def _tune(problem: Matmul, bench: Bench, count: int, rounds: int) -> int:
-    """Gives the number of wrong results."""
+    """Times one product's kernels and keeps the fastest. Returns how many gave wrong results."""
     print(f"\n{tuned.key(problem)}\n  measured us  estimated us  configuration", flush=True)
-    estimates = bench.shortlist(problem, count)
+    estimates = bench.shortlist(problem, bench.chip, count)
     copies = _copies(problem)
     expected = jax.jit(lambda x: table.lower(problem, x, None, "xla", None)["out"])(copies[0])
     calls = {config: _call(problem, bench.platform, config, copies) for config in estimates}
@@ -122,7 +117,11 @@ def _tune(problem: Matmul, bench: Bench, count: int, rounds: int) -> int:
     return len(calls) - len(right)
 
 
-def _shortlist(problem: Matmul, chip: Chip, count: int) -> dict[KernelConfig, float]:
+def _nvidia_shortlist(problem: Matmul, chip: NvidiaChip, count: int) -> dict[str, None]:
+    return dict.fromkeys([*nvidia_selecting.candidates(problem, chip)][:count])
+
+
+def _amd_shortlist(problem: Matmul, chip: Chip, count: int) -> dict[KernelConfig, float]:
     """The best of each route first, and at most two alike while there are others."""
     routes: collections.Counter[object] = collections.Counter()
     tiles: collections.Counter[object] = collections.Counter()
@@ -138,7 +137,7 @@ def _shortlist(problem: Matmul, chip: Chip, count: int) -> dict[KernelConfig, fl
 
 
 def _copies(problem: Matmul) -> list[Arrays]:
-    """They share nothing, or XLA could expand an operand once for them all."""
+    """Copies of the operands. They share nothing, or XLA could expand one once for them all."""
     inputs = jax.device_put(exact_inputs(problem))
     count = min(_MOST_COPIES, _WORKING_SET // sum(x.nbytes for x in problem.buffers.values()))
     return [inputs, *(jax.tree.map(jnp.copy, inputs) for _ in range(count - 1))]

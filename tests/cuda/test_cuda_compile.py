@@ -7,7 +7,7 @@ import re
 import pytest
 from quantizing import random_problem
 
-from jax_mxmma._commands.nvidia_kernels import launches
+from jax_mxmma._commands.kernel import launches
 from jax_mxmma._core.formats import BF16, FORMATS, SCALED_FORMATS, WHOLE
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Epilogue, Matmul
