@@ -1,14 +1,13 @@
 """Matrices that vLLM and SGLang join into one product, and what they must then have in common."""
 
 import collections
-import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
 from jax_mxmma._core.formats import E2M1, E4M3
+from jax_mxmma._ops.mxarray import MXArray, changed, parts_of
 
 _JOINED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -68,14 +67,14 @@ def find_mixtures(schemes: Mapping[str, str], plain: Mapping[str, np.ndarray]) -
 
 
 def share_global_scales(
-    matrices: Mapping[str, HostMatrix],
-) -> tuple[dict[str, HostMatrix], str | None]:
+    matrices: Mapping[str, MXArray],
+) -> tuple[dict[str, MXArray], str | None]:
     """Gives each joined NVFP4 matrix one global scale. Also returns a warning, if values changed.
 
     The layout has one for each layer, and vLLM applies one of those to all that it joins.
     """
     result, errors = dict(matrices), {}
-    for names in by_product(name for name, x in matrices.items() if x.format.has_global_scale):
+    for names in by_product(name for name, x in matrices.items() if x.global_scale is not None):
         multipliers = np.concatenate([matrices[name].global_scale for name in names])
         if np.all(multipliers == multipliers[0]):
             continue
@@ -84,11 +83,10 @@ def share_global_scales(
         shared = multipliers[peaks.argmax()]
         for name in names:
             old = matrices[name]
-            result[name] = new = dataclasses.replace(
-                old,
-                scale=(_scales(old) / shared).astype(E4M3.dtype),
-                global_scale=np.broadcast_to(shared, old.global_scale.shape),
-            )
+            scale = (_scales(old) / shared).astype(E4M3.dtype).view(np.uint8)
+            multiplier = np.broadcast_to(shared.view(np.uint32), old.global_scale.shape)
+            parts = parts_of(old) | {"scale": scale, "global_scale": multiplier}
+            result[name] = new = changed(old, parts)
             if error := _relative_error(old, new):
                 errors[name] = error
     if not errors:
@@ -101,11 +99,11 @@ def share_global_scales(
     )
 
 
-def _scales(matrix: HostMatrix) -> np.ndarray:
+def _scales(matrix: MXArray) -> np.ndarray:
     return matrix.scale.astype(np.float64) * matrix.global_scale
 
 
-def _relative_error(old: HostMatrix, new: HostMatrix) -> float:
+def _relative_error(old: MXArray, new: MXArray) -> float:
     energy = _SQUARES[old.data].reshape(*old.scale.shape, -1).sum(axis=-1)
     before = _scales(old)
     change = np.sum(energy * (_scales(new) - before) ** 2)

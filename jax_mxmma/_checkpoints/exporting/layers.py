@@ -10,8 +10,7 @@ import numpy as np
 
 from jax_mxmma._checkpoints.arguments import check_item
 from jax_mxmma._checkpoints.exporting import layout, unstacking
-from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import MXArray, changed, format_of, parts_of
 from jax_mxmma._ops.quantize import dequantize
 
 _EMBEDDING = re.compile(r"(.*\.)?(?!embed_out|\w*proj)(\w*emb\w*|wte|wpe|shared)\.weight")
@@ -24,7 +23,7 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt")
 
 def read(
     tensors: Mapping[Any, Any], config: Mapping[str, Any]
-) -> tuple[dict[str, HostMatrix], dict[str, np.ndarray]]:
+) -> tuple[dict[str, MXArray], dict[str, np.ndarray]]:
     """The quantised matrices under their layers' names, and every other tensor under its own."""
     for name, tensor in tensors.items():
         check_item(name, tensor)
@@ -34,7 +33,7 @@ def read(
     is_tied = any(section.get("tie_word_embeddings") for section in sections)
     routed = {match[1] for match in map(_ANY_EXPERT.fullmatch, tensors) if match}
 
-    found: dict[str, HostMatrix | np.ndarray] = {}
+    found: dict[str, MXArray | np.ndarray] = {}
     for name, tensor in tensors.items():
         router, count = _ROUTER.fullmatch(name), unstacking.count_experts(name, tensors)
         if not isinstance(tensor, MXArray):
@@ -46,7 +45,7 @@ def read(
         else:
             _check_weight(name, tensor, count is not None)
             _check_model(name, tensors, config.get("model_type"), count is not None)
-            tensor = HostMatrix.of(tensor)
+            tensor = _on_host(tensor)
             layout.check_scales(name, tensor)
         parts = [(name, tensor)] if count is None else unstacking.unstack(name, tensor, count)
         for part, value in parts:
@@ -58,7 +57,7 @@ def read(
         plain[name] = plain[name].ravel()  # A scalar is stored as `[1]`.
     if is_tied:
         _check_tie(plain)
-    matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, HostMatrix)}
+    matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, MXArray)}
     return matrices, plain
 
 
@@ -102,6 +101,15 @@ def _check_model(name: str, tensors: Mapping[str, Any], model_type: object, is_s
         f"tensors[{name!r}] is {tensors[name]}; expected a plain array, since compressed-tensors "
         f"cannot hold {kind}"
     )
+
+
+def _on_host(q: MXArray) -> MXArray:
+    """`q` as `[..., out, in]` with NumPy leaves, which slicing does not copy."""
+    parts = {name: np.asarray(leaf) for name, leaf in parts_of(q).items()}
+    if format_of(q).has_global_scale:
+        one = np.float32(1).view(np.uint32)
+        parts.setdefault("global_scale", np.broadcast_to(one, (*q.data_bits.shape[:-1], 1)))
+    return changed(q, parts, axis=-1)
 
 
 def _expanded(q: MXArray) -> np.ndarray:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_mxmma._checkpoints.exporting import joined
-from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
 from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, WHOLE
 from jax_mxmma._core.messages import either
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import MXArray, format_of
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
@@ -56,7 +55,7 @@ class ConfigGroup(NamedTuple):
 def check_format(described: str, q: MXArray) -> None:
     if q.format not in _WEIGHTS:
         raise ValueError(f"{described}; expected a plain array, {either([*_WEIGHTS])}")
-    format = SCALED_FORMATS[q.format]
+    format = format_of(q)
     if not format.has_float_scale and q.shape[q.axis] % format.block:
         raise ValueError(
             f"{described}; expected its blocked axis to be a multiple of {format.block}, since "
@@ -64,11 +63,12 @@ def check_format(described: str, q: MXArray) -> None:
         )
 
 
-def check_scales(name: str, matrix: HostMatrix) -> None:
+def check_scales(name: str, matrix: MXArray) -> None:
     """compressed-tensors reads E8M0's NaN as infinity, and inverts a global scale."""
-    multiplier, limits = matrix.global_scale, np.finfo(np.float32)
+    multiplier = 1 if matrix.global_scale is None else matrix.global_scale
+    limits = np.finfo(np.float32)
     is_invertible = (limits.tiny <= multiplier) & (multiplier <= 1 / limits.tiny)
-    if not (np.isfinite(matrix.scale).all() and is_invertible.all()):
+    if not (np.isfinite(matrix.scale).all() and np.all(is_invertible)):
         raise ValueError(
             f"tensors[{name!r}] has a scale that is not finite, as when a weight holds NaN, or a "
             "global scale with no positive inverse; expected finite weights"
@@ -76,18 +76,18 @@ def check_scales(name: str, matrix: HostMatrix) -> None:
 
 
 def choose_groups(
-    matrices: Mapping[str, HostMatrix], plain: Mapping[str, np.ndarray]
+    matrices: Mapping[str, MXArray], plain: Mapping[str, np.ndarray]
 ) -> dict[str, ConfigGroup]:
     calibrated = _calibrated(matrices, plain)
     groups = {}
     for layers in joined.by_kernel(matrices):
         # Layers of one kernel that came in one format must leave in one.
-        unshared = {matrices[x].format.name for x in layers if not _is_shared(matrices[x])}
+        unshared = {matrices[x].format for x in layers if not _is_shared(matrices[x])}
         are_experts = joined.experts_of(layers[0]) is not None
         if are_experts and calibrated.isdisjoint(layers):
             unshared.add("fp8_tensor")  # Or vLLM would round gate and up again, to one scale.
         for layer in layers:
-            format = matrices[layer].format.name
+            format = matrices[layer].format
             format = _UNSHARED[format] if format in unshared else format
             inputs = "dynamic" if are_experts and format in _DYNAMIC else "plain"
             inputs = "calibrated" if layer in calibrated else inputs
@@ -96,12 +96,12 @@ def choose_groups(
     return groups
 
 
-def _calibrated(matrices: Mapping[str, HostMatrix], plain: Mapping[str, np.ndarray]) -> set[str]:
+def _calibrated(matrices: Mapping[str, MXArray], plain: Mapping[str, np.ndarray]) -> set[str]:
     """The layers that have an input scale. Servers fail on one that the config does not declare."""
     layers = set()
     for match in filter(None, map(INPUT_SCALE.fullmatch, plain)):
         name, (layer, kind) = match[0], match.groups()
-        format = matrices[layer].format.name if layer in matrices else "plain"
+        format = matrices[layer].format if layer in matrices else "plain"
         if format not in _CALIBRATED or _CALIBRATED[format][0] != kind or plain[name].size != 1:
             raise ValueError(
                 f"tensors[{name!r}] has {plain[name].size} values, beside a {format} weight; "
@@ -112,13 +112,13 @@ def _calibrated(matrices: Mapping[str, HostMatrix], plain: Mapping[str, np.ndarr
     return layers
 
 
-def _is_shared(matrix: HostMatrix) -> bool:
+def _is_shared(matrix: MXArray) -> bool:
     """Whether repeated scales are still equal. Slicing and joining rows may have ended that."""
-    scale, rows = matrix.scale, matrix.format.block_rows or len(matrix.scale)
+    scale, rows = matrix.scale, format_of(matrix).block_rows or len(matrix.scale)
     return rows == 1 or np.array_equal(scale, scale[np.arange(len(scale)) // rows * rows])
 
 
-def store(layer: str, matrix: HostMatrix, group: ConfigGroup) -> dict[str, np.ndarray]:
+def store(layer: str, matrix: MXArray, group: ConfigGroup) -> dict[str, np.ndarray]:
     format = SCALED_FORMATS[group.format]
     scale = matrix.scale[0] if format.block_rows == WHOLE else matrix.scale[:: format.block_rows]
     parts = {

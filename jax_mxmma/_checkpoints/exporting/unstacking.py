@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting.matrix import HostMatrix
 from jax_mxmma._ops.mxarray import MXArray
 
 # Also matches transformers' `experts.down_proj`, which has no second group.
@@ -34,8 +33,8 @@ def count_experts(name: str, tensors: Mapping[str, Any]) -> int | None:
 
 
 def unstack(
-    name: str, tensor: HostMatrix | np.ndarray, count: int
-) -> Iterator[tuple[str, HostMatrix | np.ndarray]]:
+    name: str, tensor: MXArray | np.ndarray, count: int
+) -> Iterator[tuple[str, MXArray | np.ndarray]]:
     match = _STACK.fullmatch(name)
     assert match is not None
     parent = match[1]
@@ -52,8 +51,9 @@ def unstack(
                 f"tensors[{name!r}] has {tensor.shape[1]} outputs; expected two equal halves"
             )
         parts = {f".gate_proj{leaf}": tensor[:, :half], f".up_proj{leaf}": tensor[:, half:]}
-    elif isinstance(tensor, HostMatrix):
+    elif isinstance(tensor, MXArray):
         parts = {rest.removesuffix(".weight") + ".weight": tensor}
     for index in range(count):
         for rest, part in parts.items():
-            yield f"{parent}.{index}{rest}", part[index, ...]
+            own = part[index] if isinstance(part, MXArray) else part[index, ...]
+            yield f"{parent}.{index}{rest}", own
