@@ -117,6 +117,7 @@ def test_a_host_reads_only_the_experts_that_it_holds(experts, tmp_path):
     with files.tensor_file(folder).open("r+b") as stream:
         stream.truncate(data.experts[9].offset)
     stored = np.stack([experts[f"mlp.experts.{number}.up.weight"] for number in range(COUNT)])
+    stored = stored.view(np.uint8)  # Leaves are read as bits.
     np.testing.assert_array_equal(placing._pieces(data, SecondHost())(index), stored[index])
     np.testing.assert_array_equal(data.experts[6].sliced(2, 5).read(), stored[6, 2:5])
 
