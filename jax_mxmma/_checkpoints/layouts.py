@@ -121,7 +121,7 @@ def unswizzled(scale: Tensor, data: Tensor, columns: int) -> Tensor:
 
 
 def pack_six_bits(codes: np.ndarray) -> np.ndarray:
-    """From rows of four codes to rows of three bytes."""
+    """Packs rows of four codes into rows of three bytes."""
     a, b, c, d = (codes & 0x3F).T
     return np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=1)
 

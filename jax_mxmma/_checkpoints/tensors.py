@@ -181,7 +181,7 @@ def refused(tensor: Tensor, complaint: str) -> Entry:
 
 
 def first_fit(checks: Iterable[Callable[[], Pending]]) -> Pending:
-    """For layouts that the types and shapes of a weight tell apart."""
+    """The result of the first check that passes: types and shapes tell layouts apart."""
     complaints = []
     for check in checks:
         try:

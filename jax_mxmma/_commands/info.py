@@ -15,7 +15,7 @@ from jax_mxmma._rocm.toolchain import compiler, linker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """`info` takes no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -86,9 +86,8 @@ def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Na
     else:
         kernel = generate(problem, arguments.chip)
         description = quantize_report.describe(problem, arguments.chip)
-    compiled = compile_kernel(kernel)
-    files = {"mlir": kernel.source, "s": compiled.assembly, "hsaco": compiled.code_object}
-    _write(arguments.out, "kernel", files)
+    code_object, assembly = compile_kernel(kernel)
+    _write(arguments.out, "kernel", mlir=kernel.source, s=assembly, hsaco=code_object)
     return description
 
 
@@ -104,7 +103,7 @@ def _describe_for_nvidia(problem: Problem, chip: NvidiaChip, config: str, out: P
             f"threads, {kernel.shared_bytes} bytes of shared memory, {cubin.registers} registers, "
             f"{cubin.spilled_bytes} bytes spilled"
         )
-        _write(out, f"{number}-{kernel.name}", {"cu": kernel.source, "cubin": cubin.code_object})
+        _write(out, f"{number}-{kernel.name}", cu=kernel.source, cubin=cubin.code_object)
     return "\n".join(lines + ["no kernel: plain JAX operations do this"] * (not kernels))
 
 
@@ -125,10 +124,10 @@ def launches(problem: Problem, chip: NvidiaChip, config: str | None = None) -> l
     return kernels
 
 
-def _write(folder: Path | None, stem: str, files: dict[str, str | bytes]) -> None:
+def _write(folder: Path | None, stem: str, **by_suffix: str | bytes) -> None:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-        for suffix, x in files.items():
+        for suffix, x in by_suffix.items():
             (folder / f"{stem}.{suffix}").write_bytes(x.encode() if isinstance(x, str) else x)
 
 

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def error_bound(device: jax.Device, a: Format, b: Format, implementation: str = "native") -> float:
-    """As a fraction of `sum(|a| |b|)`."""
+    """The largest error that a product may have, as a fraction of `sum(|a| |b|)`."""
     if a.is_plain_integer:
         return 0
     chip = cuda.chip_of(device).name if device in cuda.devices() else ""

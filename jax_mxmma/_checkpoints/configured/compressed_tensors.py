@@ -46,7 +46,7 @@ def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
 
 @functools.lru_cache(16)
 def _matcher(config: Config, group: str) -> Callable[[str], bool]:
-    """Cached because a group may list every expert."""
+    """A test of whether a group targets a layer. Cached, as a group may list every expert."""
     names, patterns = set(config.fields["config_groups"][group].get("targets") or []), []
     for name in names:
         if name.startswith("re:"):

@@ -36,7 +36,7 @@ class Weight(NamedTuple):
     prefix: str
     """What the names of its parts start with."""
     parts: Mapping[str, Tensor]
-    """By role."""
+    """The stored tensors, by role."""
     config: Config
     is_post_processed: bool
     """Whether its file has the trace that ModelOpt leaves when it pads, merges or swizzles."""
@@ -52,7 +52,7 @@ class Weight(NamedTuple):
 
     @property
     def is_bare_stack(self) -> bool:
-        """Whether it is a parameter such as `experts.down_proj`, with no `.weight`."""
+        """Whether the weight is a parameter such as `experts.down_proj`, with no `.weight`."""
         return self.first.name == self.layer
 
     def unsupported(self, scheme: object) -> CheckpointError:
@@ -76,7 +76,7 @@ class Weight(NamedTuple):
         return self._replace(parts={**self.parts, **parts})
 
     def transposed(self) -> "Weight":
-        """For experts that are stored as `[experts, in, out]`."""
+        """This stack of experts as `[experts, out, in]`, from `[experts, in, out]`."""
         if len(self.first.shape) != 3:
             raise self.first.error("is no stack of experts; expected [experts, in, out]")
         parts = {role: x for role, x in self.parts.items() if role in ("data", "scale")}

@@ -43,7 +43,7 @@ def by_product(layers: Iterable[str]) -> list[list[str]]:
 
 
 def by_kernel(layers: Iterable[str]) -> list[list[str]]:
-    """The same, but with all the matrices of a set of experts together."""
+    """The layers, grouped as in `by_product`, but with all of a set of experts together."""
     found: dict[str, list[str]] = collections.defaultdict(list)
     for names in by_product(layers):
         found[experts_of(names[0]) or names[0]] += names

@@ -38,7 +38,7 @@ _DYNAMIC: dict[str, dict[str, Any]] = {
     "fp8_row": {"strategy": "token", "dynamic": True},
     "fp8_128x128": _GROUP | {"dynamic": True},
 }
-# The same values, with a scale for each row.
+# The format that holds the same values, with a scale for each row.
 _UNSHARED = {"fp8_tensor": "fp8_row", "fp8_128x128": "fp8_1x128"}
 
 
