@@ -4,9 +4,7 @@ from jax_mxmma import _old_names
 from jax_mxmma._backends.extension import VERSION as _VERSION
 from jax_mxmma._calibration.calibration import quantize_model
 from jax_mxmma._calibration.report import ModelReport, WeightReport
-from jax_mxmma._checkpoints.exporting import export
-from jax_mxmma._checkpoints.loading import load
-from jax_mxmma._checkpoints.saved import save
+from jax_mxmma._checkpoints import export, load, save
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.recipes import ProductRecipe, Recipe
 from jax_mxmma._ops.dot_general import dot_general
