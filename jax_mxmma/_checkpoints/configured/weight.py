@@ -36,7 +36,7 @@ class Weight(NamedTuple):
     prefix: str
     """What the names of its parts start with."""
     parts: Mapping[str, Tensor]
-    """By role."""
+    """The stored tensors, by role."""
     config: Config
     is_post_processed: bool
     """Whether its file has the trace that ModelOpt leaves when it pads, merges or swizzles."""
@@ -52,7 +52,7 @@ class Weight(NamedTuple):
 
     @property
     def is_bare_stack(self) -> bool:
-        """Whether it is a parameter such as `experts.down_proj`, with no `.weight`."""
+        """Whether the weight is a parameter such as `experts.down_proj`, with no `.weight`."""
         return self.first.name == self.layer
 
     def unsupported(self, scheme: object) -> CheckpointError:
@@ -76,7 +76,7 @@ class Weight(NamedTuple):
         return self._replace(parts={**self.parts, **parts})
 
     def transposed(self) -> "Weight":
-        """For experts that are stored as `[experts, in, out]`."""
+        """This stack of experts as `[experts, out, in]`, from `[experts, in, out]`."""
         if len(self.first.shape) != 3:
             raise self.first.error("is no stack of experts; expected [experts, in, out]")
         parts = {role: x for role, x in self.parts.items() if role in ("data", "scale")}
@@ -127,7 +127,15 @@ class Weight(NamedTuple):
         return scale.shape[-2] == apart and (apart != together or is_packed)
 
     def _unjoined(self, scale: Tensor, data: Tensor) -> Tensor:
-        return layouts.unjoined(scale, data, self._shares) if len(data.shape) > 1 else scale
+        """A scale for each row, if `scale` has one for each of the matrices that were joined."""
+        if len(data.shape) < 2 or not (shares := self._shares):
+            return scale
+        *stack, rows, _ = data.shape
+        shape = (*stack, len(shares))
+        if scale.shape not in (shape, (*shape, 1)) or rows % sum(shares):
+            return scale
+        counts = [rows // sum(shares) * share for share in shares]
+        return scale.converted((*stack, rows), lambda x: x.reshape(shape).repeat(counts, -1))
 
     @property
     def _shares(self) -> tuple[int, ...]:
