@@ -16,6 +16,7 @@ from jax_mxmma._rocm.kernels.staged import plan
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.kernels.staged.kernel import build
 from jax_mxmma._rocm.simulator import MAX_BYTES, SimulationError, simulate
+from jax_mxmma._rocm.simulator.machine import _HANDLERS
 
 PROBLEM = make_problem("bfloat16", "bfloat16", 40, 56, 320)
 CONFIG = KernelConfig(tile_m=32, tile_n=32, tile_k=64, stages=2)
@@ -71,7 +72,11 @@ def test_each_barrier_of_the_loop_is_missed():
     assert races == {("read", "write"), ("write", "read")}
 
 
-def test_a_bare_barrier_does_not_finish_lds_writes():
+def test_a_bare_barrier_does_not_finish_lds_writes(monkeypatch):
+    def bare_barrier(machine, op):
+        machine.queues.barrier(machine.lanes)
+
+    monkeypatch.setitem(_HANDLERS, "rocdl.s.barrier", bare_barrier)
     with pytest.raises(SimulationError, match="missing wait: read"):
         run("gfx1201", lambda mlir: mlir.replace("amdgpu.lds_barrier", "rocdl.s.barrier"))
 

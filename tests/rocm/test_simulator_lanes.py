@@ -78,18 +78,14 @@ def test_lanes_leave_loops_at_different_times():
             %next = arith.addi %sum, %i : i32
             scf.yield %next : i32
         }
-        %_, %bits = scf.while (%rest = %triangle, %count = %zero) : (i32, i32) -> (i32, i32) {
-            %more = arith.cmpi ult, %zero, %rest : i32
-            scf.condition(%more) %rest, %count : i32, i32
-        } do {
-        ^bb0(%rest: i32, %count: i32):
-            %half = arith.shrui %rest, %one : i32
-            %next = arith.addi %count, %one : i32
-            scf.yield %half, %next : i32, i32
+        %count = scf.for %i = %x to %triangle step %one iter_args(%sum = %zero) -> i32 : i32 {
+            %next = arith.addi %sum, %one : i32
+            scf.yield %next : i32
         }
-        %result = arith.addi %triangle, %bits : i32"""
-    triangles = [sum(range(lane)) for lane in range(64)]
-    assert evaluate(body, x=LANES).tolist() == [each + each.bit_length() for each in triangles]
+        %result = arith.addi %triangle, %count : i32"""
+    triangles = np.array([sum(range(lane)) for lane in range(64)])
+    expected = triangles + np.maximum(triangles - LANES, 0)
+    np.testing.assert_array_equal(evaluate(body, x=LANES), expected)
 
 
 def test_a_barrier_that_one_wave_skips():
@@ -108,6 +104,12 @@ def test_lanes_may_share_an_lds_address_only_for_equal_data():
     assert evaluate(body, x=np.full(64, 7, np.int32)).tolist() == [7] * 64
     with pytest.raises(SimulationError, match="two lanes write different data"):
         evaluate(body, x=LANES)
+
+
+def test_an_lds_access_of_three_words_is_refused():
+    body = "%result = llvm.load %lds : !llvm.ptr<3> -> vector<3xi32>"
+    with pytest.raises(SimulationError, match="LDS access of 12 bytes is not modelled"):
+        evaluate(body, count=3, x=LANES)
 
 
 def conflicts(chip, size, address):

@@ -6,14 +6,12 @@ import numpy as np
 
 from jax_mxmma._rocm.simulator.targets import Banking, Target
 
-_WIDTHS = (16, 12, 8, 4, 2, 1)
-
 
 @functools.cache
 def phases(banking: Banking, size: int, wave_size: int) -> np.ndarray:
     """The lanes of each phase, one phase a row, for accesses of `size` bytes a lane."""
     if banking.partners is None:
-        dwords = 4 if size > 8 else max(size // 4, 1)
+        dwords = max(size // 4, 1)
         return np.arange(wave_size).reshape(-1, min(banking.banks // dwords, wave_size))
     lanes = np.arange(wave_size)[:, None]
     for partner in banking.partners:
@@ -22,19 +20,13 @@ def phases(banking: Banking, size: int, wave_size: int) -> np.ndarray:
 
 
 def conflicts(target: Target, address: np.ndarray, size: int, *, is_read: bool) -> int:
-    """`address` has a row per wave and a column per lane, and is negative for inactive lanes."""
-    cycles = 0
-    while size:
-        piece = next(width for width in _WIDTHS if width <= size)
-        banking = target.read_banking.get(piece, target.banking) if is_read else target.banking
-        cycles += _extra_cycles(banking, address, piece)
-        address, size = np.where(address < 0, address, address + piece), size - piece
-    return cycles
+    """The cycles lost by one access of `size` bytes a lane.
 
-
-def _extra_cycles(banking: Banking, address: np.ndarray, size: int) -> int:
+    `address` has a row per wave and a column per lane, and is negative for inactive lanes.
+    """
+    banking = target.read_banking.get(size, target.banking) if is_read else target.banking
     start = address[:, phases(banking, size, address.shape[1]), None]
-    touched = (start + np.array([*range(0, size, 4), size - 1])) >> 2
+    touched = (start + np.arange(0, size, 4)) >> 2
     dwords = np.sort(np.where(start < 0, -1, touched).reshape(-1, touched[0, 0].size))
     # Lanes that share a dword are served together.
     distinct = dwords >= 0

@@ -101,10 +101,6 @@ class Machine:
             self.lanes.forbid(~self.lanes.pick(condition), lambda _: complaint)
 
 
-def _merge(condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return chosen if condition.all() else np.where(condition, chosen, other)
-
-
 @handles("scf.if")
 def _if(machine: Machine, op: Op, condition: np.ndarray) -> None:
     if op.results:
@@ -127,21 +123,10 @@ def _for(machine: Machine, op: Op, *operands: Any) -> list[Any]:
             if not any_left:
                 return carried
             results = machine.run(op.regions[0], [scalars.wrap(position, bits), *carried])
-        carried = [_merge(running, *pair) for pair in zip(results, carried, strict=True)]
+        if not running.all():
+            results = [np.where(running, *pair) for pair in zip(results, carried, strict=True)]
+        carried = results
         position = position + step
-
-
-@handles("scf.while")
-def _while(machine: Machine, op: Op, *operands: Any) -> list[Any]:
-    before, after = op.regions
-    running, *results = machine.run(before, operands)
-    while True:
-        with machine.only(running != 0) as any_left:
-            if not any_left:
-                return results
-            again, *updated = machine.run(before, machine.run(after, results))
-        results = [_merge(running != 0, *pair) for pair in zip(updated, results, strict=True)]
-        running = running & again
 
 
 @handles("rocdl.workitem.id.x")

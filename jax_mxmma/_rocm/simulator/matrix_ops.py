@@ -108,11 +108,10 @@ def _scaled_mfma(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
     unscaled = all(
         value.constant is not None and not value.constant.any() for value in op.operands[3:]
     )
-    scales = []
-    for given, selector in zip(registers[3:], ("scalesIdxA", "scalesIdxB"), strict=True):
-        if given.shape[-1] == 1:
-            given = scalars.regroup(given.astype(np.uint32), 32, 8)
-        scales.append(matrix.Scales(_whole_wave(machine, given), selector=op.attributes[selector]))
+    scales = [
+        matrix.Scales(_whole_wave(machine, given), selector=op.attributes[selector])
+        for given, selector in zip(registers[3:], ("scalesIdxA", "scalesIdxB"), strict=True)
+    ]
     form = _amdgpu_form(machine, op, scaled=True)
     return _execute(machine, op, form, *registers[:3], scales=() if unscaled else scales)
 

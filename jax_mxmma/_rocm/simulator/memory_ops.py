@@ -17,11 +17,9 @@ def _address_of(machine: Machine, op: Op) -> Pointer:
 
 
 @handles("llvm.getelementptr")
-def _advance(machine: Machine, op: Op, pointer: Pointer, *dynamic: np.ndarray) -> Pointer:
-    (index,) = op.attributes["rawConstantIndices"]
-    if dynamic:
-        index = scalars.signed(dynamic[0], op.operands[1].type.bits)
-    offset = pointer.offset + index * op.attributes["elem_type"].bytes
+def _advance(machine: Machine, op: Op, pointer: Pointer, index: np.ndarray) -> Pointer:
+    count = scalars.signed(index, op.operands[1].type.bits)
+    offset = pointer.offset + count * op.attributes["elem_type"].bytes
     return dataclasses.replace(pointer, offset=offset)
 
 
@@ -35,8 +33,9 @@ def _lds_address(
     machine: Machine, op: Op, pointer: Pointer, type: Type, *, is_read: bool
 ) -> np.ndarray:
     """Checks the alignment that LLVM or a chip may assume, and counts bank conflicts."""
-    natural = min(1 << (type.bytes - 1).bit_length(), 16)
-    alignment = max(op.attributes.get("alignment") or 0, natural)
+    if type.bytes not in (1, 2, 4, 8, 16):
+        raise SimulationError(f"an LDS access of {type.bytes} bytes is not modelled")
+    alignment = max(op.attributes.get("alignment") or 0, type.bytes)
     machine.require(pointer.offset % alignment == 0, f"the address is no multiple of {alignment}")
     lanes = machine.lanes
     # Workgroups nearly always share their addresses, and then one of them stands for all.
@@ -175,9 +174,4 @@ def _wait(machine: Machine, op: Op) -> None:
 @handles("amdgpu.lds_barrier")
 def _lds_barrier(machine: Machine, op: Op) -> None:
     machine.queues.wait(machine.lanes, DS, 0)
-    machine.queues.barrier(machine.lanes)
-
-
-@handles("rocdl.s.barrier")
-def _bare_barrier(machine: Machine, op: Op) -> None:
     machine.queues.barrier(machine.lanes)

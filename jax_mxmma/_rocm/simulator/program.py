@@ -106,8 +106,6 @@ def _attribute(attribute: ir.Attribute) -> Any:
             return _attribute(attribute.get_splat_value())
         case ir.DenseElementsAttr() | ir.DenseI32ArrayAttr() | ir.DenseI64ArrayAttr():
             return list(attribute)
-        case ir.ArrayAttr():
-            return [_attribute(item) for item in attribute]
     return str(attribute)
 
 
