@@ -74,7 +74,7 @@ def simulate(
         targets[0].data[:] = sources[-1].data
     arguments = [Pointer(memory) for memory in (*sources, *targets)]
     places = np.stack(np.unravel_index(chosen, kernel.grid, order="F"), axis=1)
-    lds_bytes = max(sum(program.lds_bytes.values()), 1)
+    lds_bytes = max(program.lds_bytes, 1)
     step = max(min(_LANES_AT_ONCE // kernel.threads, _LDS_BYTES_AT_ONCE // lds_bytes), 1)
     bank_conflicts = 0
     with np.errstate(all="ignore"):
@@ -103,5 +103,5 @@ def _check_launch(kernel: Kernel, program: Program) -> None:
         raise SimulationError(f"{kernel.chip} has no waves of {kernel.wave_size} lanes")
     if kernel.threads % kernel.wave_size or not 0 < kernel.threads <= 1024:
         raise SimulationError(f"{kernel.threads} threads are not whole waves of at most 1024")
-    if (size := sum(program.lds_bytes.values())) > target.lds_bytes:
+    if (size := program.lds_bytes) > target.lds_bytes:
         raise SimulationError(f"{size} bytes of LDS exceed {kernel.chip}'s {target.lds_bytes}")

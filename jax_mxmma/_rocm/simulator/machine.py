@@ -59,9 +59,7 @@ class Machine:
         self.bank_conflicts = 0
         self.shape = (len(workgroups), kernel.threads // kernel.wave_size, kernel.wave_size)
         self.queues = Queues(*self.shape[:2])
-        self.lds = {
-            name: Lds(f"@{name}", size, self.queues) for name, size in program.lds_bytes.items()
-        }
+        self.lds = Lds("@lds", program.lds_bytes, self.queues)
         self.lanes = Lanes(workgroups, np.ones(self.shape, bool))
         self.exposed: list[GlobalMemory] = []  # Those whose address has become a number.
         self._values: dict[Variable, Any] = {}

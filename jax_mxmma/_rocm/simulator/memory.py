@@ -173,7 +173,7 @@ class Queues:
 
 
 class Lds:
-    """One allocation in every workgroup. Each byte remembers who last wrote it and read it."""
+    """The LDS of every workgroup. Each byte remembers who last wrote it and read it."""
 
     def __init__(self, name: str, size: int, queues: Queues) -> None:
         groups, waves, _ = queues.issued.shape

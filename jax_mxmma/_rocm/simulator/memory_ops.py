@@ -13,7 +13,7 @@ from jax_mxmma._rocm.simulator.program import Op, Type
 
 @handles("llvm.mlir.addressof")
 def _address_of(machine: Machine, op: Op) -> Pointer:
-    return Pointer(machine.lds[op.attributes["global_name"]])
+    return Pointer(machine.lds)
 
 
 @handles("llvm.getelementptr")

@@ -64,8 +64,7 @@ class Block:
 @dataclasses.dataclass
 class Program:
     body: Block
-    # The size of each allocation, by its symbol.
-    lds_bytes: dict[str, int]
+    lds_bytes: int
 
 
 @functools.lru_cache(maxsize=8)
@@ -76,15 +75,14 @@ def parse(mlir: str, name: str) -> Program:
             module = ir.Module.parse(mlir)
         except ir.MLIRError as error:
             raise SimulationError(f"kernel {name} is not valid MLIR: {error}") from None
-        parser = _Parser()
         (gpu_module,) = module.body.operations
         members = {
             member.attributes["sym_name"].value: member.operation
             for member in gpu_module.regions[0].blocks[0].operations
         }
-        body = parser.block(members.pop(name).regions[0])
-        lds = {symbol: parser.attributes(op)["global_type"].bytes for symbol, op in members.items()}
-        return Program(body, lds)
+        body = _Parser().block(members.pop(name).regions[0])
+        (lds,) = members.values()
+        return Program(body, _attribute(lds.attributes["global_type"]).bytes)
 
 
 def _type(text: str) -> Type:
@@ -96,9 +94,7 @@ def _attribute(attribute: ir.Attribute) -> Any:
     match attribute:
         case ir.UnitAttr():
             return True
-        case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr():
-            return attribute.value
-        case ir.StringAttr() | ir.FlatSymbolRefAttr():
+        case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.StringAttr():
             return attribute.value
         case ir.TypeAttr():
             return _type(str(attribute.value))
@@ -125,11 +121,6 @@ class _Parser:
         self._type = functools.cache(lambda type: _type(str(type)))
         self._attribute = functools.cache(_attribute)
 
-    def attributes(self, operation: ir.Operation) -> dict[str, Any]:
-        attributes = operation.attributes
-        named = (attributes[i] for i in range(len(attributes)))
-        return {item.name: self._attribute(item.attr) for item in named}
-
     def block(self, region: ir.Region) -> Block:
         (block,) = region.blocks
         arguments = self._define(block.arguments)
@@ -148,11 +139,13 @@ class _Parser:
         return tuple(defined.values())
 
     def _op(self, operation: ir.Operation) -> Op:
+        attributes = operation.attributes
+        named = (attributes[i] for i in range(len(attributes)))
         op = Op(
             operation.name,
             tuple(self._values[operand] for operand in operation.operands),
             self._define(operation.results),
-            self.attributes(operation),
+            {item.name: self._attribute(item.attr) for item in named},
             tuple(self.block(region) for region in operation.regions),
             str(operation.location),
         )

@@ -78,7 +78,6 @@ def _load_tensor(machine: Machine, op: Op, *groups: np.ndarray) -> None:
     pitch, target = shape.field(207, 160) * size, place.field(63, 32)
     if (target % 16).any():
         raise SimulationError("the tile's LDS address is no multiple of 16")
-    (lds,) = machine.lds.values()
 
     # The lanes stand in for the mover: each takes a run that no gap interrupts.
     run = math.gcd(length, interval if amount else length)
@@ -90,4 +89,4 @@ def _load_tensor(machine: Machine, op: Op, *groups: np.ndarray) -> None:
         access = Transfer((corner + row * pitch + byte).reshape(enabled.shape), size, enabled)
         with machine.only(np.arange(wave_size)[:, None] < len(position)):
             data = source.read(machine.lanes, access)
-            lds.write(machine.lanes, places, data, LOADS, is_new=not first)
+            machine.lds.write(machine.lanes, places, data, LOADS, is_new=not first)

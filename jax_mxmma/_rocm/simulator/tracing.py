@@ -72,8 +72,7 @@ class _Tracer(Machine):
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         is_trip = any(block is body for body in self._loops)
         if is_trip and not self._trips_left:
-            for lds in self.lds.values():  # A ring moves on, with the barriers that we leave out.
-                lds.settle()
+            self.lds.settle()  # A ring moves on, with the barriers that we leave out.
             return list(arguments[1:])
         if is_trip:
             self._cut(is_trip=True)
