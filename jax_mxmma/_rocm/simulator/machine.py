@@ -180,11 +180,6 @@ def _opaque(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray | Non
     return value.repeat(machine.shape[2] // value.shape[2], axis=2)
 
 
-@handles("llvm.arithmetic.fence")
-def _fence(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
-    return value
-
-
 @handles("rocdl.sched.barrier")
 def _scheduling_hint(machine: Machine, op: Op) -> None:
     """Only LLVM heeds a scheduling barrier."""

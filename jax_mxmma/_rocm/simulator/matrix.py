@@ -90,19 +90,21 @@ def index_layout(form: Form) -> np.ndarray:
     return a_layout(form)
 
 
-def accumulator_layout(form: Form) -> np.ndarray:
-    """Where the sums lie, by row and column."""
+@functools.cache
+def _accumulator_order(form: Form) -> np.ndarray:
+    """Which sum, numbered row by row, each element of each lane holds."""
     run = 8 if form.wave_size == 32 else 4
-    return _deal(form.n, form.m, form.n, _groups(form, interleaved=True), run).T
+    layout = _deal(form.n, form.m, form.n, _groups(form, interleaved=True), run).T
+    return np.argsort(layout, axis=None).reshape(form.wave_size, -1)
 
 
-def elements_per_lane(layout: np.ndarray) -> int:
+def _elements_per_lane(layout: np.ndarray) -> int:
     # Row 1 of an input starts lane 1.
     return int(layout[1, 0])
 
 
-def _gather(codes: np.ndarray, layout: np.ndarray, count: int, name: str) -> np.ndarray:
-    if codes.shape[-1] < count:
+def _gather(codes: np.ndarray, layout: np.ndarray, name: str) -> np.ndarray:
+    if codes.shape[-1] < (count := _elements_per_lane(layout)):
         raise SimulationError(
             f"{name} has {codes.shape[-1]} elements a lane, but the instruction reads {count}"
         )
@@ -110,14 +112,8 @@ def _gather(codes: np.ndarray, layout: np.ndarray, count: int, name: str) -> np.
 
 
 def _input(registers: np.ndarray, scalar: str, layout: np.ndarray, name: str) -> np.ndarray:
-    count, bits = elements_per_lane(layout), scalars.width(scalar)
-    if registers.shape[-1] * 8 < count * bits:
-        raise SimulationError(
-            f"{name} has {registers.shape[-1]} bytes a lane, "
-            f"but the instruction reads {count * bits // 8}"
-        )
-    codes = scalars.regroup(registers[..., : count * bits // 8], 8, bits)
-    return scalars.decode(_gather(codes, layout, count, name), scalar)
+    codes = scalars.regroup(registers, 8, scalars.width(scalar))
+    return scalars.decode(_gather(codes, layout, name), scalar)
 
 
 def _scaled(form: Form, values: np.ndarray, scales: Scales) -> np.ndarray:
@@ -137,9 +133,8 @@ def _sparse_product(
     form: Form, a: np.ndarray, b: np.ndarray, index: np.ndarray, index_set: int
 ) -> np.ndarray:
     layout = index_layout(form)
-    count = elements_per_lane(layout)
-    fields = scalars.regroup(index, 8, 2)[..., index_set * count :]
-    k = _gather(fields, layout, count, "the sparsity index") + np.arange(form.k // 2) // 2 * 4
+    fields = scalars.regroup(index, 8, 2)[..., index_set * _elements_per_lane(layout) :]
+    k = _gather(fields, layout, "the sparsity index") + np.arange(form.k // 2) // 2 * 4
     waves = np.broadcast_shapes(k.shape[:-2], b.shape[:-2])
     rows_of_b = np.broadcast_to(b.swapaxes(-1, -2), (*waves, form.k, form.n)).reshape(-1, form.n)
     first_row = np.arange(0, len(rows_of_b), form.k).reshape(*waves, 1, 1)
@@ -176,8 +171,3 @@ def execute(
     else:
         codes = scalars.encode(total, form.accumulator)
     return scalars.regroup(codes, bits, 8)
-
-
-@functools.cache
-def _accumulator_order(form: Form) -> np.ndarray:
-    return np.argsort(accumulator_layout(form), axis=None).reshape(form.wave_size, -1)

@@ -1,6 +1,6 @@
 """Operations on a lane's own registers: arithmetic, conversions and vectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from jax_mxmma._rocm.simulator.errors import SimulationError
 from jax_mxmma._rocm.simulator.machine import Machine, handles
 from jax_mxmma._rocm.simulator.program import Op
 
-_Binary = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
-_INTEGER: dict[str, _Binary] = {
+_INTEGER: dict[str, np.ufunc] = {
     "arith.addi": np.add,
     "arith.subi": np.subtract,
     "arith.muli": np.multiply,
@@ -25,15 +23,16 @@ _INTEGER: dict[str, _Binary] = {
     "arith.minui": np.minimum,
     "arith.maxui": np.maximum,
 }
-_FLOAT: dict[str, _Binary] = {
+_FLOAT: dict[str, np.ufunc] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
     "arith.divf": np.divide,
     "arith.maximumf": np.maximum,
+    "llvm.ceil": np.ceil,
 }
 # By MLIR's number for the predicate. Both are unsigned.
-_TESTS: dict[int, _Binary] = {0: np.equal, 6: np.less}
+_TESTS: dict[int, np.ufunc] = {0: np.equal, 6: np.less}
 
 
 @handles("arith.constant")
@@ -59,8 +58,8 @@ def _signed_maximum(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarr
 
 @handles(*_FLOAT)
 def _float(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
-    left, right = (scalars.decode(operand, op.type.scalar) for operand in operands)
-    return scalars.encode(_FLOAT[op.name](left, right), op.type.scalar)
+    values = (scalars.decode(operand, op.type.scalar) for operand in operands)
+    return scalars.encode(_FLOAT[op.name](*values), op.type.scalar)
 
 
 @handles("arith.cmpi")
@@ -87,8 +86,8 @@ def _convert(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.encode(scalars.decode(codes, op.operands[0].type.scalar), op.type.scalar)
 
 
-@handles("vector.bitcast", "llvm.bitcast")
-def _bitcast(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
+@handles("vector.bitcast", "llvm.bitcast", "llvm.arithmetic.fence")
+def _keep_bits(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.regroup(codes, op.operands[0].type.bits, op.type.bits)
 
 

@@ -24,11 +24,6 @@ def _change_sign(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return codes ^ _SIGN if op.name == "arith.negf" else codes & ~_SIGN
 
 
-@handles("llvm.ceil")
-def _ceiling(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
-    return scalars.encode(np.ceil(*_values(codes)), "f32")
-
-
 @handles("llvm.ldexp")
 def _ldexp(machine: Machine, op: Op, codes: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     (values,) = _values(codes)
@@ -70,6 +65,8 @@ def _to_unsigned(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
 
 def _narrow(machine: Machine, op: Op, codes: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
     """The bytes of the results. Only the exponent field of a scale counts."""
+    if not re.match(machine.target.narrowing, op.name.removeprefix("rocdl.cvt.")):
+        raise SimulationError(f"{machine.kernel.chip} has no such conversion")
     scalar = machine.target.scalar(op.name.split(".")[-2])
     (values,) = _values(codes)
     if scale is not None:
@@ -82,11 +79,6 @@ def _narrow(machine: Machine, op: Op, codes: np.ndarray, scale: np.ndarray | Non
     return scalars.regroup(narrow, bits, 8)
 
 
-def _check_chip(machine: Machine, op: Op) -> None:
-    if not re.match(machine.target.narrowing, op.name.removeprefix("rocdl.cvt.")):
-        raise SimulationError(f"{machine.kernel.chip} has no such conversion")
-
-
 def _interleave(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
     pairs = np.stack(np.broadcast_arrays(even, odd), axis=-1)
     return pairs.reshape(*pairs.shape[:-2], -1)
@@ -95,7 +87,6 @@ def _interleave(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
 @handles("rocdl.cvt.scalef32.pk.[fb][pf][48].f32", "rocdl.cvt.pk.[fb][pf]8.f32")
 def _narrow_pair(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
     """Replaces one part of a word, and keeps the rest."""
-    _check_chip(machine, op)
     if "scalef32" in op.name:
         old, new = operands[0], _narrow(machine, op, _interleave(*operands[1:3]), operands[3])
     else:
@@ -109,7 +100,6 @@ def _narrow_pair(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
 
 @handles(*(f"rocdl.cvt.scalef32.{x}.[fb][pf][468].f32" for x in ("pk8", "pk16", "2xpk16")))
 def _narrow_vector(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
-    _check_chip(machine, op)
     *sources, scale = operands
     codes = _interleave(*sources) if sources[1:] else sources[0]
     return scalars.regroup(_narrow(machine, op, codes, scale), 8, 32)
