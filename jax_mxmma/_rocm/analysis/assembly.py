@@ -4,6 +4,9 @@ import collections
 import dataclasses
 import functools
 import re
+from collections.abc import Iterator
+
+import numpy as np
 
 _LABEL = re.compile(r"\.LBB\w+(?=:)")
 _INSTRUCTION = re.compile(r"\s+([a-z][^;]*)")
@@ -105,33 +108,19 @@ def mix(body: list[Line]) -> collections.Counter[str]:
 
 def least_overlap(loop: list[Line]) -> int:
     """The fewest matrix instructions between a load from global memory and the wait for it."""
-    products, overlaps = 0, []
-    queues: dict[bool, list[int]] = {False: [], True: []}  # Tensors have a counter of their own.
-    for instruction in loop * 3:
-        products += instruction.kind == "matrix"
-        in_flight = queues["tensor" in instruction.mnemonic]
-        if instruction.kind.startswith("load"):
-            in_flight.append(products)
-        elif wait := _LOAD_WAIT.search(instruction.text):
-            while len(in_flight) > _allowed(wait):
-                overlaps.append(products - in_flight.pop(0))
-    return min(overlaps)
+    run = loop * 3
+    products = np.cumsum([instruction.kind == "matrix" for instruction in run])
+    return int(min(products[wait] - products[load] for load, wait in _loads_and_waits(run)))
 
 
 def round_trips(loop: list[Line]) -> float:
     """How many latencies of memory a trip would last, if nothing else took any time."""
-    trips, now, times = 24, 0, []
-    arrivals: dict[bool, list[int]] = {False: [], True: []}
-    for _ in range(trips):
-        times.append(now)
-        for instruction in loop:
-            in_flight = arrivals["tensor" in instruction.mnemonic]
-            if instruction.kind.startswith("load"):
-                in_flight.append(now + 1)
-            elif wait := _LOAD_WAIT.search(instruction.text):
-                while len(in_flight) > _allowed(wait):
-                    now = max(now, in_flight.pop(0))
-    return (now - times[trips // 2]) / (trips // 2)
+    trips = 24
+    times = np.zeros(trips * len(loop))  # When each instruction is done.
+    for load, wait in _loads_and_waits(loop * trips):
+        times[wait:] = max(times[wait], times[load] + 1)
+    halfway = trips // 2 * len(loop) - 1
+    return float(times[-1] - times[halfway]) / (trips // 2)
 
 
 def lds_widths(body: list[Line]) -> list[int]:
@@ -141,9 +130,17 @@ def lds_widths(body: list[Line]) -> list[int]:
     return [int(bits) // 8 for is_pair, bits in sizes for _ in range(1 + bool(is_pair))]
 
 
-def _allowed(wait: re.Match[str]) -> int:
-    """How many loads may still be in flight after a wait."""
-    return int(wait["count"], 0) >> (8 if wait["is_combined"] else 0)
+def _loads_and_waits(run: list[Line]) -> Iterator[tuple[int, int]]:
+    """The positions of each load from global memory and of the wait for it, in order of waits."""
+    queues: dict[bool, list[int]] = {False: [], True: []}  # Tensors have a counter of their own.
+    for position, instruction in enumerate(run):
+        in_flight = queues["tensor" in instruction.mnemonic]
+        if instruction.kind.startswith("load"):
+            in_flight.append(position)
+        elif wait := _LOAD_WAIT.search(instruction.text):
+            allowed = int(wait["count"], 0) >> (8 if wait["is_combined"] else 0)
+            while len(in_flight) > allowed:
+                yield in_flight.pop(0), position
 
 
 def _blocks(assembly: str) -> tuple[list[list[Line]], dict[int, set[int]]]:
