@@ -26,7 +26,7 @@ def conflicts(target: Target, address: np.ndarray, size: int, *, is_read: bool) 
     """
     banking = target.read_banking.get(size, target.banking) if is_read else target.banking
     start = address[:, phases(banking, size, address.shape[1]), None]
-    touched = (start + np.arange(0, size, 4)) >> 2
+    touched = (start + np.array([*range(0, size, 4), size - 1])) >> 2
     dwords = np.sort(np.where(start < 0, -1, touched).reshape(-1, touched[0, 0].size))
     # Lanes that share a dword are served together.
     distinct = dwords >= 0
