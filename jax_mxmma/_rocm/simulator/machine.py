@@ -59,9 +59,7 @@ class Machine:
         self.bank_conflicts = 0
         self.shape = (len(workgroups), kernel.threads // kernel.wave_size, kernel.wave_size)
         self.queues = Queues(*self.shape[:2])
-        self.lds = {
-            name: Lds(f"@{name}", size, self.queues) for name, size in program.lds_bytes.items()
-        }
+        self.lds = Lds("@lds", program.lds_bytes, self.queues)
         self.lanes = Lanes(workgroups, np.ones(self.shape, bool))
         self.exposed: list[GlobalMemory] = []  # Those whose address has become a number.
         self._values: dict[Variable, Any] = {}
@@ -101,10 +99,6 @@ class Machine:
             self.lanes.forbid(~self.lanes.pick(condition), lambda _: complaint)
 
 
-def _merge(condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return chosen if condition.all() else np.where(condition, chosen, other)
-
-
 @handles("scf.if")
 def _if(machine: Machine, op: Op, condition: np.ndarray) -> None:
     if op.results:
@@ -127,21 +121,10 @@ def _for(machine: Machine, op: Op, *operands: Any) -> list[Any]:
             if not any_left:
                 return carried
             results = machine.run(op.regions[0], [scalars.wrap(position, bits), *carried])
-        carried = [_merge(running, *pair) for pair in zip(results, carried, strict=True)]
+        if not running.all():
+            results = [np.where(running, *pair) for pair in zip(results, carried, strict=True)]
+        carried = results
         position = position + step
-
-
-@handles("scf.while")
-def _while(machine: Machine, op: Op, *operands: Any) -> list[Any]:
-    before, after = op.regions
-    running, *results = machine.run(before, operands)
-    while True:
-        with machine.only(running != 0) as any_left:
-            if not any_left:
-                return results
-            again, *updated = machine.run(before, machine.run(after, results))
-        results = [_merge(running != 0, *pair) for pair in zip(updated, results, strict=True)]
-        running = running & again
 
 
 @handles("rocdl.workitem.id.x")
@@ -195,11 +178,6 @@ def _opaque(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray | Non
         machine.require(value == first, "a value for a scalar register differs within a wave")
         return first
     return value.repeat(machine.shape[2] // value.shape[2], axis=2)
-
-
-@handles("llvm.arithmetic.fence")
-def _fence(machine: Machine, op: Op, value: np.ndarray) -> np.ndarray:
-    return value
 
 
 @handles("rocdl.sched.barrier")
