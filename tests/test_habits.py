@@ -150,25 +150,48 @@ def test_grad_refuses_the_leaves_and_an_optimiser_keeps_them(rng, format, axis, 
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_an_optimiser_that_reaches_their_gradient_says_what_to_do(wrap):
-    params = {"w": mx.quantize(jnp.ones((4, 64)), "mxfp8"), "x": jnp.ones(64)}
-    gradient = jax.grad(lambda p: (p["w"] @ p["x"]).sum(), allow_int=True)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_what_training_loops_do_to_gradients(wrap, axis):
+    q = mx.quantize(jnp.ones((64, 64)), "nvfp4", axis=axis)
+    params = {"w": q, "x": jnp.ones(64)}
+    gradient = jax.grad(lambda p: ((p["w"] if axis else p["w"].T) @ p["x"]).sum(), allow_int=True)
+    split = optax.selective_transform(optax.adamw(0.1), freeze_mask={"w": True, "x": False})
+
+    def by(optimiser):
+        return lambda p, g: optax.apply_updates(p, optimiser.update(g, optimiser.init(p), p)[0])
+
+    def by_hand(p, g):
+        return jax.tree.map(lambda x, g: x - 0.1 * g, p, g)
+
+    mesh = jax.make_mesh(
+        (2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    mean = jax.shard_map(
+        lambda p: jax.lax.pmean(gradient(p), "d"), mesh=mesh, in_specs=jax.P(), out_specs=jax.P()
+    )
     for step in (
-        lambda p: optax.adam(0.1).update(gradient(p), optax.adam(0.1).init(p)),
-        lambda p: optax.sgd(0.1).update(gradient(p), optax.sgd(0.1).init(p)),
-        lambda p: jax.tree.map(lambda x, g: x - 0.1 * g, p, gradient(p)),
+        by(optax.chain(optax.clip_by_global_norm(1.0), split)),
+        by(optax.masked(optax.adamw(0.1), {"w": False, "x": True})),
+        by(optax.sgd(0.1)),
+        by_hand,
+        lambda p, g: by(split)(p, jax.tree.map(lambda x, y: jnp.add(x, y) / 128, g, g)),
+        lambda p, g: by(split)(p, mean(p)),
     ):
-        with pytest.raises(TypeError, match=r"optax\.set_to_zero"):
-            wrap(step)(params)
+        after = wrap(lambda p, step=step: step(p, gradient(p)))(params)
+        assert bits(after["w"]) == bits(q) and (after["x"] < 1).all()
+    for optimiser in (optax.adam(0.1), optax.MultiSteps(split, 2)):
+        with pytest.raises((TypeError, ValueError), match=r"optax\.set_to_zero\(\) in an optax"):
+            wrap(lambda p, each=optimiser: by(each)(p, gradient(p)))(params)
 
 
-def test_a_derivative_rule_may_pass_its_tangents_on(rng):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_derivative_rule_may_pass_its_tangents_on(rng, wrap):
     x = random_plain(rng, "float32", (4, 64))
-    q = mx.quantize(random_plain(rng, "float32", (64, 8)), "mxfp4", axis=0)
-    product = jax.custom_jvp(lambda x, q: x @ q)
-    product.defjvp(lambda primals, tangents: jax.jvp(lambda x, q: x @ q, primals, tangents))
-    gradient = jax.grad(lambda x: product(x, q).sum())(x)
-    assert_product(gradient, np.ones((4, 8)), np.float64(mx.dequantize(q)))
+    q = mx.quantize(random_plain(rng, "float32", (8, 64)), "mxfp4")
+    product = jax.custom_jvp(lambda x, q: x @ q.T)
+    product.defjvp(lambda primals, tangents: jax.jvp(product.fun, primals, tangents))
+    gradient = jax.grad(wrap(lambda x, q: product(x, q).sum()))(x, q)
+    assert_product(gradient, np.ones((4, 8)), np.float64(mx.dequantize(q)).T)
 
 
 def test_building_an_array_from_what_is_being_differentiated_raises():

@@ -18,6 +18,8 @@ from jax.extend.core import find_top_trace
 
 from jax_mxmma._core.problem import Shape
 
+_EAGER = find_top_trace(())
+
 
 class Blocking(NamedTuple):
     """Other sizes are read from the leaves, which `scan`, `vmap` and `shard_map` may slice.
@@ -45,27 +47,37 @@ class Blocking(NamedTuple):
         dtype = inner.pop() if inner and isinstance(inner[-1], str) else "float32"
         return Blocking(format, length, axis, tuple(inner), np.dtype(dtype))
 
-    def flattened(self, data: Any, is_gradient: bool) -> "Flattened":
+    def flattened(self, data: Any) -> "Blocking":
+        """The static data of the array whose first leaf is `data`."""
+        # `jit` asks this of each of a model's arrays in every call, so the usual answer is quick.
+        if (trace := find_top_trace(())) is _EAGER and self.axis == -1:
+            return self
         static = Flattened(*self)
-        static.shape, static.is_gradient = getattr(data, "shape", ()), is_gradient
-        trace = find_top_trace(())
+        static.shape = getattr(data, "shape", ())
         static.trace, static.is_staged = weakref.ref(trace), _is_staging(trace)
         return static
 
+    def rejoined(self, data: Any) -> "Blocking":
+        """The blocking of the array whose first leaf is now `data`."""
+        return self
+
+    @property
+    def is_at_home(self) -> bool:
+        """Whether the tree is being rebuilt in the trace in which it was flattened."""
+        return find_top_trace(()) is (self.trace() if isinstance(self, Flattened) else _EAGER)
+
 
 class Flattened(Blocking):
-    """A `Blocking` that recalls the leaves that it was parted from. Equality ignores that."""
+    """A `Blocking` that recalls where it was parted from its leaves. Equality ignores that."""
 
     shape: Shape
-    is_gradient: bool
-    trace: "weakref.ref[Any]"
+    trace: "weakref.ref[jax.core.Trace]"
     is_staged: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blocking, tuple(self)
 
     def rejoined(self, data: Any) -> Blocking:
-        """The blocking of the array whose first leaf is now `data`."""
         blocking = Blocking(*self)
         return blocking if self._keeps_axis(data) else blocking._replace(axis=None)
 
@@ -75,15 +87,14 @@ class Flattened(Blocking):
             return True
         shorter, longer = sorted((old[:-1], new[:-1]), key=len)
         ahead = len(longer) + 1 + (self.axis or 0)
-        trace = find_top_trace(())
-        if trace is not self.trace() and len(longer) == len(shorter) + 1:
+        if not self.is_at_home and len(longer) == len(shorter) + 1:
             # A transformation did this. `vmap` names the axis that it takes, and `scan`, whose
             # body is staged, only takes and stacks the first.
-            if len(new) < len(old) and isinstance(getattr(data, "batch_dim", None), int):
+            is_entered = len(new) < len(old)
+            if is_entered and isinstance(getattr(data, "batch_dim", None), int):
                 return data.batch_dim < ahead
-            if (_is_staging(trace) if len(new) < len(old) else self.is_staged) and (
-                longer[1:] == shorter
-            ):
+            is_scan = _is_staging(find_top_trace(())) if is_entered else self.is_staged
+            if is_scan and longer[1:] == shorter:
                 return ahead > 0
         return _only_leading_axes_differ(shorter, longer, ahead)
 

@@ -15,14 +15,27 @@ from jax_mxmma._ops import checks
 from jax_mxmma._rules.operand import refuse_gradient
 
 FLOAT_SCALE_DTYPES = [element.dtype for element in (*WIDE_FLOATS, E8M0)]
-_ADVICE = "Keep quantised weights out of the optimiser, or give them optax.set_to_zero()"
+_ADVICE = (
+    "Keep quantised weights out of the optimiser, or give them optax.set_to_zero() in an "
+    "optax.multi_transform that has every transformation with state inside it"
+)
 
 
-class NoGradient(np.ndarray):
-    """JAX's float0 derivative of a leaf, which says what to do if anything computes with it."""
+@jax.tree_util.register_static
+class NoGradient:
+    """Takes the place of a leaf's float0 gradient, with which JAX cannot compute.
 
-    def __array_ufunc__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(f"an MXArray has no gradient to compute with. {_ADVICE}")
+    It is a pytree with no leaves, so clipping and averaging pass it by. As an update it is zero.
+    """
+
+    # JAX's error names the class where an optimiser has state for it.
+    __qualname__ = f"NoGradient. {_ADVICE}"
+    __array_ufunc__ = None
+    __add__ = __radd__ = __rsub__ = lambda self, other: other
+    __mul__ = __rmul__ = __truediv__ = lambda self, other: self
+
+
+NO_GRADIENT = NoGradient()
 
 
 def read(part: Part, x: Any, format: Format, shape: Shape, described: str) -> jax.Array:
@@ -67,18 +80,6 @@ def refuse_arithmetic(format: Format, leaves: Sequence[Any]) -> None:
 def is_bits(leaf: Any) -> bool:
     """Whether `leaf` is what nearly every one is: unsigned, or absent."""
     return leaf is None or getattr(getattr(leaf, "dtype", None), "kind", None) == "u"
-
-
-def is_float0(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == jax.dtypes.float0
-
-
-def of_gradient(part: Part, leaf: Any, is_update: bool) -> Any:
-    """What takes the place of a float0 leaf. Neither kind takes any memory."""
-    if not is_float0(leaf):
-        return leaf
-    zeros = np.broadcast_to(np.zeros((), part.bits_dtype if is_update else leaf.dtype), leaf.shape)
-    return zeros if is_update else zeros.view(NoGradient)
 
 
 def typed(part: Part, leaf: Any) -> Any:

@@ -16,7 +16,7 @@ from jax_mxmma._backends.xla import packing
 from jax_mxmma._core.formats import GLOBAL_SCALE, SCALED_FORMATS, Format, scaled_format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops import array_sharding, checks, leaves
-from jax_mxmma._ops.blocking import Blocking, Flattened
+from jax_mxmma._ops.blocking import Blocking
 
 # Each array has a leaf for each of these parts, which is None where it lacks the part.
 _PARTS = ("data", "scale", "global_scale")
@@ -44,8 +44,6 @@ class MXArray:
     # Arrays, or whatever stands for them in a tree of shapes, shardings or labels.
     _leaves: tuple[Any, ...]
     _blocking: Blocking
-    # Whether the leaves are float0, as JAX's derivative of an integer is.
-    _is_gradient = False
 
     # Leaves `x @ q` to us when `x` is a NumPy array. `operands.py` defines the operator.
     __array_ufunc__ = None
@@ -202,7 +200,12 @@ class MXArray:
         return iter((leaves.typed(part, data), self.scale))
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError(f"{self!r} is not a plain array; call jax_mxmma.dequantize for its values")
+        raise TypeError(
+            f"{self!r} is not a plain array; call jax_mxmma.dequantize for its values, or pass it "
+            "to a model through jax_mxmma.quantized"
+        )
+
+    __add__ = __radd__ = __mul__ = __rmul__ = __array__
 
     def __repr__(self) -> str:
         data, scale, _ = self._leaves
@@ -222,10 +225,7 @@ class MXArray:
             self._leaves = tuple(state[name] for name in _LEAVES)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Blocking]:
-        # `jit` does this to each of a model's arrays in every call, so it does nothing more.
-        if self._blocking.axis == -1 and not self._is_gradient:
-            return self._leaves, self._blocking
-        return self._leaves, self._blocking.flattened(self._leaves[0], self._is_gradient)
+        return self._leaves, self._blocking.flattened(self._leaves[0])
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blocking]:
         own, blocking = self.tree_flatten()
@@ -234,20 +234,13 @@ class MXArray:
     @classmethod
     def tree_unflatten(cls, blocking: Blocking, children: Sequence[Any]) -> "MXArray":
         q = object.__new__(cls)
-        q._leaves, q._blocking = tuple(children), blocking
-        if isinstance(blocking, Flattened):
-            q._blocking = blocking.rejoined(children[0])
+        q._leaves, q._blocking = tuple(children), blocking.rejoined(children[0])
         if all(map(leaves.is_bits, children)):
             return q
         leaves.refuse_arithmetic(format_of(q), children)
-        if not leaves.is_float0(children[0]):
-            return q
-        # JAX insists on float0 in a derivative, but cannot add it. So whatever an optimiser makes
-        # of a gradient has zeros instead, which leave the codes as they are.
-        is_update = isinstance(blocking, Flattened) and blocking.is_gradient
-        pairs = zip(format_of(q).parts, children, strict=False)
-        q = changed(q, {part.name: leaves.of_gradient(part, x, is_update) for part, x in pairs})
-        q._is_gradient = not is_update
+        # A derivative's rule runs in another trace than its caller, and needs float0 as it is.
+        if getattr(children[0], "dtype", None) == jax.dtypes.float0 and blocking.is_at_home:
+            return changed(q, dict.fromkeys(parts_of(q), leaves.NO_GRADIENT))
         return q
 
     def _find_axis(self) -> int | None:

@@ -191,7 +191,7 @@ def _matmul(a: Any, b: Any) -> jax.Array:
         if isinstance(x, MXArray) and x.blocked_axes != (axis,):
             raise ValueError(
                 f"the {side} operand of @ is {x}; expected it to be blocked along axis {axis}, "
-                "which is contracted. For a weight of shape [N, K], write x @ q.T"
+                "which is contracted. Transpose it, as in x @ q.T, or quantise it along that axis"
             )
     plain = [x.dtype for x in (a, b) if not isinstance(x, MXArray) and x.dtype.itemsize > 1]
     rows, columns = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
