@@ -30,7 +30,8 @@ def scaled_product(**replaced):
         } | replaced
         fragments = {name: fragment(*operand) for name, operand in operands.items()}
         c = dataclasses.replace(tile.zeros(SCALED), layout=fragments.pop("c").layout)
-        tile.scaled_mma(SCALED, **fragments, c=c, selector=2)
+        product = tile.Mma(SCALED, fragments["a"], fragments["b"], c)
+        product.scaled(fragments["a_scale"], fragments["b_scale"], selector=2)
 
     return emit.kernel_module("product", ["out"], 64, 256, 0, body)
 
@@ -58,7 +59,8 @@ def test_a_mismatch_names_both_sides(name, operand, found, expected):
 def test_scales_are_not_taken_for_an_index():
     def body(arguments):
         a, b = fragment(F16, SPARSE.a.layouts[F16]), fragment(F16, SPARSE.b.layouts[F16])
-        tile.sparse_mma(SPARSE, a, fragment(E8M0, SPARSE.a.index), b, tile.zeros(SPARSE))
+        index = fragment(E8M0, SPARSE.a.index)
+        tile.Mma(SPARSE, a, b, tile.zeros(SPARSE)).sparse(index, clamp=False, reuse=(False, False))
 
     with pytest.raises(TypeError, match=r"index holds e8m0.* takes positions"):
         emit.kernel_module("product", ["out"], 64, 256, 0, body)

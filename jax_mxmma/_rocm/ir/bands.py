@@ -11,31 +11,15 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, Format
-from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import decode, emit, floats
 from jax_mxmma._rocm.ir.emit import Int, Value
 
 _COUNT = 3  # Moderate, low and high, in that order.
 _MODERATE = range(32, 224)
-_LIFT, _SHIFT = _MODERATE.start, 64
+LIFT, _SHIFT = _MODERATE.start, 64
 
 # Takes each operand's band, or none for the first pass. Gives sums, and the largest scale byte.
 Pass = Callable[[dict[str, Value]], tuple[list[Value], Value]]
-
-
-def decoded(
-    chip: Chip,
-    format: Format,
-    band: Value | None,
-    words: Value,
-    scale: Value,
-    step: int,
-    steps: int,
-) -> Value:
-    """Decodes a block as `decode.scaled` does, with its scale shifted for this pass."""
-    if band is None:
-        return decode.scaled(chip, format, words, scale + _LIFT, step, steps, may_be_nan=False)
-    return decode.scaled(chip, format, *keep(band, words, scale), step, steps)
 
 
 def keep(band: Value, words: Value, scale: Value) -> tuple[Value, Value]:
@@ -62,8 +46,8 @@ def exact_sums(
     sums, largest_scale = one_pass({})
     if not operands:
         return sums
-    sums = _unshifted(sums, _LIFT * len(operands))
-    failed = anywhere(emit.less(_MODERATE[-1] - _LIFT, largest_scale) | _any_not_finite(sums))
+    sums = _unshifted(sums, LIFT * len(operands))
+    failed = anywhere(emit.less(_MODERATE[-1] - LIFT, largest_scale) | _any_not_finite(sums))
 
     def add_band(index: Value, totals: list[Value]) -> list[Value]:
         bands = {name: index // _COUNT**digit % _COUNT for digit, name in enumerate(operands)}

@@ -6,7 +6,8 @@ shape, so a tile may be written one way and read another.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jax_mxmma._core.formats import (
     BF16,
@@ -122,12 +123,6 @@ def wait_for_tensors(in_flight: int) -> None:
     emit.op("amdgpu.memory_counter_wait", None, tensor=in_flight)
 
 
-def word_at(pair: Value, byte: Value) -> Value:
-    """The word that starts at `byte` of two."""
-    low, high = emit.elements(pair)
-    return emit.intrinsic("llvm.amdgcn.perm", "i32", high, low, byte * 0x01010101 + 0x03020100)
-
-
 def wait_for_reads() -> None:
     emit.op("amdgpu.memory_counter_wait", None, ds=0)
 
@@ -193,57 +188,89 @@ def zeros(instruction: Instruction) -> Fragment:
     return Fragment(value, element, layout)
 
 
-def mma(
-    instruction: Instruction, a: Fragment, b: Fragment, c: Fragment, *, clamp: bool = False
-) -> Fragment:
-    _check(instruction, a, b, c)
-    flags = {"unsignedA": a.element in (U4, U8), "unsignedB": b.element in (U4, U8), "clamp": clamp}
-    units = {name: "unit" for name, is_set in flags.items() if is_set}
-    return _multiply(instruction, a, b, c, **units)
+@dataclasses.dataclass(frozen=True)
+class Mma:
+    """An instruction with fragments that fit it. Each method gives the sums `c + a @ b.T`."""
 
+    instruction: Instruction
+    a: Fragment
+    b: Fragment
+    c: Fragment
 
-def scaled_mma(
-    instruction: Instruction,
-    a: Fragment,
-    a_scale: Fragment,
-    b: Fragment,
-    b_scale: Fragment,
-    c: Fragment,
-    *,
-    selector: int = 0,
-) -> Fragment:
-    """`selector` picks a byte of the scale registers, where an instruction takes only one."""
-    _check(instruction, a, b, c)
-    _check_fragment(instruction, "a's scale", a_scale, instruction.scale, instruction.a.scales)
-    _check_fragment(instruction, "b's scale", b_scale, instruction.scale, instruction.b.scales)
-    scales = _typed(a_scale), _typed(b_scale)
-    if instruction.op == "scaled_mfma":
-        return _multiply(instruction, a, b, c, *scales, scalesIdxA=selector, scalesIdxB=selector)
-    return _multiply(instruction, a, b, c, *scales, a_first_scale_lane=0, b_first_scale_lane=0)
+    def __post_init__(self) -> None:
+        instruction = self.instruction
+        self._check("a", self.a, instruction.a.layouts)
+        self._check("b", self.b, instruction.b.layouts)
+        self._check("c", self.c, {instruction.accumulator: instruction.result})
 
+    def dense(self, *, clamp: bool = False) -> Value:
+        flags = {"unsignedA": self.a.element in (U4, U8), "unsignedB": self.b.element in (U4, U8)}
+        flags["clamp"] = clamp
+        return self._emit(**{name: "unit" for name, is_set in flags.items() if is_set})
 
-def sparse_mma(
-    instruction: Instruction,
-    a: Fragment,
-    index: Fragment,
-    b: Fragment,
-    c: Fragment,
-    *,
-    clamp: bool = False,
-    reuse: tuple[bool, bool] = (False, False),
-) -> Fragment:
-    _check(instruction, a, b, c)
-    _check_fragment(instruction, "a's index", index, None, instruction.a.index)
-    bits = 2 * index.layout.count
-    if instruction.op == "sparse_mfma":
-        type = emit.vector(32 // bits, f"i{bits}") if bits < 32 else "i32"
-        return _multiply(instruction, a, b, c, emit.bitcast(index.value, type))
-    # amdgpu.sparse_wmma loses the signs of integers and the top half of a 64-bit index, and its
-    # attributes for signs, clamp and reuse abort LLVM.
-    if c.element == I32 or bits == 64 or any(reuse):
-        return _swmmac(instruction, a, index, b, c, clamp, reuse)
-    wave = {"wave64": "unit"} if instruction.wave_size == 64 else {}
-    return _multiply(instruction, a, b, c, emit.bitcast(index.value, emit.vector(4, "i8")), **wave)
+    def scaled(self, a_scale: Fragment, b_scale: Fragment, selector: int) -> Value:
+        """`selector` picks a byte of the scale registers, where an instruction takes only one."""
+        instruction = self.instruction
+        self._check("a's scale", a_scale, {instruction.scale: instruction.a.scales})
+        self._check("b's scale", b_scale, {instruction.scale: instruction.b.scales})
+        scales = _typed(a_scale), _typed(b_scale)
+        if instruction.op == "scaled_mfma":
+            return self._emit(*scales, scalesIdxA=selector, scalesIdxB=selector)
+        return self._emit(*scales, a_first_scale_lane=0, b_first_scale_lane=0)
+
+    def sparse(self, index: Fragment, *, clamp: bool, reuse: tuple[bool, bool]) -> Value:
+        self._check("a's index", index, {None: self.instruction.a.index})
+        bits = 2 * index.layout.count
+        if self.instruction.op == "sparse_mfma":
+            type = emit.vector(32 // bits, f"i{bits}") if bits < 32 else "i32"
+            return self._emit(emit.bitcast(index.value, type))
+        # amdgpu.sparse_wmma loses the signs of integers and the top half of a 64-bit index, and its
+        # attributes for signs, clamp and reuse abort LLVM.
+        if self.c.element == I32 or bits == 64 or any(reuse):
+            return self._swmmac(index.value, clamp, reuse)
+        wave = {"wave64": "unit"} if self.instruction.wave_size == 64 else {}
+        return self._emit(emit.bitcast(index.value, emit.vector(4, "i8")), **wave)
+
+    def _emit(self, *others: Value, **attributes: str | int) -> Value:
+        name, (m, n, k) = f"amdgpu.{self.instruction.op}", self.instruction.shape
+        operands = _typed(self.a), _typed(self.b), self.c.value, *others
+        return emit.op(name, self.c.value.type, *operands, m=m, n=n, k=k, **attributes)
+
+    def _swmmac(self, index: Value, clamp: bool, reuse: tuple[bool, bool]) -> Value:
+        def operand(fragment: Fragment) -> Value:
+            if fragment.element in (F16, BF16):
+                return _typed(fragment)
+            return emit.bitcast(fragment.value, emit.bytes_type(4 * fragment.value.length))
+
+        def flag(is_set: bool) -> Value:
+            return emit.constant(int(is_set), "i1")
+
+        name = self.instruction.mnemonic.removeprefix("v_").replace("_", ".")
+        signs = [fragment.element in (I4, I8) for fragment in (self.a, self.b)]
+        a, b, c = operand(self.a), operand(self.b), self.c.value
+        if index.length == 1:
+            flags = {"signA": signs[0], "signB": signs[1], "clamp": clamp}
+            flags |= {"reuseA": reuse[0], "reuseB": reuse[1]}
+            given = {key: "true" for key, is_set in flags.items() if is_set}
+            return emit.op(f"rocdl.{name}", c.type, a, b, c, emit.bitcast(index, "i32"), **given)
+        # The rocdl operations take only 32 bits of index too.
+        operands = [a, b, c, emit.bitcast(index, "i64"), *map(flag, reuse)]
+        if self.c.element == I32:
+            operands = [flag(signs[0]), a, flag(signs[1]), *operands[1:], flag(clamp)]
+        return emit.intrinsic(f"llvm.amdgcn.{name}", c.type, *operands)
+
+    def _check(self, name: str, fragment: Fragment, layouts: Mapping[Any, Layout | None]) -> None:
+        """`layouts` has the layout of each element that the instruction takes there."""
+
+        def mismatch(found: object, expected: object) -> TypeError:
+            mnemonic = self.instruction.mnemonic
+            return TypeError(f"{name} holds {found}, but {mnemonic} takes {expected}")
+
+        if fragment.element not in layouts:
+            expected = " or ".join(str(element or "positions") for element in layouts)
+            raise mismatch(fragment.element or "positions", expected)
+        if fragment.layout != layouts[fragment.element]:
+            raise mismatch(fragment.layout, layouts[fragment.element])
 
 
 def write(
@@ -291,85 +318,3 @@ def _typed(fragment: Fragment) -> Value:
     length = 32 * fragment.value.length // fragment.element.bits
     scalar = MLIR_TYPES[fragment.element]
     return emit.bitcast(fragment.value, emit.vector(length, scalar) if length > 1 else scalar)
-
-
-def _multiply(
-    instruction: Instruction,
-    a: Fragment,
-    b: Fragment,
-    c: Fragment,
-    *others: Value,
-    **attributes: str | int,
-) -> Fragment:
-    m, n, k = instruction.shape
-    operands = _typed(a), _typed(b), c.value, *others
-    name = f"amdgpu.{instruction.op}"
-    return dataclasses.replace(
-        c, value=emit.op(name, c.value.type, *operands, m=m, n=n, k=k, **attributes)
-    )
-
-
-def _swmmac(
-    instruction: Instruction,
-    a: Fragment,
-    index: Fragment,
-    b: Fragment,
-    c: Fragment,
-    clamp: bool,
-    reuse: tuple[bool, bool],
-) -> Fragment:
-    def operand(fragment: Fragment) -> Value:
-        if fragment.element in (F16, BF16):
-            return _typed(fragment)
-        return emit.bitcast(fragment.value, emit.bytes_type(4 * fragment.value.length))
-
-    def flag(is_set: bool) -> Value:
-        return emit.constant(int(is_set), "i1")
-
-    name = instruction.mnemonic.removeprefix("v_").replace("_", ".")
-    is_integer = c.element == I32
-    signs = [fragment.element in (I4, I8) for fragment in (a, b)]
-    if index.value.length == 1:
-        flags = {"signA": signs[0], "signB": signs[1], "clamp": clamp}
-        flags |= {"reuseA": reuse[0], "reuseB": reuse[1]}
-        attributes = {key: "true" for key, is_set in flags.items() if is_set}
-        operands = [operand(a), operand(b), c.value, emit.bitcast(index.value, "i32")]
-        value = emit.op(f"rocdl.{name}", c.value.type, *operands, **attributes)
-    else:  # The rocdl operations take only 32 bits of index too.
-        operands = [operand(a), operand(b), c.value, emit.bitcast(index.value, "i64")]
-        operands += map(flag, reuse)
-        if is_integer:
-            operands = [flag(signs[0]), operands[0], flag(signs[1]), *operands[1:], flag(clamp)]
-        value = emit.intrinsic(f"llvm.amdgcn.{name}", c.value.type, *operands)
-    return dataclasses.replace(c, value=value)
-
-
-def _check(instruction: Instruction, a: Fragment, b: Fragment, c: Fragment) -> None:
-    accumulators = {instruction.accumulator: instruction.result}
-    expected = {"a": instruction.a.layouts, "b": instruction.b.layouts, "c": accumulators}
-    for (name, layouts), fragment in zip(expected.items(), (a, b, c), strict=True):
-        if fragment.element is None or fragment.element not in layouts:
-            types = " or ".join(element.name for element in layouts)
-            raise _mismatch(instruction, name, _type_name(fragment.element), types)
-        _check_fragment(instruction, name, fragment, fragment.element, layouts[fragment.element])
-
-
-def _check_fragment(
-    instruction: Instruction,
-    name: str,
-    fragment: Fragment,
-    element: Element | None,
-    layout: Layout | None,
-) -> None:
-    if fragment.element != element:
-        raise _mismatch(instruction, name, _type_name(fragment.element), _type_name(element))
-    if fragment.layout != layout:
-        raise _mismatch(instruction, name, fragment.layout, layout)
-
-
-def _type_name(element: Element | None) -> str:
-    return element.name if element else "positions"
-
-
-def _mismatch(instruction: Instruction, name: str, found: object, expected: object) -> TypeError:
-    return TypeError(f"{name} holds {found}, but {instruction.mnemonic} takes {expected}")

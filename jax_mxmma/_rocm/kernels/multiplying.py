@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import bands, decode, emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
@@ -15,28 +16,23 @@ def add_product(
     plan: TiledPlan,
     sums: Value,
     fetch: Fetch,
-    scale: Callable[[str], tuple[Fragment, int]],
     chosen: dict[str, Value],
     reuse: tuple[bool, bool] = (False, False),
 ) -> Value:
-    """`scale` gives an operand's scales for the instruction, and the byte at which they start.
-
-    `chosen` has each operand's band of scales, and is empty in the first pass.
-    """
+    """`chosen` has each operand's band of scales, and is empty in the first pass."""
     instruction = plan.feeding.instruction
-    c = Fragment(sums, instruction.accumulator, instruction.result)
     for b in _terms(plan, "b", fetch, chosen.get("b")):
         for a in _terms(plan, "a", fetch, chosen.get("a")):
+            c = Fragment(sums, instruction.accumulator, instruction.result)
+            product = tile.Mma(instruction, b, a, c)
             if instruction.scale:
-                (b_scale, b_byte), (a_scale, a_byte) = scale("b"), scale("a")
-                selector = max(b_byte, a_byte)
-                c = tile.scaled_mma(instruction, b, b_scale, a, a_scale, c, selector=selector)
+                (b_scale, b_byte), (a_scale, a_byte) = (_scales(plan, x, fetch) for x in "ba")
+                sums = product.scaled(b_scale, a_scale, max(b_byte, a_byte))
             elif instruction.is_sparse:
-                index = _index(plan, fetch)
-                c = tile.sparse_mma(instruction, b, index, a, c, clamp=plan.clamp, reuse=reuse)
+                sums = product.sparse(_index(plan, fetch), clamp=plan.clamp, reuse=reuse)
             else:
-                c = tile.mma(instruction, b, a, c, clamp=plan.clamp)
-    return c.value
+                sums = product.dense(clamp=plan.clamp)
+    return sums
 
 
 def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list[Fragment]:
@@ -48,11 +44,26 @@ def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list
         terms = decode.plain(plan.chip, feed.format.element, words, step, steps)
     else:
         scales = fetch(f"{name}_scale")[0]
-        if feed.is_banded:
-            terms = [bands.decoded(plan.chip, feed.format, band, words, scales, step, steps)]
-        else:
-            terms = [decode.scaled(plan.chip, feed.format, words, scales, step, steps)]
+        if band:
+            words, scales = bands.keep(band, words, scales)
+        elif feed.is_banded:
+            scales += bands.LIFT
+        block = plan.chip, feed.format, words, scales
+        terms = [decode.scaled(*block, step, steps, may_be_nan=band is not None)]
     return [Fragment(term, feed.element, feed.layout) for term in terms]
+
+
+def _scales(plan: TiledPlan, name: str, fetch: Fetch) -> tuple[Fragment, int]:
+    """An operand's scales for the instruction, and the byte at which they start."""
+    feed, instruction = plan.feeds[name], plan.feeding.instruction
+    assert feed.input.scales
+    if feed.format.scale:
+        words, selector, steps = fetch(f"{name}_scale")
+        if instruction.op == "scaled_wmma":  # It takes whole registers.
+            words, selector = emit.part(words, selector, steps), 0
+    else:
+        words, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
+    return Fragment(words, instruction.scale, feed.input.scales), selector
 
 
 def _index(plan: TiledPlan, fetch: Fetch) -> Fragment:

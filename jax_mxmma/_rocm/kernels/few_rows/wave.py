@@ -5,10 +5,8 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
 from jax_mxmma._rocm.kernels.multiplying import add_product
 from jax_mxmma._rocm.kernels.placement import Place, rows_of
@@ -164,13 +162,7 @@ class FewRowsWave:
             is_halved = plan.feeding.is_halved and name in plan.feeds
             return decode.to_fnuz(words) if is_halved else words, step, plan.steps
 
-        def scale(operand: str) -> tuple[Fragment, int]:
-            feed, ones = plan.feeds[operand], emit.constant(E8M0_BIAS * 0x01010101)
-            assert feed.input.scales
-            value = fetch(f"{operand}_scale")[0] if feed.format.scale else ones
-            return Fragment(value, plan.feeding.instruction.scale, feed.input.scales), 0
-
-        return add_product(plan, sums, fetch, scale, chosen)
+        return add_product(plan, sums, fetch, chosen)
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
         """The scales meet each other first, so that opposite extremes cancel."""

@@ -163,8 +163,9 @@ class ThreadLoader(Loader):
         count, place = len(pieces) // self.channel.loads, self._place(order, stage)
         for load, (offset, _) in enumerate(self._sources):
             part, *others = pieces[load * count : (load + 1) * count]
-            if self.channel.is_shifted:
-                part = tile.word_at(part, (offset + self._lead) % 4)
+            if self.channel.is_shifted:  # The word that starts at `byte` of the two.
+                byte, (low, high) = (offset + self._lead) % 4, emit.elements(part)
+                part = decode.permute(low, high, byte * 0x01010101 + 0x03020100)
             for index, piece in enumerate(others, 1):
                 part |= piece << 8 * self.channel.piece_bytes * index
             self._write(part, load, place)

@@ -5,10 +5,8 @@ import functools
 import operator
 from typing import NamedTuple
 
-from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.multiplying import add_product
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
@@ -138,18 +136,7 @@ class Wave:
                     registers.largest_scale = floats.larger(registers.largest_scale, words)
             return words, product.step % steps, steps
 
-        def scale(operand: str) -> tuple[Fragment, int]:
-            feed, instruction = plan.feeds[operand], plan.feeding.instruction
-            assert feed.input.scales
-            if feed.format.scale:
-                value, selector, steps = fetch(f"{operand}_scale")
-                if instruction.op == "scaled_wmma":  # It takes whole registers.
-                    value, selector = emit.part(value, selector, steps), 0
-            else:
-                value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
-            return Fragment(value, instruction.scale, feed.input.scales), selector
-
-        return add_product(plan, sums, fetch, scale, self.bands, self._reuse(position))
+        return add_product(plan, sums, fetch, self.bands, self._reuse(position))
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
         """The scales meet each other first, so that opposite extremes cancel."""
