@@ -10,6 +10,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
 from jax_mxmma._rocm.ir.blocks import LaneBlock
 from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.quantizer import workgroup
 from jax_mxmma._rocm.kernels.quantizer.tiling import (
     RUN,
     VECTOR_BYTES,
@@ -17,18 +18,15 @@ from jax_mxmma._rocm.kernels.quantizer.tiling import (
     make_tiling,
     oriented,
 )
-from jax_mxmma._rocm.kernels.quantizer.workgroup import Workgroup, largest_of_lanes, lds_bytes
-
-# The words of `key` and `origin`, where the problem has them.
-_Randomness = dict[str, list[Value]]
+from jax_mxmma._rocm.kernels.quantizer.workgroup import Randomness, Window, Workgroup
 
 
 @functools.lru_cache(maxsize=256)
 def generate(problem: Quantize | Peaks, chip: str) -> Kernel:
     """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
     tiling = make_tiling(problem, chip)
-    body, sizes = functools.partial(_kernel, tiling), (tiling.threads, lds_bytes(tiling), 0)
-    mlir = emit.kernel_module(tiling.name, [*problem.buffers], *sizes, body)
+    body, lds_bytes = functools.partial(_kernel, tiling), workgroup.lds_bytes(tiling)
+    mlir = emit.kernel_module(tiling.name, [*problem.buffers], tiling.threads, lds_bytes, 0, body)
     launch = tiling.chip.wave_sizes[0], (tiling.workgroups, 1, 1), tiling.threads
     buffers = tuple(problem.inputs.values()), tuple(problem.outputs.values())
     return Kernel(mlir, tiling.name, chip, *launch, *buffers)
@@ -36,9 +34,9 @@ def generate(problem: Quantize | Peaks, chip: str) -> Kernel:
 
 def _kernel(tiling: Tiling, arguments: dict[str, Value]) -> None:
     # Each die has a consecutive range of tiles, so that parts of a line meet in one L2 cache.
-    workgroup, dies = emit.op("rocdl.workgroup.id.x", "i32"), tiling.chip.dies
+    number, dies = emit.op("rocdl.workgroup.id.x", "i32"), tiling.chip.dies
     share, extra = divmod(tiling.workgroups, dies)
-    index = workgroup % dies * share + emit.minimum(workgroup % dies, extra) + workgroup // dies
+    index = number % dies * share + emit.minimum(number % dies, extra) + number // dies
     matrix = index // tiling.workers if tiling.workgroups > tiling.workers else 0
     thread = emit.op("rocdl.workitem.id.x", "i32")
     group = Workgroup(tiling, arguments, thread, matrix, index % tiling.workers)
@@ -54,7 +52,7 @@ def _quantize(group: Workgroup) -> None:
         for name in roundings
         if roundings[name].format.has_global_scale
     }
-    randomness = _load_randomness(group)
+    randomness = group.load_randomness()
     group.share_tile(parts)
     for direction, peak in peaks.items():
         group.offer(direction, peak)
@@ -86,17 +84,17 @@ def _quantize_run(group: Workgroup, direction: str, run: LaneBlock, seed: Value 
         tile.barrier()
         largest = group.largest(direction)
     else:
-        largest = largest_of_lanes(run.largest, sharing)
+        largest = workgroup.largest_of_lanes(run.largest, sharing)
     words, scale = run.quantize_under(largest, seed)
     line, at = group.place(direction)
     extents = lines, runs // sharing * 4
-    window = group.window(f"{direction}_scale", group.index(direction), extents)
+    window = Window(group, f"{direction}_scale", group.index(direction), extents)
     window.store(scale, line, at // sharing * 4, only=emit.equal(at % sharing, 0))
     return words
 
 
 def _find_peaks(group: Workgroup) -> None:
-    tiling, randomness = group.tiling, _load_randomness(group)
+    tiling, randomness = group.tiling, group.load_randomness()
     directions, tiles = [*tiling.problem.roundings], math.prod(tiling.tiles)
 
     def visit(trip: Value, peaks: list[Value]) -> list[Value]:
@@ -117,25 +115,21 @@ def _find_peaks(group: Workgroup) -> None:
         group.offer(direction, peak)
     tile.barrier()
     for direction in directions:
-        window = group.window(f"{direction}_peaks", (0, group.tile), (1, 4))
+        window = Window(group, f"{direction}_peaks", (0, group.tile), (1, 4))
         window.store(group.largest(direction), 0, 0, only=emit.equal(group.thread, 0))
 
 
-def _blocks(group: Workgroup, direction: str, randomness: _Randomness) -> list[LaneBlock]:
+def _blocks(group: Workgroup, direction: str, randomness: Randomness) -> list[LaneBlock]:
     rounding, values = group.tiling.problem.roundings[direction], group.read_run(direction)
     if rotation := rounding.rotation:
         if rotation.sign_stream is not None:
             state = draws.state(randomness["key"], rotation.sign_stream)
             values *= draws.signs(state, rotation.size, RUN)
         values = blocks.rotate(values, rotation.size)
-    count = _blocks_in_run(group, direction)
+    count = rounding.format.blocks(RUN)
     return [
         LaneBlock(group.tiling.chip, rounding, emit.part(values, at, count)) for at in range(count)
     ]
-
-
-def _blocks_in_run(group: Workgroup, direction: str) -> int:
-    return group.tiling.problem.roundings[direction].format.blocks(RUN)
 
 
 def _position(group: Workgroup, direction: str) -> tuple[Int, Int]:
@@ -145,22 +139,19 @@ def _position(group: Workgroup, direction: str) -> tuple[Int, Int]:
     return down * lines + line, (across * runs + run) * RUN
 
 
-def _load_randomness(group: Workgroup) -> _Randomness:
-    return {name: group.shared_words(name) for name in ("key", "origin") if name in group.arguments}
-
-
 def _load_seeds(group: Workgroup, direction: str) -> list[Value]:
-    size, (line, run) = 4 * _blocks_in_run(group, direction), group.place(direction)
+    size = 4 * RUN // group.tiling.problem.roundings[direction].run
+    line, run = group.place(direction)
     window = group.result_window(f"{direction}_seeds", direction, size)
     return emit.elements(window.load(line, run * size, size))
 
 
 def _hash_seeds(
-    group: Workgroup, direction: str, stream: int, randomness: _Randomness
+    group: Workgroup, direction: str, stream: int, randomness: Randomness
 ) -> list[Value]:
     state, (top, left) = draws.state(randomness["key"], stream), randomness["origin"]
     line, start = _position(group, direction)
-    steps = range(0, RUN, RUN // _blocks_in_run(group, direction))
+    steps = range(0, RUN, group.tiling.problem.roundings[direction].run)
     corners = [oriented(direction, line, start + step) for step in steps]
     return [draws.block_seed(state, top + row, left + column) for row, column in corners]
 
@@ -169,7 +160,7 @@ def _load_peaks(group: Workgroup, direction: str) -> Value:
     """The largest of this thread's share of the first pass's results."""
     name, step = f"{direction}_peaks", group.tiling.threads * VECTOR_BYTES
     starts = range(0, group.tiling.problem.inputs[name].row_bytes, step)
-    window = group.window(name, (0, 0), (1, len(starts) * step))
+    window = Window(group, name, (0, 0), (1, len(starts) * step))
     peaks = [window.load(0, group.thread * VECTOR_BYTES + at, VECTOR_BYTES) for at in starts]
     return floats.fold("arith.maxui", emit.concatenate(peaks))
 
@@ -180,7 +171,7 @@ def _global_scale(group: Workgroup, direction: str) -> Value:
     scale = blocks.global_scale(format, group.largest(direction))
     index, extents = (group.index(direction)[0], 0), (group.tiling.extents(direction)[0], 4)
     is_first = emit.equal(_position(group, direction)[1], 0)
-    window = group.window(f"{direction}_global_scale", index, extents)
+    window = Window(group, f"{direction}_global_scale", index, extents)
     window.store(floats.to_bits(scale), group.place(direction)[0], 0, only=is_first)
     return scale
 

@@ -1,12 +1,18 @@
 """How data moves within a quantising workgroup: from a tile to its threads, and out again."""
 
 import dataclasses
+import functools
+import math
+import operator
 
+from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, VECTOR_BYTES, Tiling, oriented
-from jax_mxmma._rocm.kernels.quantizer.window import Window
 
+# The words of `key` and `origin`, where the problem has them.
+Randomness = dict[str, list[Value]]
 _SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
 
 
@@ -26,6 +32,54 @@ def _votes_start(tiling: Tiling, slot: int) -> int:
     return tiling.tile_bytes + slot * max(VECTOR_BYTES, 4 * tiling.threads // _SWIZZLE_LANES)
 
 
+class Window:
+    """One tile of a buffer. Past the edges, loads give zeros and stores do nothing.
+
+    Its descriptor starts at its corner, so offsets fit 32 bits in any buffer.
+    """
+
+    def __init__(
+        self, group: "Workgroup", name: str, index: tuple[Int, Int], extents: tuple[int, int]
+    ) -> None:
+        """Each matrix is cut into tiles of `extents`, in rows and bytes, and this is at `index`."""
+        buffer, pointer = group.tiling.problem.buffers[name], group.arguments[name]
+        sizes = rows, self._row_bytes = buffer.shape[-2], buffer.row_bytes
+        span = (min(rows, extents[0]) - 1) * self._row_bytes + min(self._row_bytes, extents[1])
+        if span >= SPAN_LIMIT:
+            raise UnsupportedError(
+                f"{buffer.name} has rows of {self._row_bytes} bytes; a quantising kernel needs "
+                f"{min(rows, extents[0])} of them to span less than 2 GiB"
+            )
+        row = emit.widen(group.matrix) * rows + emit.widen(index[0]) * extents[0]
+        corner = emit.offset(pointer, row * self._row_bytes + emit.widen(index[1]) * extents[1])
+        self._descriptor = tile.Descriptor.at(corner, span, group.tiling.chip.buffer_flags)
+        self._limits = [_limit(*axis) for axis in zip(index, extents, sizes, strict=True)]
+        self.extents = extents
+        # No access is wider, so that none straddles the end of a row.
+        self.granule = math.gcd(VECTOR_BYTES, self._row_bytes, extents[1])
+
+    def load(self, row: Int, byte: Int, size: int) -> Value:
+        step = math.gcd(size, self.granule)
+        offsets = [self._offset(row, byte + at) for at in range(0, size, step)]
+        pieces = [self._descriptor.load(step, offset, 0) for offset in offsets]
+        return emit.bitcast(emit.concatenate(pieces), emit.bytes_type(size))
+
+    def store(self, value: Value, row: Int, byte: Int, only: Value | None = None) -> None:
+        """Takes one integer, or a vector of words."""
+        parts = value.length // math.gcd(value.length, self.granule // 4)
+        for index in range(parts):
+            piece = emit.part(value, index, parts)
+            self._descriptor.store(piece, self._offset(row, byte + index * 4 * piece.length, only))
+
+    def _offset(self, row: Int, byte: Int, only: Value | None = None) -> Value:
+        offset = emit.constant(row * (self._row_bytes % 2**32) + byte)
+        limits = zip((row, byte), self._limits, strict=True)
+        tests = [emit.less(at, limit) for at, limit in limits if limit is not None]
+        if tests := tests + ([only] if only else []):
+            return emit.select(functools.reduce(operator.and_, tests), offset, tile.MASKED)
+        return offset
+
+
 @dataclasses.dataclass(frozen=True)
 class Workgroup:
     """Threads take the runs of a result in order, so that neighbours write neighbouring bytes."""
@@ -35,10 +89,6 @@ class Workgroup:
     thread: Value
     matrix: Int
     tile: Int  # Counted along the rows of the matrix.
-
-    def window(self, name: str, index: tuple[Int, Int], extents: tuple[int, int]) -> Window:
-        buffer, pointer = self.tiling.problem.buffers[name], self.arguments[name]
-        return Window(self.tiling.chip, buffer, pointer, self.matrix, index, extents)
 
     def index(self, direction: str) -> tuple[Int, Int]:
         """The row and column of this workgroup's tile, among the result's tiles."""
@@ -54,17 +104,20 @@ class Workgroup:
 
     def result_window(self, name: str, direction: str, run_bytes: int) -> Window:
         lines, runs = self.tiling.extents(direction)
-        return self.window(name, self.index(direction), (lines, runs * run_bytes))
+        return Window(self, name, self.index(direction), (lines, runs * run_bytes))
 
-    def shared_words(self, name: str) -> list[Value]:
-        """The two words that this matrix has in a buffer, in scalar registers."""
-        words = self.window(name, (0, 0), (1, 8)).load(0, 0, 8)
-        return [emit.uniform(word) for word in emit.elements(words)]
+    def load_randomness(self) -> Randomness:
+        """The two words that this matrix has in each buffer, in scalar registers."""
+        found: Randomness = {}
+        for name in (x for x in ("key", "origin") if x in self.arguments):
+            words = Window(self, name, (0, 0), (1, 8)).load(0, 0, 8)
+            found[name] = [emit.uniform(word) for word in emit.elements(words)]
+        return found
 
     def load_tile(self) -> list[Value]:
         """Starts the loads of this thread's part of `x`."""
         extents = self.tiling.height, self.tiling.width * self.tiling.element_bytes
-        window = self.window("x", self.index("rows"), extents)
+        window = Window(self, "x", self.index("rows"), extents)
         row, byte, steps = self._parts()
         return [window.load(row + step, byte, VECTOR_BYTES) for step in steps]
 
@@ -150,3 +203,11 @@ class Workgroup:
         if run_bytes == 2 * VECTOR_BYTES:  # Lanes that are 128 or 256 bytes apart swap halves.
             position ^= (position >> 3 ^ position >> 4) & VECTOR_BYTES
         return emit.offset(emit.shared(position), slot * self.tiling.threads * RUN)
+
+
+def _limit(index: Int, extent: int, size: int) -> Int | None:
+    """How much of tile `index` exists along one axis, unless every tile is whole."""
+    whole, rest = divmod(size, extent)
+    if not rest:
+        return None
+    return emit.select(emit.less(index, whole), extent, rest) if whole else rest
