@@ -1,4 +1,4 @@
-"""The tile layer: fragments in registers, and the instructions that read, multiply and write them.
+"""The tile layer: fragments in registers, and the instructions that load, multiply and write them.
 
 A fragment takes its layout from the instruction that consumes or produces it. Memory has only a
 shape, so a tile may be written one way and read another.
@@ -163,23 +163,6 @@ def addresses(
     places = [tile.address(row, byte + at, flip) for at in access.piece_bytes(step)]
     # Or LLVM adds the tile's start to each read's offset, and needs a register when that overflows.
     return [emit.shared(emit.opaque(at) if flip == 0 else at) for at in places]
-
-
-def read(
-    tile: SharedTile,
-    access: Access,
-    pointers: Sequence[Value],
-    offset: int,
-    *,
-    is_alone: bool = False,
-) -> Value:
-    """The registers of the fragment that lies `offset` bytes past `addresses`."""
-    layout = access.layout
-    rows = range(0, layout.rows, layout.lanes)
-    starts = [offset + tile.distance(row) for row in rows]
-    places = [emit.offset(at, to) for to in starts for at in pointers]
-    pieces = [load_shared(place, access.width, is_alone=is_alone) for place in places]
-    return emit.concatenate(pieces) if pieces[1:] else emit.convert("extui", pieces[0], "i32")
 
 
 def zeros(instruction: Instruction) -> Fragment:

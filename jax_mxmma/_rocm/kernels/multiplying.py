@@ -8,8 +8,9 @@ from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
-# Gives a lane's words of the named input, which of their steps is wanted, and how many they hold.
-Fetch = Callable[[str], tuple[Value, int, int]]
+# A lane's words of one input, which of their steps is wanted, and how many they hold.
+Fetched = tuple[Value, int, int]
+Fetch = Callable[[str], Fetched]  # By the input's name.
 
 
 def add_product(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.multiplying import add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_product
 from jax_mxmma._rocm.kernels.placement import Place, rows_of
 
 # A lane's registers for one turn, by buffer and fragment.
@@ -138,10 +138,8 @@ class FewRowsWave:
         pairs = [*itertools.product(range(plan.fragments["a"]), range(plan.fragments["b"]))]
         totals, sums = sums, self._start()[1:] if plan.feeding.float_block else sums
         for step in range(plan.steps):
-            sums = [
-                self._add_product(each, operands, *pair, step, chosen)
-                for each, pair in zip(sums, pairs, strict=True)
-            ]
+            fetches = [functools.partial(self._fetch, operands, *pair, step) for pair in pairs]
+            sums = [add_product(plan, *each, chosen) for each in zip(sums, fetches, strict=True)]
         if plan.feeding.float_block:
             sums = [
                 floats.fma(each, self._float_scales(each, operands, *pair), total)
@@ -152,17 +150,11 @@ class FewRowsWave:
                 largest_scale = floats.larger(largest_scale, operands[f"{name}_scale", fragment])
         return [largest_scale, *sums]
 
-    def _add_product(
-        self, sums: Value, operands: Operands, m: int, n: int, step: int, chosen: dict[str, Value]
-    ) -> Value:
+    def _fetch(self, operands: Operands, m: int, n: int, step: int, name: str) -> Fetched:
         plan = self._plan
-
-        def fetch(name: str) -> tuple[Value, int, int]:
-            words = operands[name, m if plan.sources[name].operand == "a" else n]
-            is_halved = plan.feeding.is_halved and name in plan.feeds
-            return decode.to_fnuz(words) if is_halved else words, step, plan.steps
-
-        return add_product(plan, sums, fetch, chosen)
+        words = operands[name, m if plan.sources[name].operand == "a" else n]
+        is_halved = plan.feeding.is_halved and name in plan.feeds
+        return decode.to_fnuz(words) if is_halved else words, step, plan.steps
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
         """The scales meet each other first, so that opposite extremes cancel."""

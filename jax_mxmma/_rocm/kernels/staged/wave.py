@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.multiplying import add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_product
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -48,12 +48,7 @@ class Registers:
 
 class Wave:
     def __init__(
-        self,
-        plan: Plan,
-        lane: Value,
-        first_thread: Value,
-        first_rows: dict[str, Int],
-        share: Int = 0,
+        self, plan: Plan, lane: Value, first_thread: Value, first_rows: dict[str, Int], share: Int
     ) -> None:
         """`first_rows` has the wave's first row in the tiles of `a` and of `b`.
 
@@ -94,7 +89,8 @@ class Wave:
     def read(self, read: Read, order: Int, stage: int) -> Value:
         """Reads a fragment from the tile in `stage`, which follows `order` whole tiles."""
         channel, shared = self.plan.channels[read.buffer], self.plan.shared_tiles[read.buffer]
-        row = read.fragment * channel.access.layout.rows
+        layout = channel.access.layout
+        row = read.fragment * layout.rows
         offset = channel.row_place(row) if channel.scales_sums else shared.distance(row)
         if channel.span == 1:
             pointers = self._addresses[read.buffer, read.slice]
@@ -106,9 +102,12 @@ class Wave:
                 width = width // channel.pitch * channel.block_bytes
             flip = emit.whole(across * width | down * channel.stage_bytes)
             pointers = self._locate(read.buffer, read.slice, flip)
+        rows = range(0, layout.rows, layout.lanes)
+        places = [emit.offset(at, offset + shared.distance(x)) for x in rows for at in pointers]
         # Scales have to be in the first bank of registers, where LLVM may find no room for a pair.
         is_alone = self.plan.changes_banks and read.buffer.endswith("_scale")
-        return tile.read(shared, channel.access, pointers, offset, is_alone=is_alone)
+        pieces = [tile.load_shared(at, channel.access.width, is_alone=is_alone) for at in places]
+        return emit.concatenate(pieces) if pieces[1:] else emit.convert("extui", pieces[0], "i32")
 
     def multiply(self, position: int, registers: Registers) -> None:
         product = self.products[position]
@@ -127,7 +126,7 @@ class Wave:
     def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
         plan, product = self.plan, self.products[position]
 
-        def fetch(buffer: str) -> tuple[Value, int, int]:
+        def fetch(buffer: str) -> Fetched:
             words = registers.fragments[self._source(buffer, product)]
             operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
             if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
