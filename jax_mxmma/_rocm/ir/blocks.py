@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import math
 
-import numpy as np
-
 from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
@@ -24,15 +22,13 @@ def rotate(values: Value, size: int) -> Value:
         partners = emit.shuffle(values, values, [at ^ stride for at in positions])
         signs = emit.literal([-1.0 if at & stride else 1.0 for at in positions], "f32")
         values = floats.fma(values, signs, partners)
-    return values * float(np.float32(1 / math.sqrt(size)))
+    return values * (1 / math.sqrt(size))
 
 
 def global_scale(format: Format, peak: Value) -> Value:
     """A matrix's global scale, from the bits of its largest magnitude."""
     assert format.scale
-    ratio = floats.from_bits(peak) * float(
-        np.float32(1 / (format.element.largest * format.scale.largest))
-    )
+    ratio = floats.from_bits(peak) * (1 / (format.element.largest * format.scale.largest))
     bits = floats.larger(floats.to_bits(ratio), floats.SMALLEST_NORMAL)
     return floats.from_bits(emit.select(emit.less(0, peak), bits, floats.bits_of(1)))
 
@@ -97,7 +93,7 @@ class LaneBlock:
         bits = floats.to_bits(global_scale)
         power, mantissa = _split(bits)
         largest = floats.divide(emit.from_elements([floats.from_bits(self.peak) * power]), mantissa)
-        wanted = largest * float(np.float32(1 / self.rounding.format.element.largest))
+        wanted = largest * (1 / self.rounding.format.element.largest)
         boost = (1 << narrow.FRACTION_BITS) - 1 if self.rounding.rounds_scales_up else None
         code = emit.element(narrow.magnitude_codes(element, wanted, boost, element.largest), 0)
         scale = floats.larger(code >> narrow.FRACTION_BITS, 1)

@@ -203,7 +203,9 @@ def _decode(element: Element, words: Value) -> tuple[Value, float]:
         pair = magnitude | _moved(words, 16 - bits - at) & 0x8000 * _EACH_HALF
         halves.append(emit.bitcast(pair, emit.vector(2 * words.length, "f16")))
     factor = 2.0 ** (element.min_exponent - F16.min_exponent)
-    return emit.convert("extf", _zip(*halves), "f32"), factor
+    even, odd = halves
+    positions = [at + start for at in range(even.length) for start in (0, even.length)]
+    return emit.convert("extf", emit.shuffle(even, odd, positions), "f32"), factor
 
 
 def _spread_fp6(words: Value) -> Value:
@@ -250,11 +252,6 @@ def _to_int8(element: Element, words: Value) -> list[Value]:
 def permute(first: Value, second: Value, order: emit.Int) -> Value:
     """Each byte of `order` picks one of the eight bytes of `first` and `second`."""
     return emit.intrinsic("llvm.amdgcn.perm", "i32", second, first, emit.constant(order))
-
-
-def _zip(even: Value, odd: Value) -> Value:
-    positions = [at + start for at in range(even.length) for start in (0, even.length)]
-    return emit.shuffle(even, odd, positions)
 
 
 def _moved(words: Value, places: int) -> Value:

@@ -1,6 +1,7 @@
 """A thin layer over MLIR's builders: values with operators, and loops as functions.
 
-Python ints stand for constants and fold as usual. Integer arithmetic is unsigned.
+Python ints stand for constants and fold as usual. Integer arithmetic is unsigned. A Python float
+is rounded to the type of the value that it meets.
 """
 
 import contextlib

@@ -2,8 +2,6 @@
 
 import functools
 
-import numpy as np
-
 from jax_mxmma._core.formats import BF16, F32, Element
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir import emit
@@ -13,10 +11,7 @@ BIAS = 1 - F32.min_exponent
 SMALLEST_NORMAL = 1 << F32.mantissa_bits
 INFINITY = 0xFF << F32.mantissa_bits
 SIGN = 1 << 31
-
-
-def bits_of(number: float) -> int:
-    return int(np.float32(number).view(np.uint32))
+bits_of = F32.bits_of
 
 
 def to_bits(values: Value) -> Value:
@@ -48,10 +43,6 @@ def negated(values: Value) -> Value:
 
 def absolute(values: Value) -> Value:
     return emit.pure("llvm.intr.fabs", values.type, values)
-
-
-def ceiling(values: Value) -> Value:
-    return emit.intrinsic("llvm.ceil", values.type, values)
 
 
 def is_below(values: Value, limit: Value | float) -> Value:

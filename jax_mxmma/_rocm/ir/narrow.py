@@ -97,7 +97,7 @@ def _fixed_point(element: Element, magnitudes: Value, *, is_exact: bool) -> Valu
         return emit.convert("fptoui", magnitudes * factor, "i32")
     # As on the xla path, a float32 subnormal does not exceed even a threshold of zero.
     scaled = floats.fma(magnitudes, factor, -_LARGEST_SUBNORMAL * factor)
-    return emit.convert("fptoui", floats.ceiling(scaled), "i32")
+    return emit.convert("fptoui", emit.intrinsic("llvm.ceil", scaled.type, scaled), "i32")
 
 
 def _encode_integers(

@@ -31,7 +31,8 @@ _DECODING = {
     E2M1: (2.5, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (5.2, 0.5, 0.35),
     E5M2: (3.0, 0.5, 0.35), I8: (2.5, 2.1, 2.1), F16: (6.5, 5.5, 6.5), F32: (7.0, 6.5, 7.0),
 }  # fmt: skip
-_SCALING = {None: (0.0, 0.0, 0.0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
+# Float32 scales multiply the sums instead.
+_SCALING = {None: (0, 0, 0), F32: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
 _WIDENING = 0.8  # Of a plain integer.
 TO_FNUZ = 8  # For a word.
 
@@ -58,8 +59,8 @@ class Launch:
     """A grid of workgroups that each take `steps` steps.
 
     Attributes:
-      workgroups: those that have work.
-      waves: in a workgroup.
+      workgroups: how many have work.
+      waves: how many a workgroup has.
       resident: how many workgroups a unit can hold.
       memory_bytes: all that the launch reads, each byte once.
       stored_bytes: all that it writes.

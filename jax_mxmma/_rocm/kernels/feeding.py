@@ -47,7 +47,7 @@ class Feed:
 
     @property
     def steps_per_read(self) -> int:
-        """How many instructions it takes to use up a lane's 16 bytes, or its 32 scaled elements."""
+        """How many instructions use up a lane's 16 bytes, or its 32 scaled elements."""
         count = MX_BLOCK if self.format.scale else 8 * READ_BYTES // self.format.element.bits
         return max(1, count // self.layout.count)
 

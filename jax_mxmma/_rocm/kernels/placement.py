@@ -19,7 +19,7 @@ class Place:
 
     Attributes:
       row_end: where its group's rows end. A spare workgroup starts beyond that.
-      matrix: in a stack.
+      matrix: its number in a stack.
       is_live: false if its results are zeros; None if that cannot be.
       whole: M and N of the result, if the problem is only a panel of that.
     """

@@ -8,7 +8,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import tuned
@@ -55,14 +54,11 @@ def _is_listed(choice: Choice) -> bool:
 @functools.lru_cache(maxsize=256)
 def by_estimate(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> Choice:
     """Up to 16 rows always take the one launch of the few-rows kernel, if there is one."""
-    is_possible = not (problem.clamp or isinstance(problem, RaggedContraction))
-    is_short = is_possible and estimate.typical(problem)[0] <= EDGE
-    if config.has_few_rows if config and str(config) else is_short:
-        try:
-            return few_rows.make_plan(problem, chip, config)
-        except UnsupportedError:
-            if config:
-                raise
+    if config and config.has_few_rows:
+        return few_rows.make_plan(problem, chip, config)
+    if not (config and str(config)) and estimate.typical(problem)[0] <= EDGE:
+        with contextlib.suppress(UnsupportedError):
+            return few_rows.make_plan(problem, chip)
     best = expanded.make_plan(problem, chip, config) or staged.make_plan(problem, chip, config)
     has_two_launches = isinstance(best, expanded.ExpandedChoice) or best.split_k > 1
     if has_two_launches and not config and _has_some_rows(problem):

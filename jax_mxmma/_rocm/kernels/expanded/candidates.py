@@ -42,7 +42,7 @@ class ExpandedChoice(ExpandedPlan):
         expansion, chip = self.expansion, self.expansion.chip
         moved = sum(x.nbytes for x in (*expansion.inputs, *expansion.outputs))
         column = sum(
-            expansion.rows(x) * (estimate.decoding(chip, expansion.folded(x)) + _ADDRESSING)
+            expansion.rows(x) * (estimate.decoding(chip, expansion.format(x)) + _ADDRESSING)
             for x in expansion.operands
         )
         return estimate.pass_microseconds(chip, moved, column * self.panel.k / chip.wave_sizes[0])

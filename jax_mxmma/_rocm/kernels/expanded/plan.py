@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 from jax_mxmma._core.formats import BF16, E8M0, PLAIN_FORMATS, U32, Format
 from jax_mxmma._core.problem import Buffer
@@ -29,11 +28,6 @@ class Expansion:
 
     def format(self, operand: str) -> Format:
         return self.problem.a if operand == "a" else self.problem.b
-
-    def folded(self, operand: str) -> Format:
-        """The part of an operand's format that goes into the bfloat16 values."""
-        format = self.format(operand)
-        return PLAIN_FORMATS[format.element.dtype.name] if format.has_float_scale else format
 
     def rows(self, operand: str) -> int:
         """How many rows an operand has, in all its matrices together."""
@@ -64,14 +58,14 @@ class Expansion:
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return tuple(x for name in self.operands for x in self.workspace(name))
-
-    def workspace(self, operand: str) -> Iterator[Buffer]:
-        wide = self.dense.inputs[operand]
-        yield dataclasses.replace(wide, name=f"{operand}_wide")
-        if operand in self.marked:
-            shape = (*wide.shape[:-1], 1)
-            yield dataclasses.replace(wide, name=f"{operand}_marks", shape=shape, dtype=U32.dtype)
+        buffers = []
+        for name in self.operands:
+            wide = self.dense.inputs[name]
+            buffers.append(dataclasses.replace(wide, name=f"{name}_wide"))
+            if name in self.marked:
+                shape = (*wide.shape[:-1], 1)
+                buffers.append(Buffer(f"{name}_marks", shape, U32.dtype, wide.labels, name))
+        return tuple(buffers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +73,7 @@ class ExpandedPlan:
     """Two launches for each panel of `problem`.
 
     Attributes:
-      expansion: of one panel.
+      expansion: the launch that expands one panel.
       banded: how a workgroup of `product` multiplies the stored operands, if rows can be marked.
     """
 

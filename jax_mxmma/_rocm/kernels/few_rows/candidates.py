@@ -152,8 +152,8 @@ def _obstacle(plan: FewRowsPlan) -> str | None:
         return f"columns is {plan.tile_n}, and fold={plan.fold} needs {plan.fragment_rows} or more"
     if plan.threads > MAX_THREADS:
         return f"a workgroup has {plan.threads} threads, over the limit of {MAX_THREADS}"
-    if plan.tile_k % plan.k_unit:
-        return f"its waves take {plan.tile_k} of K in a turn, which is no multiple of {plan.k_unit}"
+    if plan.tile_k % (unit := problem.k_unit):
+        return f"its waves take {plan.tile_k} of K in a turn, which is no multiple of {unit}"
     if plan.lds_bytes > plan.chip.lds_bytes:
         return f"sums take {plan.lds_bytes} bytes of LDS, over the limit of {plan.chip.lds_bytes}"
     rows = {"a": plan.tile_m, "b": plan.tile_n}

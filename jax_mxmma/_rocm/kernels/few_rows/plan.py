@@ -18,7 +18,6 @@ import numpy as np
 
 from jax_mxmma._core.formats import F32
 from jax_mxmma._core.grouped import Stacked
-from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.kernels.feeding import READ_BYTES, Feed, Feeding
@@ -119,11 +118,6 @@ class FewRowsPlan(TiledPlan):
     def wave_k(self) -> int:
         """How much of K a wave takes in one turn."""
         return self.tile_k // self.waves_k
-
-    @property
-    def k_unit(self) -> int:
-        """The length of K that divides the end of every turn."""
-        return max(K_MULTIPLE, self.feeding.float_block)
 
     @property
     def tiles(self) -> tuple[int, int, int]:

@@ -14,8 +14,8 @@ class Channel:
     """The way of one input buffer into LDS. The sizes are for one tile.
 
     Attributes:
-      scales_sums: it holds float32 scales. LDS has them transposed, so that one read finds those
-        of a lane's neighbouring sums.
+      scales_sums: the buffer holds float32 scales. LDS has them transposed, so that one read finds
+        those of a lane's neighbouring sums.
       slots: how many times LDS has room for its `stage_bytes`.
       alignment: divides the address at which a row starts, and its length.
       is_shifted: a word that straddles two in memory is cut out of both. If not, it is loaded in

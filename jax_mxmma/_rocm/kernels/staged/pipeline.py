@@ -149,7 +149,7 @@ def _straight_to_lds(wave: Wave, loaders: list[Loader], carrier: _Carrier) -> Re
         first_thread: Value | None,
         behind: int | None,
     ) -> None:
-        """It fetches if given `first_thread`. `behind` counts tiles in flight after the next."""
+        """A turn with `first_thread` fetches. `behind` counts tiles in flight after the next."""
         following, started, next_stage = {}, 0, (stage + 1) % stages
         tile.wait_for_reads()  # One wait here spares LLVM one for each fragment.
         for position in range(count + 1):
