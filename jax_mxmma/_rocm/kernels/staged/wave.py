@@ -5,11 +5,9 @@ import functools
 import operator
 from typing import NamedTuple
 
-from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.tile import Fragment
-from jax_mxmma._rocm.kernels.multiplying import add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_product
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -50,12 +48,7 @@ class Registers:
 
 class Wave:
     def __init__(
-        self,
-        plan: Plan,
-        lane: Value,
-        first_thread: Value,
-        first_rows: dict[str, Int],
-        share: Int = 0,
+        self, plan: Plan, lane: Value, first_thread: Value, first_rows: dict[str, Int], share: Int
     ) -> None:
         """`first_rows` has the wave's first row in the tiles of `a` and of `b`.
 
@@ -96,7 +89,8 @@ class Wave:
     def read(self, read: Read, order: Int, stage: int) -> Value:
         """Reads a fragment from the tile in `stage`, which follows `order` whole tiles."""
         channel, shared = self.plan.channels[read.buffer], self.plan.shared_tiles[read.buffer]
-        row = read.fragment * channel.access.layout.rows
+        layout = channel.access.layout
+        row = read.fragment * layout.rows
         offset = channel.row_place(row) if channel.scales_sums else shared.distance(row)
         if channel.span == 1:
             pointers = self._addresses[read.buffer, read.slice]
@@ -108,9 +102,12 @@ class Wave:
                 width = width // channel.pitch * channel.block_bytes
             flip = emit.whole(across * width | down * channel.stage_bytes)
             pointers = self._locate(read.buffer, read.slice, flip)
+        rows = range(0, layout.rows, layout.lanes)
+        places = [emit.offset(at, offset + shared.distance(x)) for x in rows for at in pointers]
         # Scales have to be in the first bank of registers, where LLVM may find no room for a pair.
         is_alone = self.plan.changes_banks and read.buffer.endswith("_scale")
-        return tile.read(shared, channel.access, pointers, offset, is_alone=is_alone)
+        pieces = [tile.load_shared(at, channel.access.width, is_alone=is_alone) for at in places]
+        return emit.concatenate(pieces) if pieces[1:] else emit.convert("extui", pieces[0], "i32")
 
     def multiply(self, position: int, registers: Registers) -> None:
         product = self.products[position]
@@ -129,7 +126,7 @@ class Wave:
     def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
         plan, product = self.plan, self.products[position]
 
-        def fetch(buffer: str) -> tuple[Value, int, int]:
+        def fetch(buffer: str) -> Fetched:
             words = registers.fragments[self._source(buffer, product)]
             operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
             if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
@@ -138,18 +135,7 @@ class Wave:
                     registers.largest_scale = floats.larger(registers.largest_scale, words)
             return words, product.step % steps, steps
 
-        def scale(operand: str) -> tuple[Fragment, int]:
-            feed, instruction = plan.feeds[operand], plan.feeding.instruction
-            assert feed.input.scales
-            if feed.format.scale:
-                value, selector, steps = fetch(f"{operand}_scale")
-                if instruction.op == "scaled_wmma":  # It takes whole registers.
-                    value, selector = emit.part(value, selector, steps), 0
-            else:
-                value, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
-            return Fragment(value, instruction.scale, feed.input.scales), selector
-
-        return add_product(plan, sums, fetch, scale, self.bands, self._reuse(position))
+        return add_product(plan, sums, fetch, self.bands, self._reuse(position))
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
         """The scales meet each other first, so that opposite extremes cancel."""
