@@ -16,7 +16,8 @@ from jax_mxmma._ops.serialization import disabled_export_checks
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._serving.quantized import TracedProduct, quantized
+from jax_mxmma._serving.quantized import quantized
+from jax_mxmma._serving.rounding import TracedProduct
 from jax_mxmma._serving.serving import ExpansionWarning, SkippedCastWarning
 
 __version__ = _VERSION

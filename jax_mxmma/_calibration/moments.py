@@ -9,6 +9,7 @@ import numpy as np
 # Inputs wait until there are enough to repay reading and writing the sums.
 _MOST_WAITING = 1024
 _PANEL = 512
+_LEAST_NORM = float(np.finfo(np.float32).tiny)
 
 
 class StoredRows:
@@ -35,30 +36,36 @@ class InputMoments:
 
     Those grow with the square of `length`, and for a whole model outweigh it. Only their lower
     triangle is kept, as panels of rows.
+
+    Attributes:
+      count: how many vectors it met.
+      distinct: how many of those are in the sums.
     """
 
     def __init__(self, length: int, file: Any) -> None:
-        self.count, self._squares = 0, np.zeros(length)
+        self.count, self.distinct, self._squares = 0, 0, np.zeros(length)
         self.has_products, self._waiting = file is not None, 0
         if self.has_products:
             spans = [(first, min(first + _PANEL, length)) for first in range(0, length, _PANEL)]
             self._sums = {(i, j): StoredRows(file, j - i, j) for i, j in spans}
             self._inputs = StoredRows(file, min(length // 2, _MOST_WAITING), length)
 
-    @property
-    def total(self) -> float:
-        return float(self._squares.sum())
-
     def add(self, x: np.ndarray) -> None:
-        """Takes float32 rows. Those that are all zero, as masked ones are, do not count."""
-        x = x if (is_live := x.any(1)).all() else x[is_live]
-        squares = np.einsum("tk,tk->k", x, x)
-        if not np.isfinite(squares).all():
+        """Takes float32 rows, and gives each the same norm, so that no huge one hides the rest.
+
+        Rows of zeros do not count, and a row that is repeated, as padding is, is added once.
+        """
+        norms = np.sqrt(np.einsum("tk,tk->t", x, x, dtype=np.float64))
+        if not np.isfinite(norms).all():
             raise FloatingPointError
-        if not squares.any():
+        rows = np.ascontiguousarray(x).view(np.dtype((np.void, x.shape[1] * x.itemsize)))
+        kept = np.unique(rows.ravel(), return_index=True)[1]
+        if not len(kept := kept[norms[kept] > _LEAST_NORM]):
             return
-        self.count += len(x)
-        self._squares += squares
+        x = x[kept] * (1 / norms[kept, None]).astype(np.float32)
+        self.count += int(np.count_nonzero(norms > _LEAST_NORM))
+        self.distinct += len(x)
+        self._squares += np.einsum("tk,tk->k", x, x)
         if not self.has_products:
             return
         if self._waiting + len(x) <= self._inputs.rows:

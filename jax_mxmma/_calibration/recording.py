@@ -1,5 +1,6 @@
 """The handler that sends the host whatever is multiplied by a weight."""
 
+import dataclasses
 import functools
 import math
 import threading
@@ -12,6 +13,7 @@ import numpy as np
 
 from jax_mxmma._calibration.moments import InputMoments
 from jax_mxmma._calibration.survey import Matrices, blocked_axes, weight_side
+from jax_mxmma._interpreter import gains
 from jax_mxmma._interpreter.handler import Handler, Site
 from jax_mxmma._interpreter.views import Digits, View, count, sizes_of
 
@@ -20,22 +22,35 @@ _LONGEST_FOR_PRODUCTS = 1 << 15
 
 
 class Recorder(Handler):
-    """Gathers `moments` for each matrix of each weight. Their products go in `file`, if any."""
+    """Gathers `moments` for each matrix of each weight. Their products go in `file`, if any.
+
+    Attributes:
+      wanted: the weights whose inputs are counted when they arrive.
+      met: those for which some input was not all zeros.
+    """
 
     def __init__(self, weights: Mapping[str, Matrices], file: IO[bytes] | None) -> None:
         self._weights, self._lock = weights, threading.Lock()
         self._failure: tuple[str, Exception] | None = None
         self.moments: dict[str, list[InputMoments]] = {}
+        self.wanted, self.met = {*weights}, set[str]()
         for name, x in weights.items():
             own = file if x.length <= _LONGEST_FOR_PRODUCTS else None
             self.moments[name] = [InputMoments(x.length, own) for _ in range(x.count)]
 
     def product(self, site: Site, lhs: Any, rhs: Any) -> jax.Array:
+        if found := self.operands(site, lhs, rhs):
+            self.send(site, *found)
+        return super().product(site, lhs, rhs)
+
+    def operands(self, site: Site, lhs: Any, rhs: Any) -> tuple[int, View, jax.Array] | None:
+        """The weight's side, the weight and its input, if it is one whose inputs are gathered."""
         side = weight_side(lhs, rhs)
         w, x = (lhs, rhs)[side], (rhs, lhs)[side]
-        if w.name in self._weights:
-            self._send(site, side, w, self.values(x) if isinstance(x, View) else x)
-        return super().product(site, lhs, rhs)
+        if w.name not in self._weights:
+            return None
+        x, w, _ = gains.split(site, side, self.values(x) if isinstance(x, View) else x, w)
+        return side, w, x
 
     def wait(self) -> None:
         """Until all that was sent has been counted. Raises what went wrong with any of it."""
@@ -45,14 +60,13 @@ class Recorder(Handler):
         name, error = self._failure
         if isinstance(error, FloatingPointError):
             raise ValueError(
-                f"the input of {name} holds NaN or infinity, or its squares do; expected fn to "
-                "be finite on batches"
+                f"the input of {name} holds NaN or infinity; expected fn to be finite on batches"
             )
         if isinstance(error, OSError):
             error.add_note("gptq keeps its statistics in a temporary file, which TMPDIR moves")
         raise error
 
-    def _send(self, site: Site, side: int, w: View, x: jax.Array) -> None:
+    def send(self, site: Site, side: int, w: View, x: jax.Array) -> None:
         matrices, w_axes, x_axes = self._weights[w.name], site.axes[side], site.axes[1 - side]
         if blocked_axes(w, w_axes.contracted) != matrices.blocked:
             raise ValueError(
@@ -86,7 +100,7 @@ class Recorder(Handler):
     def _receive(self, name: str, *arrays: Any) -> None:
         with self._lock:
             try:
-                if self._failure is None:
+                if self._failure is None and name in self.wanted:
                     self._add(name, *jax.tree.map(np.asarray, arrays))
             except Exception as error:  # XLA would bury it in one of its own.
                 self._failure = name, error
@@ -99,6 +113,8 @@ class Recorder(Handler):
         With `sizes`, it is instead group `i` of the rows of `x[0]`.
         """
         x, length = x.astype(np.float32, copy=False), self._weights[name].length
+        if x.any():
+            self.met.add(name)
         if columns.shape != (1, length) or (columns != np.arange(length)).any():
             if sizes is not None and len(columns) > 1:
                 x = np.broadcast_to(x, (len(columns), *x.shape[1:]))
@@ -113,6 +129,40 @@ class Recorder(Handler):
         for matrix in np.unique(which[which >= 0]):
             own = x if which.size == 1 else x[np.nonzero(which == matrix)[0]]
             self.moments[name][matrix].add(own.reshape(-1, length))
+
+
+class UnmaskedRecorder(Handler):
+    """Sends `recorder` its inputs in the backward pass, less those that the result ignores."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def product(self, site: Site, lhs: Any, rhs: Any) -> jax.Array:
+        out = super().product(site, lhs, rhs)
+        if not (found := self._recorder.operands(site, lhs, rhs)):
+            return out
+        side, w, x = found
+        blank = dataclasses.replace(site, key=None, group_sizes=None)
+
+        def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None]:
+            w, x, sizes = saved
+            x = jnp.where(_is_felt(blank, side, cotangent), x, 0)
+            self._recorder.send(dataclasses.replace(blank, group_sizes=sizes), side, w, x)
+            return cotangent, None
+
+        tap = jax.custom_vjp(lambda out, saved: out)
+        tap.defvjp(lambda out, saved: (out, saved), backward)
+        return tap(out, (w, x, site.group_sizes))
+
+
+def _is_felt(site: Site, side: int, cotangent: jax.Array) -> jax.Array:
+    """Whether each vector of the input has any cotangent, with the axes of that input."""
+    x_axes, w_axes = site.axes[1 - side], site.axes[side]
+    first = len(x_axes.batch) + len(x_axes.free) * side
+    is_felt = jnp.any(jnp.abs(cotangent) > 0, range(first, first + len(w_axes.free)))
+    order = sum(x_axes, ())
+    is_felt = jnp.expand_dims(is_felt, range(is_felt.ndim, len(order)))
+    return is_felt.transpose([*map(order.index, range(len(order)))])
 
 
 def _flat_position(w: View, matrices: Matrices, axes: tuple[int, ...], digits: Digits) -> jax.Array:

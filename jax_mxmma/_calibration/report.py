@@ -14,8 +14,9 @@ class WeightReport(TensorReport):
       axes: those that blocks run along.
       method: the one that was used. `gptq` gives way to `search` where it has no statistics.
       inputs: how many vectors it met in calibration; for a stack, the fewest that any matrix met.
-      output_error: the relative error of its products with those, over up to 128 rows of each
-        matrix. Under `search` that takes inputs to be uncorrelated. NaN if it met none.
+      output_error: the relative error of its products with those, each scaled to the same norm,
+        over up to 128 rows of each matrix. Under `search` that takes inputs to be uncorrelated.
+        NaN if it met none.
     """
 
     format: str

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -77,16 +77,38 @@ def _possible_stacks(q: MXArray) -> list[Shape]:
     return [q.shape[: i + 1] for i in range(most)]
 
 
+def _doubt(site: Site, side: int, are_parameters: bool) -> str | None:
+    """What shows that the operand on `side` of a product is no layer's weight."""
+    shapes = [x.aval.shape for x in site.eqn.invars[:2]]
+    free = [math.prod(shapes[i][axis] for axis in site.axes[i].free) for i in range(2)]
+    length = math.prod(shapes[0][axis] for axis in site.axes[0].contracted)
+    if site.is_adapter or (are_parameters and length < min(free)):
+        return "it is an adapter"
+    return "it is multiplied by a constant" if site.roles[1 - side].is_constant else None
+
+
 class Survey(Handler):
-    def __init__(self) -> None:
+    """The arrays in `packed` are already quantised, and are not followed.
+
+    Attributes:
+      doubts: why some arrays that could be quantised are better left exact.
+      read_by_data: the tables whose rows are chosen by an argument, and not by position alone.
+    """
+
+    def __init__(self, packed: Mapping[str, MXArray]) -> None:
         self._uses: dict[str, list[Matrices]] = collections.defaultdict(list)
         self._obstacles: dict[str, str] = {}
+        self._stacks = {shape: name for name, q in packed.items() for shape in _possible_stacks(q)}
+        self.doubts: dict[str, str] = {}
+        self.read_by_data: set[str] = set()
 
     def product(self, site: Site, lhs: Any, rhs: Any) -> jax.Array:
         side = weight_side(lhs, rhs)
         w, x, axes = (lhs, rhs)[side], (rhs, lhs)[side], site.axes[side]
         if isinstance(x, View):
             self._refuse(site, x, f"it is the input of a product with {w.name}")
+        if doubt := _doubt(site, side, isinstance(x, View)):
+            self.doubts.setdefault(w.name, doubt)
         blocked, shape = blocked_axes(w, axes.contracted), w.source.shape
         rows = w.source_axes(axes.free)
         stack = tuple(i for i, size in enumerate(shape) if i not in blocked + rows and size > 1)
@@ -97,13 +119,16 @@ class Survey(Handler):
         elif site.group_sizes is not None and side == 0:
             self._refuse(site, w, "it is the rows of a ragged product")
         else:
-            self._uses[w.name].append(Matrices(shape, blocked, stack))
+            self._uses[w.name].append(use := Matrices(shape, blocked, stack))
+            self._stacks |= {use.sizes(stack): w.name} if stack else {}
         return super().product(site, lhs, rhs)
 
     def lookup(self, site: Site, w: View) -> jax.Array:
         if blocked := w.source_axes():
             use = Matrices(w.source.shape, blocked, is_multiplied=False, is_looked_up=True)
             self._uses[w.name].append(use)
+            if not all(x.is_constant for x in site.roles[1:]):
+                self.read_by_data.add(w.name)
         else:
             self._refuse(site, w, "single elements of it are looked up")
         return super().lookup(site, w)
@@ -112,31 +137,23 @@ class Survey(Handler):
         self._refuse(site, w, reason)
         return super().expand(site, w, reason)
 
-    def verdicts(
-        self, names: Mapping[str, Any], packed: Mapping[str, MXArray]
-    ) -> dict[str, Matrices | str]:
-        """How to quantise each array, or why not to. Those in `packed` were not followed."""
-        found = {name: self._verdict(name) for name in names}
-        weights = {name: x for name, x in found.items() if isinstance(x, Matrices)}
-        stacks = {shape: name for name, q in packed.items() for shape in _possible_stacks(q)}
-        for name, uses in self._uses.items():
-            stacks |= {x.sizes(x.stack): name for x in uses if x.stack}
-        for name, x in weights.items():
-            # Gains and biases that are picked by layer or expert look like embeddings.
-            if not x.is_multiplied and (stack := stacks.get(x.sizes(x.rows))):
-                found[name] = f"it holds a vector for each matrix of {stack}"
-        return found
-
-    def _verdict(self, name: str) -> Matrices | str:
-        uses = self._uses[name]
-        if name in self._obstacles or not uses:
-            return self._obstacles.get(name, "fn does not use it")
+    def verdict(self, names: Sequence[str]) -> Matrices | str:
+        """How to quantise the one array that has all these names, or why not to."""
+        uses = [use for name in names for use in self._uses[name]]
+        if obstacles := [self._obstacles[name] for name in names if name in self._obstacles]:
+            return obstacles[0]
+        if not uses:
+            return "fn does not use it"
         if len(axes := sorted({use.blocked for use in uses})) > 1:
             return f"its uses need blocks along different axes, {axes[0]} and {axes[1]}"
         stacks = [set(use.stack) for use in uses if use.is_multiplied]
         stack = tuple(sorted(set.intersection(*stacks))) if stacks else ()
         is_looked_up = any(use.is_looked_up for use in uses)
-        return Matrices(uses[0].shape, axes[0], stack, bool(stacks), is_looked_up)
+        found = Matrices(uses[0].shape, axes[0], stack, bool(stacks), is_looked_up)
+        # Gains and biases that are picked by layer or expert look like embeddings.
+        if not stacks and (other := self._stacks.get(found.sizes(found.rows))):
+            return f"it holds a vector for each matrix of {other}"
+        return found
 
     def _refuse(self, site: Site, w: View, reason: str) -> None:
         self._obstacles.setdefault(w.name, f"{reason}, at {site.line}")

@@ -98,12 +98,12 @@ def _fit_matrix(
         return fitting.by_search(jnp.asarray(rows), format, None), np.zeros(2)
     squares = seen.mean_squares()
     median = np.median(squares[squares > 0])
-    even = _PRIOR_INPUTS / seen.count + _LOOKUP_DAMPING * is_looked_up
+    even = _PRIOR_INPUTS / seen.distinct + _LOOKUP_DAMPING * is_looked_up
     if not seen.has_products:
         q = fitting.by_search(jnp.asarray(rows), format, squares + even * median)
-        return q, seen.total * np.sum(_sample(rows, q) ** 2 * squares, (1, 2))
+        return q, seen.distinct * np.sum(_sample(rows, q) ** 2 * squares, (1, 2))
     moments = seen.mean_products()
-    even += _LEAST_DAMPING + _CHANCE_DAMPING * len(squares) / seen.count
+    even += _LEAST_DAMPING + _CHANCE_DAMPING * len(squares) / seen.distinct
     for level in _damping_levels(median):
         damping = even * level + _OWN_DAMPING * squares
         np.fill_diagonal(moments, squares + damping)
@@ -111,7 +111,7 @@ def _fit_matrix(
         sample = _sample(rows, q)
         if _is_near(sample, format):
             break
-    return q, seen.total * np.sum(sample * (sample @ moments - sample * damping), (1, 2))
+    return q, seen.distinct * np.sum(sample * (sample @ moments - sample * damping), (1, 2))
 
 
 def _damping_levels(median: float) -> np.ndarray:

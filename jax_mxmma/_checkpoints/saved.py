@@ -22,7 +22,7 @@ from jax_mxmma._checkpoints.tensors import (
     interpreting,
     plain,
 )
-from jax_mxmma._core.files import replacing
+from jax_mxmma._core.files import check_replaceable, replacing
 from jax_mxmma._core.formats import U8, scaled_format
 from jax_mxmma._ops.mxarray import MXArray, format_of, parts_of
 
@@ -44,7 +44,7 @@ def save(
     """Writes a flat mapping of names to tensors as one safetensors file that `load` reads back.
 
     The round trip keeps every bit. `path` is replaced atomically: after a failure or a crash it
-    holds either what it held before or the whole new file.
+    holds either what it held before or the whole new file. A link is replaced, not followed.
     """
     require("save", "safetensors")
     path = as_path("path", path)
@@ -53,6 +53,7 @@ def save(
         raise IsADirectoryError(f"path is the folder {path}; expected the name of a file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"path is {path}, but there is no folder {path.parent}")
+    check_replaceable("path", path)
     arrays: dict[str, np.ndarray] = {}
     descriptions = {}
     for name, tensor in tensors.items():
@@ -67,7 +68,7 @@ def save(
     version = max((_version(x) for x in tensors.values() if isinstance(x, MXArray)), default=1)
     layout = json.dumps({"version": version, "tensors": descriptions}, sort_keys=True)
 
-    with replacing(path.resolve()) as draft:  # Write through a link, as `open` would.
+    with replacing(path) as draft:
         write_shard(draft, arrays, {KEY: layout}, path)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jax_mxmma._interpreter.scope import Scope, Values, forwarded
 from jax_mxmma._interpreter.views import MustExpand, Value, View
 from jax_mxmma._rules.sharding import AnyMesh
 
-# A handler has state, so the cache of compiled functions holds this one and makes its own.
+# A handler has state, so the cache of compiled functions holds this one in its place.
 _NO_HANDLER = Handler()
 
 
@@ -30,19 +30,26 @@ def _jit(scope: Scope, *inputs: Value, jaxpr: Jaxpr, **params: Any) -> Values:
         return _constrained(scope.run(jaxpr, operands), params["out_shardings"])
     # A jitted function that is called outside any transformation is still compiled, and only once.
     blank = dataclasses.replace(scope.at(eqn=None, key=None, permutation=None), handler=_NO_HANDLER)
-    kind: Any = type(handler)
-    compiled = _compiled(jaxpr, blank, kind, handler.settings)
-    results = _Kept(jaxpr, inputs).restore(compiled(site.key, operands))
+    leaves, structure = jax.tree.flatten((site.key, operands))
+    cached = _programs(jaxpr, blank, handler.settings, structure, *map(jax.typeof, leaves))
+    if not cached or not handler.repeats(cached[0]):
+
+        def run(key: jax.Array | None, inputs: Values) -> Values:
+            return _Kept(jaxpr, inputs).drop(scope.at(key=key).run(jaxpr, inputs))
+
+        first = len(handler.decisions)
+        traced, shapes = jax.make_jaxpr(run, return_shape=True)(site.key, operands)
+        program = jax.jit(jaxpr_as_fun(traced))
+        cached[:] = handler.decisions[first:], program, jax.tree.structure(shapes)
+    _, program, out_structure = cached
+    results = _Kept(jaxpr, inputs).restore(out_structure.unflatten(program(*leaves)))
     return _constrained(results, params["out_shardings"])
 
 
 @functools.lru_cache(64)
-def _compiled(jaxpr: Jaxpr, blank: Scope, kind: Any, settings: tuple) -> Callable[..., Values]:
-    def run(key: jax.Array | None, inputs: Values) -> Values:
-        scope = dataclasses.replace(blank.at(key=key), handler=kind(*settings))
-        return _Kept(jaxpr, inputs).drop(scope.run(jaxpr, inputs))
-
-    return jax.jit(run)
+def _programs(*key: Hashable) -> list[Any]:
+    """A place for a handler's decisions, the program that came of them, and its result's form."""
+    return []
 
 
 def _constrained(values: Values, shardings: Sequence[object]) -> Values:

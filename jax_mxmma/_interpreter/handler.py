@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ class Site:
       roles: the role of each operand.
       key: a random key that no other equation or turn of a loop has, if the caller gave one.
       is_backward: whether the equation is part of a gradient.
+      is_adapter: whether it is one of the two products of a low-rank adapter.
       group_sizes: the sizes of the groups, if the equation is a ragged product.
       permutation: the axes of a transpose of the result, if that is the next equation.
     """
@@ -45,6 +46,7 @@ class Site:
     roles: tuple[Role, ...] = ()
     key: jax.Array | None = None
     is_backward: bool = False
+    is_adapter: bool = False
     group_sizes: jax.Array | None = None
     permutation: tuple[int, ...] | None = None
 
@@ -106,8 +108,19 @@ class Handler:
 
     # Whether `product` also gets the products between plain arrays.
     sees_plain_products = False
-    # The arguments that make another such handler, if what it does with a jaxpr can be cached.
+    # What the handler's work depends on besides its `decisions`, if that work can be cached.
     settings: tuple[Hashable, ...] | None = None
+    decisions: Sequence[Any] = ()
+
+    def view(self, name: str, source: Any) -> View:
+        return View.of(name, source)
+
+    def finish(self) -> None:
+        """May raise, before any change reaches the caller's arguments."""
+
+    def repeats(self, decisions: Sequence[Any]) -> bool:
+        """Makes another handler's `decisions` again, and says whether they came out the same."""
+        return True
 
     def type_of(self, w: View) -> ShapedArray:
         """The type that the function is traced with in the place of the argument `w`."""

@@ -2,12 +2,14 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.extend.source_info_util import current_name_stack, user_context
 
+from jax_mxmma._interpreter.adapters import adapter_products
 from jax_mxmma._interpreter.control import CONTROL
 from jax_mxmma._interpreter.derivatives import DERIVATIVES
 from jax_mxmma._interpreter.moves import MOVES
@@ -25,7 +27,7 @@ def evaluate(scope: Scope, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role]) 
     # Outside `jit`, each value is freed after its last use.
     uses = collections.Counter(id(x) for eqn in jaxpr.eqns for x in eqn.invars)
     uses.update(map(id, jaxpr.outvars))
-    keys = _keys(scope, jaxpr.eqns)
+    keys, adapters = _keys(scope, jaxpr.eqns), adapter_products(jaxpr, all_roles)
 
     def read(variable: Atom) -> Value:
         if isinstance(variable, Literal):
@@ -42,6 +44,7 @@ def evaluate(scope: Scope, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role]) 
             key=keys.get(number),
             roles=tuple(all_roles.of(eqn.invars)),
             is_backward=scope.site.is_backward or "transpose(" in names,
+            is_adapter=number in adapters,
             permutation=_permutation_after(eqn, jaxpr.eqns[number + 1 : number + 2]),
         )
         stack = current_name_stack() + own_stack
@@ -69,9 +72,17 @@ def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
         if name in PRODUCTS and (has_views or has_products):
             return [_product(scope, operands)]
         if name in _NESTED and (has_views or has_products):
+            if name in DERIVATIVES or name == "shard_map":  # These take a view for a constant.
+                gained: list[Any] = [
+                    x if isinstance(x, View) and x.gains else None for x in operands
+                ]
+                plain = scope.plain(gained, eqn.invars, f"it is given to {name} with a gain")
+                operands = [x if y is None else y for x, y in zip(operands, plain, strict=True)]
             return _NESTED[name](scope, *operands, **eqn.params)
         if name in MOVES and has_views:
             return _move(scope, operands)
+        if name in ("mul", "div") and has_views and (w := _with_gain(scope, operands)):
+            return [w]
         reason = f"it is an operand of {name}"
     except MustExpand as error:
         reason = str(error)
@@ -89,6 +100,20 @@ def _move(scope: Scope, operands: Values) -> Values:
     if eqn.primitive.name in ("gather", "dynamic_slice") and len(moved.source_axes()) < 2:
         return [typed(lambda w: scope.handler.lookup(scope.site, w), [moved], eqn.outvars[0].aval)]
     return [moved]
+
+
+def _with_gain(scope: Scope, operands: Values) -> View | None:
+    """A weight that is multiplied or divided by something smaller, which is broadcast."""
+    eqn = scope.site.eqn
+    out, sizes = eqn.outvars[0].aval, [x.aval.size for x in eqn.invars]
+    side = int(sizes[1] > sizes[0] and eqn.primitive.name == "mul")
+    w = operands[side]
+    if not (isinstance(w, View) and sizes[1 - side] < out.size == sizes[side]):
+        return None
+    (gain,) = scope.plain([operands[1 - side]], [eqn.invars[1 - side]], f"it scales {w.name}")
+    gain = jnp.asarray(gain, jnp.promote_types(w.dtype, jnp.float32))
+    gain = gain if gain.ndim else gain.reshape((1,) * w.ndim)
+    return w.cast(out.dtype).times(gain if eqn.primitive.name == "mul" else 1 / gain)
 
 
 def _product(scope: Scope, operands: Values) -> jax.Array:

@@ -1,5 +1,6 @@
 """The primitives that only rearrange a weight, and so give another view of it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -28,11 +29,7 @@ def _squeeze(w: View, *, dimensions: Sequence[int]) -> View:
 
 
 def _broadcast(w: View, *, shape: Shape, broadcast_dimensions: Shape, **_: object) -> View:
-    kept = [axis for axis, size in zip(broadcast_dimensions, w.shape, strict=True) if size != 1]
-    added = [axis for axis in range(len(shape)) if axis not in kept]
-    w = w.reshape([shape[axis] for axis in kept])
-    w = w.windows(tuple(shape[axis] for axis in added), {}, w.shape)
-    return w.transpose(np.argsort(added + kept).tolist())
+    return w.broadcast(shape, broadcast_dimensions)
 
 
 def _slice(w: View, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None) -> View:
@@ -104,8 +101,12 @@ def _device_put(w: View, *others: Value, devices: Sequence[object], **_: object)
     return w
 
 
+def _stop_gradient(w: View) -> View:
+    return dataclasses.replace(w, gains=lax.stop_gradient(w.gains)) if w.gains else w
+
+
 # Packed leaves keep their own shardings, so constraints are dropped.
-_UNCHANGING = ("copy", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient")
+_UNCHANGING = ("copy", "name", "pvary", "reshard", "sharding_constraint")
 MOVES: dict[str, Callable[..., View | list[View]]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _cast,
@@ -117,6 +118,7 @@ MOVES: dict[str, Callable[..., View | list[View]]] = {
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,
+    "stop_gradient": _stop_gradient,
     "transpose": lambda w, permutation: w.transpose(permutation),
     "unstack": _unstack,
     **dict.fromkeys(_UNCHANGING, lambda w, **_: w),

@@ -1,18 +1,17 @@
 """Tells weights from activations among plain values, by where each comes from."""
 
-import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jax_mxmma._interpreter import names
+from jax_mxmma._interpreter.names import BARE, IN_TREE, INPUT, NAMED, NEVER
 
 Atom = Var | Literal
 PRODUCTS = ("dot_general", "ragged_dot_general")
-_WEIGHT_WORDS = re.compile(
-    r"(^|[._])(w.?|weights?|kernels?|embed\w*|params?|model)(\d|[._]|$)", re.I
-)
-_INPUT_WORDS = re.compile(r"(xs?|inputs?|batch|data|images?)(\d|[._]|$)", re.I)
 
 
 class Role(NamedTuple):
@@ -20,22 +19,15 @@ class Role(NamedTuple):
 
     Attributes:
       depth: how many products and look-ups lie behind the value.
-      doubt: 0 if the argument that it comes from is named like a weight, 3 if like an input, and
-        otherwise 1 if that argument is part of a tree, or else 2.
+      doubt: that which `names` has of the argument that it comes from.
       name: the name of that argument.
       is_flipped: whether the value lies in memory with its last two axes the other way round.
     """
 
     depth: int
     doubt: int
-    name: str
+    name: str = ""
     is_flipped: bool = False
-
-    @staticmethod
-    def of_argument(name: str, is_nested: bool) -> "Role":
-        if _INPUT_WORDS.match(name):
-            return Role(0, 3, name)
-        return Role(0, 0 if _WEIGHT_WORDS.search(name) else 1 if is_nested else 2, name)
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -43,33 +35,68 @@ class Role(NamedTuple):
 
     @property
     def rank_as_operand(self) -> tuple[int, int]:
-        return (0, 2) if self.rank == NO_ROLE.rank else self.rank
+        return (0, BARE) if self.doubt < NAMED else self.rank
+
+    @property
+    def is_constant(self) -> bool:
+        return self.doubt == CONSTANT.doubt
+
+    def is_weight_for(self, other: "Role") -> bool:
+        """Whether a product with `other` is that of a weight and an input."""
+        if self.depth or not NAMED <= self.doubt <= BARE or _are_parameters(self, other):
+            return False
+        # An argument that nothing marks as a weight may be the input to a fixed matrix.
+        is_fixed = other.doubt < NAMED or (other.doubt == INPUT and not other.name)
+        return not (other.is_constant or (self.doubt == BARE and is_fixed))
 
 
-# Constants, integers and scalars say nothing of what is computed from them.
-NO_ROLE = Role(0, -1, "")
+# Integers and scalars say nothing of what is computed from them. A constant depends on no argument.
+NO_ROLE, CONSTANT = Role(0, NEVER), Role(0, NEVER - 1)
+_CLOSED_OVER = Role(0, INPUT)
+
+
+def of_arguments(jaxpr: Jaxpr, leaves: Sequence[names.Leaf]) -> list[Role]:
+    """The roles of the arguments, and then of what the function closes over.
+
+    Of that, only what is being traced, as `jax.grad`'s argument is, may be a weight.
+    """
+    variables, consts = [*jaxpr.invars, *jaxpr.constvars], getattr(jaxpr, "consts", ())
+    found = [*leaves, *(names.Leaf("", None) if isinstance(x, Tracer) else None for x in consts)]
+    own = {i: x for i, x in enumerate(found) if x and _is_float(variables[i].aval)}
+    ranks = [getattr(variables[i].aval, "ndim", 0) for i in own]
+    doubts = dict(zip(own, names.doubts([*own.values()], ranks), strict=True))
+    return [
+        Role(0, doubts.get(i, NEVER), x.name) if x else _CLOSED_OVER for i, x in enumerate(found)
+    ]
 
 
 class Roles(dict[Atom, Role]):
     """The role of each variable of a jaxpr."""
 
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Role]) -> None:
-        super().__init__(dict.fromkeys(jaxpr.constvars, Role(0, 2, "")))
-        self.update(zip(jaxpr.invars, inputs, strict=True))
+        super().__init__(dict.fromkeys(jaxpr.constvars, _CLOSED_OVER))
+        self.update(zip([*jaxpr.invars, *jaxpr.constvars], inputs, strict=False))
         for eqn in jaxpr.eqns:
             self.update(zip(eqn.outvars, self._results(eqn), strict=False))
 
     def of(self, variables: Sequence[Atom]) -> list[Role]:
-        return [self[x] if _has_role(x) else NO_ROLE for x in variables]
+        return [*map(self._of, variables)]
+
+    def _of(self, x: Atom) -> Role:
+        if isinstance(x, Literal):
+            return _CLOSED_OVER if _is_float(x.aval) else CONSTANT
+        return self[x] if _is_float(x.aval) or self[x].is_constant else NO_ROLE
 
     def _results(self, eqn: JaxprEqn) -> list[Role]:
         name, inputs = eqn.primitive.name, self.of(eqn.invars)
         if name in ("jit", "remat2", "shard_map"):
             inner = eqn.params["jaxpr"]
             return Roles(inner, inputs).of(inner.outvars)
-        role = max(inputs, key=lambda role: role.rank, default=NO_ROLE)
+        role = max(inputs, key=lambda role: role.rank, default=CONSTANT)
         is_lookup = name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) < 2
-        if is_lookup or name == "conv_general_dilated" or any(products_in(eqn)):
+        is_layer = is_lookup or name == "conv_general_dilated" or any(products_in(eqn))
+        is_merge = name == "dot_general" and _are_parameters(*inputs)
+        if is_layer and not is_merge and not role.is_constant:
             role = later(role)
         if name == "transpose":
             order = eqn.params["permutation"]
@@ -80,8 +107,14 @@ class Roles(dict[Atom, Role]):
         return [role] * len(eqn.outvars)
 
 
+def _are_parameters(one: Role, other: Role) -> bool:
+    """Whether both come straight from one tree of weights, as the factors of a matrix do."""
+    trees = {x.name.partition(".")[0] for x in (one, other)}
+    return len(trees) == 1 and all(x.rank <= (0, IN_TREE) and "." in x.name for x in (one, other))
+
+
 def later(role: Role) -> Role:
-    return Role(role.depth + 1, 2, "")
+    return Role(role.depth + 1, BARE)
 
 
 def products_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -93,7 +126,6 @@ def products_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from products_in(inner)
 
 
-def _has_role(variable: Atom) -> bool:
-    aval = variable.aval
-    is_array = not isinstance(variable, Literal) and getattr(aval, "ndim", 0) > 0
-    return is_array and hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.floating)
+def _is_float(aval: Any) -> bool:
+    is_array = getattr(aval, "ndim", 0) > 0 and hasattr(aval, "dtype")
+    return is_array and jnp.issubdtype(aval.dtype, jnp.floating)

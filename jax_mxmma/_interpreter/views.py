@@ -21,7 +21,7 @@ Indices that are known only at run time form a `Table`, which counts as one more
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,13 +62,25 @@ class Table:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Gain:
+    """What a weight has been multiplied by: a view of the same shape, which makes the same moves.
+
+    `casts` has the type of that product, and those that it has been cast to since.
+    """
+
+    factors: "View"
+    casts: tuple[np.dtype, ...] = jax.tree.static()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class View:
     """Part of `source`, an array or an `MXArray`.
 
     Attributes:
       axes: the digits of each axis, most significant first. No digit has size 1.
       starts: the first position along each axis of the source, and then in each table.
-      casts: the type that the weight came in, and those that it has been cast to since.
+      casts: the type that the weight came in, and those that it has been cast to before any gain.
     """
 
     source: Any
@@ -77,6 +89,7 @@ class View:
     axes: tuple[Digits, ...] = jax.tree.static()
     starts: tuple[int, ...] = jax.tree.static()
     casts: tuple[np.dtype, ...] = jax.tree.static()
+    gains: tuple[Gain, ...] = ()
 
     @staticmethod
     def of(name: str, source: Any, dtype: DTypeLike | None = None) -> "View":
@@ -93,7 +106,7 @@ class View:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.casts[-1]
+        return (self.gains[-1] if self.gains else self).casts[-1]
 
     def digits(self, axes: Iterable[int] | None = None) -> Digits:
         axes = range(self.ndim) if axes is None else axes
@@ -111,11 +124,35 @@ class View:
         return tuple(i for i, size in enumerate(self.source.shape) if i not in kept and size > 1)
 
     def cast(self, dtype: DTypeLike) -> "View":
-        casts = (*self.casts, np.dtype(dtype))
-        return self if dtype == self.dtype else dataclasses.replace(self, casts=casts)
+        if dtype == self.dtype:
+            return self
+        if not self.gains:
+            return dataclasses.replace(self, casts=(*self.casts, np.dtype(dtype)))
+        *others, last = self.gains
+        last = Gain(last.factors, (*last.casts, np.dtype(dtype)))
+        return dataclasses.replace(self, gains=(*others, last))
+
+    def times(self, factors: jax.Array) -> "View":
+        """`factors` has this rank, and size 1 where it is broadcast."""
+        gain = Gain(View.of("", factors).broadcast(self.shape, range(self.ndim)), (self.dtype,))
+        return dataclasses.replace(self, gains=(*self.gains, gain))
+
+    def with_factors(self, change: Callable[["View"], "View"], **changes: Any) -> "View":
+        """A copy with those `changes`, in which `change` has been applied to each gain."""
+        gains = tuple(Gain(change(x.factors), x.casts) for x in self.gains)
+        return dataclasses.replace(self, gains=gains, **changes)
+
+    def broadcast(self, shape: Shape, axes: Iterable[int]) -> "View":
+        """Each axis becomes that of `shape` which `axes` names."""
+        kept = [axis for axis, size in zip(axes, self.shape, strict=True) if size != 1]
+        added = [axis for axis in range(len(shape)) if axis not in kept]
+        w = self.reshape([shape[axis] for axis in kept])
+        w = w.windows(tuple(shape[axis] for axis in added), {}, w.shape)
+        return w.transpose(np.argsort(added + kept).tolist())
 
     def transpose(self, axes: Sequence[int]) -> "View":
-        return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in axes))
+        moved = tuple(self.axes[axis] for axis in axes)
+        return self.with_factors(lambda x: x.transpose(axes), axes=moved)
 
     def reshape(self, shape: Sequence[int]) -> "View":
         left, axes = [*_joined(self.digits())], []
@@ -130,12 +167,12 @@ class View:
                 left[:0] = _digit(axis, stride, whole // part)
                 size //= part
             axes.append(tuple(digits))
-        return dataclasses.replace(self, axes=tuple(axes))
+        return self.with_factors(lambda x: x.reshape(shape), axes=tuple(axes))
 
     def slice(self, axis: int, start: int, size: int, step: int = 1) -> "View":
         if size == 0:
             raise MustExpand("the slice is empty")
-        digits, starts = _joined(self.axes[axis]), [*self.starts]
+        digits, starts, whole = _joined(self.axes[axis]), [*self.starts], (axis, start, size, step)
         while size != count(digits):
             first, inner = digits[0], count(digits[1:])
             starts[first.axis] += start // inner * first.stride
@@ -147,7 +184,7 @@ class View:
             else:
                 raise MustExpand("the slice cuts across axes that were reshaped into one")
         axes = (*self.axes[:axis], digits, *self.axes[axis + 1 :])
-        return dataclasses.replace(self, axes=axes, starts=tuple(starts))
+        return self.with_factors(lambda x: x.slice(*whole), axes=axes, starts=tuple(starts))
 
     def windows(
         self,
@@ -160,7 +197,7 @@ class View:
         """Takes a window of `sizes` at each of the in-bounds `starts`: `[*shape, *sizes]`."""
         if 0 in (*shape, *sizes):
             raise MustExpand("the result is empty")
-        view, offsets, targets = self, [], []
+        view, offsets, targets = dataclasses.replace(self, gains=()), [], []
         for axis, size in enumerate(sizes):
             digits = _joined(self.axes[axis])
             if axis in starts and size != count(digits):
@@ -173,8 +210,8 @@ class View:
                     targets.append((digit.axis, digit.stride))
             view = view.slice(axis, 0, size)
         own = [_digit(len(self.starts), math.prod(shape[i + 1 :]), n) for i, n in enumerate(shape)]
-        return dataclasses.replace(
-            view,
+        return self.with_factors(
+            lambda x: x.windows(shape, starts, sizes, valid, 1.0),
             tables=(*self.tables, Table(tuple(offsets), valid, tuple(targets), fill)),
             axes=(*own, *view.axes),
             starts=(*self.starts, 0),
@@ -189,13 +226,32 @@ class View:
         """The elements of a view whose source is a plain array."""
         return self.finish(self.arrange(self.source, range(self.source.ndim), self.digits()))
 
+    def compact(self) -> jax.Array:
+        """The same, with size 1 along each axis that only repeats them."""
+        w = self
+        for axis, digits in enumerate(self.axes):
+            if all(self.is_repeat(x) for x in digits):
+                w = w.slice(axis, 0, 1)
+        return w.values()
+
+    def is_repeat(self, digit: Digit) -> bool:
+        table = (
+            self.tables[digit.axis - self.source.ndim] if digit.axis >= self.source.ndim else None
+        )
+        return table is not None and not table.targets
+
     def finish(self, values: jax.Array) -> jax.Array:
-        """Casts, fills and reshapes elements of the source that have an axis for each digit."""
+        """Casts, fills, reshapes and multiplies source elements with an axis for each digit."""
         for dtype in self.casts:
             values = values.astype(dtype)
         for valid, fill in self.fills(self.digits()):
-            values = jnp.where(valid, values, jnp.asarray(fill, self.dtype))
-        return jnp.broadcast_to(values, sizes_of(self.digits())).reshape(self.shape)
+            values = jnp.where(valid, values, jnp.asarray(fill, values.dtype))
+        values = jnp.broadcast_to(values, sizes_of(self.digits())).reshape(self.shape)
+        for gain in self.gains:
+            values *= gain.factors.values()
+            for dtype in gain.casts:
+                values = values.astype(dtype)
+        return values
 
     def fills(self, digits: Digits) -> list[tuple[jax.Array, float]]:
         """Each table's mask of valid entries, with an axis for each digit, and its `fill`."""

@@ -50,6 +50,15 @@ def backend(implementation: object, config: object = None) -> None:
         raise TypeError(f"config is {config!r}; expected a jax_mxmma.KernelConfig or None")
 
 
+def reduction_order(order: object) -> None:
+    """JAX's own products run in no other order either, outside Pallas."""
+    if getattr(order, "name", order) not in (None, "unordered"):
+        raise ValueError(
+            f"reduction_order is {order!r}; expected None or 'unordered', since each kernel adds "
+            "in an order of its own"
+        )
+
+
 def result_element(
     dtype: DTypeLike | None, integer: bool = False, name: str = "preferred_element_type"
 ) -> Element:

@@ -29,6 +29,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Any = None,
+    reduction_order: object = None,
     recipe: Recipe | str = "mxfp8",
     key: jax.Array | None = None,
     implementation: str | None = None,
@@ -45,11 +46,13 @@ def dot_general(
       precision: applies to the products that the recipe leaves in full precision.
       preferred_element_type: the result's dtype; by default that of the operands.
       out_sharding: the result's sharding, in an Explicit mesh.
+      reduction_order: None or `"unordered"`, which mean the same.
       recipe: a `Recipe`, or `"mxfp8"`, `"mxfp6"`, `"mxfp4"`, `"mxfp4_deterministic"`, `"nvfp4"`
         or `"fp8_blockwise"`.
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
     """
+    checks.reduction_order(reduction_order)
     lhs, rhs = read_side("lhs", lhs), read_side("rhs", rhs)
     contraction = Contraction.read(lhs, rhs, dimension_numbers)
     chosen, options = read_settings(lhs, rhs, recipe, key, preferred_element_type, implementation)

@@ -116,15 +116,16 @@ def ragged_dot(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     group_offset: ArrayLike | None = None,
-    *,
     out_sharding: Any = None,
+    *,
+    reduction_order: object = None,
     recipe: Recipe | str = "mxfp8",
     key: jax.Array | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Like `jax.lax.ragged_dot`, with the product and both its gradients quantised by `recipe`.
 
-    In the weight's gradient, blocks restart at each group. The keywords are `dot_general`'s.
+    In the weight's gradient, blocks restart at each group. Other arguments are `dot_general`'s.
 
     Args:
       lhs: `[M, K]`, with its rows sorted by group.
@@ -134,6 +135,7 @@ def ragged_dot(
       preferred_element_type: the result's dtype; by default that of the operands.
       group_offset: as in `grouped_matmul`.
     """
+    checks.reduction_order(reduction_order)
     x, w = read_side("lhs", lhs), read_side("rhs", rhs)
     _check_rank("lhs", x, "M", "K")
     _check_rank("rhs", w, "G", "K", "N")

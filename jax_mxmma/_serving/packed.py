@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mxmma._core.formats import SCALED_FORMATS, WHOLE
@@ -89,11 +90,17 @@ def narrowed(w: View) -> View:
     q, axes = w.source, _row_axes(w.source)
     if not _is_split(q) or len(axes) < 3 or axes[0] in w.source_axes():
         return w
-    index = jnp.asarray(w.positions(axes[0], w.digits()))
+    return _narrowed_along(w, axes[0])
+
+
+def _narrowed_along(w: View, axis: int) -> View:
+    """Cuts the source down to the one position that `w` has along `axis`, if it has only one."""
+    q, index = w.source, jnp.asarray(w.positions(axis, w.digits()))
     if index.size > 1:
         return w
-    q = move_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, index.reshape(()), 1), q)
-    return _rescaled(dataclasses.replace(w, source=q), axes[0], lambda steps: 0)
+    stored = _row_axes(q).index(axis)
+    q = move_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, index.reshape(()), 1, stored), q)
+    return _rescaled(dataclasses.replace(w, source=q), axis, lambda steps: 0)
 
 
 def in_place(w: View, digits: Digits, free: Digits) -> tuple[MXArray, Digits] | None:
@@ -133,17 +140,28 @@ def matrix_index(w: View, outer: Digits, rows: Digits) -> jax.Array:
 
 def values(w: View) -> jax.Array:
     """Expands only the rows that `w` has."""
-    q, digits = w.source, w.digits()
+    digits = w.digits()
     run = blocked_run(w, digits)
     outer = tuple(digit for digit in digits if digit not in run)
     try:
         rows = dequantize(pack(w, outer, run), w.casts[0])
     except MustExpand:
-        places = jnp.asarray(w.positions(q.axis, digits))[..., None]
-        rows = dequantize(_rows(w, digits), w.casts[0])
-        return w.finish(jnp.take_along_axis(rows, places, -1, mode="promise_in_bounds")[..., 0])
+        return _scattered(w)
     rows = rows.reshape((*rows.shape[:-1], *sizes_of(run)))
     return w.finish(rows.transpose([*map((outer + run).index, digits)]))
+
+
+def _scattered(w: View) -> jax.Array:
+    """Elements that are no whole blocks. No row is expanded more often than the source has rows."""
+    digits, axes = w.digits(), _row_axes(w.source)
+    for axis in axes:
+        w = _narrowed_along(w, axis)
+    q, rows = w.source, np.broadcast_shapes(*(w.positions(axis, digits).shape for axis in axes))
+    if math.prod(rows) >= math.prod(q.shape[axis] for axis in axes):
+        return dataclasses.replace(w, source=dequantize(q, w.casts[0])).values()
+    places = jnp.asarray(w.positions(q.axis, digits))[..., None]
+    chosen = dequantize(_rows(w, digits), w.casts[0])
+    return w.finish(jnp.take_along_axis(chosen, places, -1, mode="promise_in_bounds")[..., 0])
 
 
 def _rows(w: View, digits: Digits) -> MXArray:

@@ -86,8 +86,12 @@ class PackedProduct:
         shape = [[w.shape[axis] for axis in axes] for axes in self.w_axes]
         w = dataclasses.replace(w, axes=(batch, free, summed, run))
         # A batch of partial sums is best, until they outweigh the packed weight.
-        if not summed or isinstance(x, View) or _SUM_BYTES * m <= count(run) // 2:
+        if not summed or _SUM_BYTES * m <= count(run) // 2:
             out = self._batched(x, w)
+        elif isinstance(x, View):
+            raise MustExpand(
+                "both operands are packed, and their blocks cover only part of the sum"
+            )
         elif packed.can_join(w, run):
             out = self._batched(x, w, joins=True)
         else:
@@ -113,7 +117,7 @@ class PackedProduct:
         joined, summed = (summed, ()) if joins else ((), summed)
         is_whole = not joins and count(run) == w.source.shape[w.source.axis]
         stack = packed.in_place(w, batch + summed + free, free) if is_whole else None
-        rows = stack[1] if stack else in_stored_order(x for x in free if not _is_repeat(w, x))
+        rows = stack[1] if stack else in_stored_order(x for x in free if not w.is_repeat(x))
         outer = in_stored_order(x for x in batch + summed + free if x not in rows)
 
         m, k, held = x.shape[1], count(joined + run), (*batch, None, *summed)
@@ -175,10 +179,6 @@ def _filled(out: jax.Array, x: Value, fills: list[tuple[jax.Array, float]]) -> j
         zeros = (x * 0).sum(-1).astype(out.dtype)
         filling *= jnp.expand_dims(zeros, range(zeros.ndim, out.ndim))
     return jnp.where(is_valid, out, filling)
-
-
-def _is_repeat(w: View, digit: Any) -> bool:
-    return digit.axis >= w.source.ndim and not w.tables[digit.axis - w.source.ndim].targets
 
 
 def _as_rows(x: View) -> MXArray:

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_mxmma._core.formats import WHOLE, WIDE_FLOATS, Scaling
 from jax_mxmma._core.problem import Shape
+from jax_mxmma._interpreter import gains
 from jax_mxmma._interpreter.handler import Handler, Site, count_parts
 from jax_mxmma._interpreter.views import MustExpand, Value, View, count, in_stored_order
 from jax_mxmma._ops.mxarray import (
@@ -44,9 +45,9 @@ class Serving(Handler):
         self._blocked: dict[int, Shape] = {}
         self._said: set[Any] = set()
 
-    def view(self, name: str, q: MXArray, dtype: np.dtype) -> View:
-        w = View.of(name, join_blocked(q), dtype).reshape(q.shape)
-        self._blocked[id(w.source)] = tuple(q.shape[axis] for axis in q.blocked_axes)
+    def view(self, name: str, source: MXArray, dtype: np.dtype | None = None) -> View:
+        w = View.of(name, join_blocked(source), dtype).reshape(source.shape)
+        self._blocked[id(w.source)] = tuple(source.shape[axis] for axis in source.blocked_axes)
         return w
 
     def _argument(self, w: View) -> MXArray:
@@ -89,19 +90,24 @@ class Serving(Handler):
 
     def _multiply(self, site: Site, weight: int, x: Value, w: View) -> jax.Array:
         w_axes, dtype = site.axes[weight], site.eqn.outvars[0].aval.dtype
+        if isinstance(x, View) and (x.gains or w.gains):
+            raise MustExpand("both operands are packed, and one has a gain")
+        x, bare, gain = (x, w, None) if isinstance(x, View) else gains.split(site, weight, x, w)
         is_across = site.is_backward and packed.blocked_run(w, w.digits(w_axes.free))
         a_format = None if is_across else self.a_format(site, weight, w)
+        sums = dtype if gain is None else jnp.float32
         product = PackedProduct(
-            site.axes[1 - weight], w_axes, site.group_sizes, dtype, a_format, self.implementation
+            site.axes[1 - weight], w_axes, site.group_sizes, sums, a_format, self.implementation
         )
-        out = (
-            product.across_blocks(x, w) if is_across and not isinstance(x, View) else product(x, w)
-        )
+        if is_across and not isinstance(x, View):
+            out = product.across_blocks(x, bare)
+        else:
+            out = product(x, bare)
         for each in (x, w):
             if isinstance(each, View) and (cast := _rounding_cast(each)):
                 text = f"skips its cast to {cast}, and multiplies by its exact values"
                 self._warn(SkippedCastWarning, site, each, text)
-        return out
+        return out if gain is None else (out * gain).astype(dtype)
 
     def lookup(self, site: Site, w: View) -> jax.Array:
         if w.source.axis in w.picked_axes and not packed.blocked_run(w, w.digits()):
@@ -114,7 +120,7 @@ class Serving(Handler):
 
     def result(self, site: Site, w: View) -> Any:
         # Moves may cancel, as when NNX scans a later axis and then stores the weight again.
-        is_in_order = not w.tables and w.digits() == in_stored_order(w.digits())
+        is_in_order = not (w.tables or w.gains) and w.digits() == in_stored_order(w.digits())
         is_argument = is_in_order and len(w.casts) == 1 and id(w.source) in self._blocked
         if is_argument and (q := self._argument(w)).shape == w.shape:
             return q
@@ -159,4 +165,6 @@ def _rounding_cast(w: View) -> Any:
     """The first cast that could change a value. Only a power of two scales exactly in bfloat16."""
     exact = [jnp.bfloat16] if format_of(w.source).scaling is Scaling.POWER_OF_TWO else []
     harmless = (*exact, w.casts[0])
-    return next((x.name for x in w.casts[1:] if x.itemsize < 4 and x not in harmless), None)
+    casts = [x for x in w.casts[1:] if x not in harmless]
+    casts += [x for gain in w.gains for x in gain.casts[1:]]
+    return next((x.name for x in casts if x.itemsize < 4), None)

@@ -193,7 +193,9 @@ def test_shards_and_their_gradients_in_the_simulator(rng, specs):
     x = jax.device_put(x, NamedSharding(mesh, specs[0]))
     out, backward = jax.vjp(jax.jit(lambda x: layer(x, w)), x)
     assert_product(out, np.float64(x), values, 1e-4)
-    assert_product(backward(g)[0], np.float64(g), values.T, 1e-4)
+    with pytest.warns(UserWarning, match="no kernel for a gradient that contracts across blocks"):
+        (gradient,) = backward(g)
+    assert_product(gradient, np.float64(g), values.T, 1e-4)
 
 
 def test_info_and_kernel_know_the_chip(capsys, tmp_path):

@@ -1,0 +1,81 @@
+"""Runs the user's function on a batch, under a handler that follows some of its parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_mxmma._calibration import masks
+from jax_mxmma._interpreter import tracing
+from jax_mxmma._interpreter.copies import rebuild
+from jax_mxmma._interpreter.handler import Handler
+from jax_mxmma._ops.mxarray import MXArray
+
+
+class Program:
+    """`followed` names the leaves at some positions.
+
+    It returns nothing, so XLA drops all that the handler's callbacks do not need. If it
+    `differentiates`, a random cotangent goes back from the function's result to each of them.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        params: Any,
+        leaves: list[Any],
+        followed: Mapping[int, str],
+        handler: Handler,
+        differentiates: bool = False,
+    ) -> None:
+        self._arrays, fixed = _split(leaves)
+
+        def run(arrays: Any, batch_arrays: Any, batch_fixed: Any, batch_structure: Any) -> None:
+            own = _merge(arrays, fixed)
+            batch = batch_structure.unflatten(_merge(batch_arrays, batch_fixed))
+
+            def call(weights: dict[int, Any]) -> Any:
+                views = {i: handler.view(followed[i], x) for i, x in weights.items()}
+                tree = rebuild(params, [views.get(i, x) for i, x in enumerate(own)])
+                return tracing.call(fn, (tree, batch), {}, handler)
+
+            step = jax.grad(lambda x: _random_sum(call(x))) if differentiates else call
+            step({i: own[i] for i in followed})
+
+        self._jitted = jax.jit(run, static_argnums=(2, 3))
+
+    def trace(self, batch: Any) -> bool:
+        """Also says whether the function may mask out some of `batch`."""
+        arguments = self._arguments(batch)
+        own, others = (len(jax.tree.leaves(x)) for x in arguments[:2])
+        jaxpr = self._jitted.trace(*arguments).jaxpr
+        return masks.may_mask(jaxpr, [masks.PARAMS] * own + [masks.BATCH] * others)
+
+    def run(self, batch: Any) -> None:
+        self._jitted(*self._arguments(batch))
+
+    def _arguments(self, batch: Any) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(batch)
+        return self._arrays, *_split(leaves), structure
+
+
+def _random_sum(result: Any) -> jax.Array:
+    """Its weights differ, since a plain sum of probabilities would depend on nothing."""
+    total = jnp.float32(0)
+    for i, x in enumerate(jax.tree.leaves(result)):
+        if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
+            total += jnp.sum(x * jax.random.normal(jax.random.key(i), x.shape, jnp.float32))
+    return total
+
+
+def _split(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+    """The arrays, and the other leaves, each with None in the places of the rest."""
+    pairs = [
+        (x, None) if tracing.is_array(x) or isinstance(x, MXArray) else (None, x) for x in leaves
+    ]
+    return [x for x, _ in pairs], tuple(x for _, x in pairs)
+
+
+def _merge(arrays: list[Any], fixed: tuple[Any, ...]) -> list[Any]:
+    return [other if x is None else x for x, other in zip(arrays, fixed, strict=True)]
