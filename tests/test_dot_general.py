@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import inspect
 import re
 
 import jax
@@ -246,3 +247,22 @@ def test_a_rotation_that_an_mxarray_rules_out_warns(rng, rotation):
         out = mx.dot_general(x, q, LINEAR, recipe=recipe, key=KEY)
     assert seen[0].filename == __file__
     np.testing.assert_array_equal(out, mx.dot_general(x, q, LINEAR, recipe=mx.Recipe(plain)))
+
+
+@pytest.mark.parametrize("name", ["dot_general", "ragged_dot"])
+def test_every_argument_of_jaxs_is_taken_in_the_same_way(name):
+    ours, theirs = (inspect.signature(getattr(x, name)).parameters.values() for x in (mx, jax.lax))
+    described = [[(x.name, x.kind, x.default) for x in each] for each in (ours, theirs)]
+    assert described[0][: len(theirs)] == described[1]
+
+
+def test_a_reduction_order_is_kept_or_refused():
+    x, w = jnp.ones((2, 32)), jnp.ones((1, 32, 3))
+    calls = [
+        functools.partial(mx.dot_general, x, w[0], (((1,), (0,)), ((), ()))),
+        functools.partial(mx.ragged_dot, x, w, jnp.array([2]), None, None, None, None),
+    ]
+    for call in calls:
+        np.testing.assert_array_equal(call(reduction_order="unordered"), np.full((2, 3), 32))
+        with pytest.raises(ValueError, match="reduction_order is 'linear'; expected None"):
+            call(reduction_order="linear")

@@ -9,7 +9,7 @@ PARAMS, BATCH = 1, 2
 
 
 def may_mask(jaxpr: Jaxpr, sources: Sequence[int]) -> bool:
-    """Whether something made of the batch alone meets an activation, other than as a residual."""
+    """Whether something made of the batch alone meets an activation."""
     return _follow(jaxpr, sources) is None
 
 
@@ -24,10 +24,7 @@ def _follow(jaxpr: Jaxpr, sources: Sequence[int]) -> list[int] | None:
     for eqn in jaxpr.eqns:
         inputs = read(eqn.invars)
         inner = [_follow(x, inputs) for x in jaxprs_in_params(eqn.params)]
-        shapes = {getattr(x.aval, "shape", ()) for x in eqn.invars}
-        is_residual = eqn.primitive.name == "add" and len(shapes) == 1
-        meets = BATCH in inputs and PARAMS | BATCH in inputs
-        if None in inner or (meets and not inner and not is_residual):
+        if None in inner or (not inner and BATCH in inputs and PARAMS | BATCH in inputs):
             return None
         every = sum(bit for bit in (PARAMS, BATCH) if any(x & bit for x in inputs))
         results = inner[0] if eqn.primitive.name == "jit" else None

@@ -151,6 +151,13 @@ def test_the_mode_follows_the_umask_and_then_the_old_file(tmp_path):
         os.umask(previous)
 
 
+def test_a_link_is_replaced_and_what_it_led_to_stays(tmp_path):
+    mx.save(tmp_path / "blob", {"a": np.ones(2)})
+    (tmp_path / "link").symlink_to("blob")
+    mx.save(tmp_path / "link", {"b": np.ones(2)})
+    assert [[*mx.load(tmp_path / name)] for name in ("blob", "link")] == [["a"], ["b"]]
+
+
 def test_bad_arguments(tmp_path):
     weight, file = random_weight(np.random.default_rng(0), "mxfp4", (2, 32)), tmp_path / "saved"
     for path, tensors, kind, message in [

@@ -33,6 +33,10 @@ def distance(fn, params, rounded, batch):
     return np.linalg.norm(run(rounded) - run(params))
 
 
+def unit_rows(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
 def linear(params, x):
     return x @ params["w"].T
 
@@ -46,7 +50,9 @@ def moments_of(monkeypatch):
 
         def spy(leaf, matrices, format, method, moments, advance):
             for x in moments:
-                found.append((x.count, x.count and x.mean_products() * x.total / matrices.length))
+                found.append(
+                    (x.count, x.count and x.mean_products() * x.distinct / matrices.length)
+                )
             return leaf, None
 
         monkeypatch.setattr(calibration, "quantize_weight", spy)
@@ -112,6 +118,7 @@ def test_each_matrix_gets_the_moments_of_its_own_inputs(rng, moments_of, use):
     for (count, products), *met in zip(found, *map(inputs, batches), strict=True):
         x = np.float64(np.concatenate(met))
         assert count == len(x)
+        x = unit_rows(np.unique(x, axis=0))
         np.testing.assert_allclose(products, x.T @ x, atol=1e-5 * abs(x.T @ x).max())
 
 
@@ -122,7 +129,7 @@ def test_long_inputs_are_summed_in_panels(rng, tmp_path):
         for parts in np.split(inputs, [3, 10, 600, 1200], 1):
             for moments, part in zip(both, parts, strict=True):
                 moments.add(part)
-        for moments, x in zip(both, np.float64(inputs), strict=True):
+        for moments, x in zip(both, unit_rows(np.float64(inputs)), strict=True):
             assert abs(moments.mean_products() - x.T @ x / (x * x).sum(0).mean()).max() < 1e-5
 
 
@@ -206,10 +213,9 @@ def test_a_model_with_stacked_layers_heads_and_a_tied_table(rng, capsys, tmp_pat
     jax.tree.map(np.testing.assert_array_equal, loaded, rounded["layers"])
 
 
-def test_a_few_huge_inputs_do_not_ruin_ordinary_ones(rng):
+def test_an_input_that_is_always_huge_does_not_ruin_the_others(rng):
     params, (x, ordinary) = {"w": normal(rng, N, K)}, np.float32(rng.normal(size=(2, 1024, K)))
-    x[::128] = x[0]  # As the first token of each sequence is in a language model.
-    x[::128, 0] = 1e4
+    x[:, 0] = 1e3
     search, gptq = (
         distance(
             linear, params, mx.quantize_model(linear, params, [x], "mxfp4", method=m)[0], ordinary

@@ -160,19 +160,30 @@ def test_a_custom_rule_survives_a_recipe(rng, kind):
 
 def test_our_own_calls_are_left_alone(rng):
     fn = lambda w, x: mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=mx.Recipe())  # noqa: E731
-    assert products(fn, normal(rng, 32, 8), normal(rng, 2, 32)) == []
+    with pytest.raises(ValueError, match="recipe meets no product"):
+        products(fn, normal(rng, 32, 8), normal(rng, 2, 32))
 
 
 def test_products_out_of_reach_are_pointed_out(rng):
     def fn(w, x):
-        return lax.custom_linear_solve(lambda v: v @ w, x, lambda _, v: v)
+        return lax.custom_linear_solve(lambda v: v @ w, x, lambda _, v: v) @ w
 
     with pytest.warns(UserWarning, match="does not reach .* custom_linear_solve") as caught:
-        assert products(fn, normal(rng, 32, 32), normal(rng, 32)) == []
+        assert len(products(fn, normal(rng, 32, 32), normal(rng, 32))) == 1
     assert [x.filename for x in caught] == [__file__]
 
 
-def test_a_gradient_inside_is_pointed_out(rng):
-    fn = mx.quantized(jax.grad(lambda w, x: (x @ w).sum()), "mxfp8")
-    with pytest.warns(UserWarning, match="put jax.grad outside"):
-        jax.eval_shape(fn, normal(rng, 32, 8), normal(rng, 2, 32))
+def test_a_gradient_inside_is_refused_or_left_exact(rng):
+    fn, w, x = jax.grad(lambda w, x: (x @ w).sum()), normal(rng, 32, 8), normal(rng, 2, 32)
+    with pytest.raises(ValueError, match=r"expected jax\.grad outside"):
+        mx.quantized(fn, "mxfp8")(w, x)
+    forward = mx.quantized(fn, "mxfp8", where=lambda p: "transpose(" not in p.name_stack)
+    assert_close(forward(w, x), fn(w, x))
+
+
+def test_where_is_asked_again_though_the_function_is_compiled(rng):
+    fn, w, x, chosen = jax.jit(lambda w, x: x @ w), normal(rng, 32, 8), normal(rng, 2, 32), set()
+    served = mx.quantized(fn, LOPSIDED, where=lambda product: product.weight_name in chosen)
+    assert_close(served(w, x), x @ w)
+    chosen.add("w")
+    assert_close(served(w, x), mx.dot_general(x, w, (((1,), (0,)), ((), ())), recipe=LOPSIDED))

@@ -253,13 +253,15 @@ def test_a_mask_that_the_function_is_bound_to_stays_concrete(rng):
     check(fn, weight(rng, (32, 8), 0), normal(rng, 2, 32))
 
 
-def test_a_jitted_function_is_compiled_once(rng):
-    seen = []
-    fn = mx.quantized(jax.jit(lambda w, x: x @ w), a_format="mxfp8", where=lambda p: seen.append(p))
-    for _ in range(2):
+def test_a_jitted_function_is_compiled_once(rng, caplog):
+    fn = mx.quantized(jax.jit(lambda w, x: x @ w), a_format="mxfp8", where=lambda _: False)
+    for is_first in (True, False):
         w, x = weight(rng, (32, 8), 0), normal(rng, 2, 32)
-        assert_close(fn(w, x), x @ expanded(w))
-    assert len(seen) == 1
+        caplog.clear()
+        with jax.log_compiles():
+            out = fn(w, x)
+        assert ("Compiling" in caplog.text) == is_first
+        assert_close(out, x @ expanded(w))
 
 
 def test_an_array_blocked_along_two_axes(rng, tmp_path):
