@@ -23,7 +23,7 @@ def split(site: Site, side: int, x: jax.Array, w: View) -> tuple[jax.Array, View
         if site.group_sizes is not None:  # Each row of `x` takes the gain of its group.
             rows = x.shape[x_axes.free[0]]
             if batch != [1]:
-                ends = jnp.cumsum(site.group_sizes)
+                ends = jnp.cumsum(jnp.maximum(site.group_sizes, 0))
                 groups = jnp.searchsorted(ends, jnp.arange(rows), "right", method="compare_all")
                 gain = jnp.take(gain, groups, 0, mode="clip")
             batch, spread = [], [len(gain)]
