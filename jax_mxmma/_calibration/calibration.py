@@ -13,10 +13,10 @@ import jax
 import tqdm
 from jax.core import Tracer
 
-from jax_mxmma._calibration.choosing import Choice
-from jax_mxmma._calibration.program import Program
 from jax_mxmma._calibration.recording import Recorder, UnmaskedRecorder
 from jax_mxmma._calibration.report import ModelReport
+from jax_mxmma._calibration.runner import Runner
+from jax_mxmma._calibration.selection import Selection
 from jax_mxmma._calibration.weight import quantize_weight
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._interpreter.copies import rebuild
@@ -64,13 +64,13 @@ def quantize_model(
     one_of("method", method, METHODS)
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(params)):
         raise TypeError("params is being traced; expected quantize_model to be called outside jit")
-    choice = Choice(params, format, match)
+    selection = Selection(params, format, match)
     first, every = _peek(batches)
-    if any(isinstance(x, MXArray) for x in choice.leaves):
+    if any(isinstance(x, MXArray) for x in selection.leaves):
         fn = quantized(fn)
-    choice.decide(fn, first)
-    weights, leaves, report = choice.weights, [*choice.leaves], ModelReport()
-    report.left_alone = choice.left_alone
+    selection.decide(fn, first)
+    weights, leaves, report = selection.weights, [*selection.leaves], ModelReport()
+    report.left_alone = selection.left_alone
     if not weights:
         warnings.warn(f"quantize_model found nothing to quantise:\n{report}", stacklevel=2)
 
@@ -81,7 +81,7 @@ def quantize_model(
         recorder = Recorder({} if method == "nearest" else watched, file)
         if recorder.moments:
             total = len(batches) if isinstance(batches, Sized) else None
-            _record(fn, params, choice, recorder, bar(every, "Calibrating", total, unit="batch"))
+            _record(fn, params, selection, recorder, bar(every, "Calibrating", total, unit="batch"))
 
         total = sum(math.prod(x.matrices.shape) for x in weights.values())
         with bar(None, "Quantising", total, unit="weight", unit_scale=True) as done:
@@ -99,14 +99,14 @@ def quantize_model(
 def _record(
     fn: Callable[..., Any],
     params: Any,
-    choice: Choice,
+    selection: Selection,
     recorder: Recorder,
     batches: Iterable[Any],
 ) -> None:
     """Runs the batches. Where `fn` may mask some inputs out, a backward pass shows which."""
-    program = functools.partial(Program, fn, params, choice.leaves, choice.followed)
-    forward = program(recorder)
-    backward = program(UnmaskedRecorder(recorder), True) if choice.may_mask else None
+    runner = functools.partial(Runner, fn, params, selection.leaves, selection.followed)
+    forward = runner(recorder)
+    backward = runner(UnmaskedRecorder(recorder), True) if selection.may_mask else None
     reached: set[str] = set()
     for number, batch in enumerate(batches):
         with _noting(f"while running batch {number}"):
@@ -125,10 +125,10 @@ def _record(
                 recorder.wait()
 
 
-def _can_trace(program: Program, batch: Any) -> bool:
+def _can_trace(runner: Runner, batch: Any) -> bool:
     """JAX cannot differentiate backwards through a `while_loop`, a callback or some kernels."""
     try:
-        program.trace(batch)
+        runner.trace(batch)
     except (NotImplementedError, TypeError, ValueError):
         return False
     return True

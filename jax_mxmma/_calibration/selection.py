@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._calibration.program import Program
+from jax_mxmma._calibration.runner import Runner
 from jax_mxmma._calibration.survey import Matrices, Survey
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._interpreter import names as naming
@@ -25,7 +25,7 @@ Formats = str | Mapping[str, str | None]
 _WAY_ROUND = " (match or format can name it in full)"
 
 
-class Weight(NamedTuple):
+class SelectedWeight(NamedTuple):
     """An array to quantise, and every position that it has among the leaves."""
 
     positions: list[int]
@@ -33,7 +33,7 @@ class Weight(NamedTuple):
     format: Format
 
 
-class Choice:
+class Selection:
     """Reads `params` at once, and `fn` when `decide` is called.
 
     Attributes:
@@ -52,7 +52,7 @@ class Choice:
         self._formats, self._reasons = _choose_formats(arrays, format, match)
         self._named = {*(format if isinstance(format, Mapping) else ())}
         self._named |= {*([match] if isinstance(match, str) else () if callable(match) else match)}
-        self.weights: dict[str, Weight] = {}
+        self.weights: dict[str, SelectedWeight] = {}
         self.may_mask = False
 
     @property
@@ -73,7 +73,7 @@ class Choice:
         pairs = zip(self._names, self.leaves, strict=True)
         survey = Survey({name: x for name, x in pairs if isinstance(x, MXArray)})
         every = {i: name for name, i in self._positions.items() if self.leaves[i].size}
-        self.may_mask = Program(fn, self._params, self.leaves, every, survey).trace(batch)
+        self.may_mask = Runner(fn, self._params, self.leaves, every, survey).trace(batch)
 
         held = naming.holders(self._params)
         paths = [path for path, _ in jax.tree.flatten_with_path(self._params, is_whole)[0]]
@@ -105,7 +105,7 @@ class Choice:
         if isinstance(verdict, str):
             self._reasons |= dict.fromkeys(names, verdict)
         else:
-            self.weights[names[0]] = Weight(positions, verdict, format)
+            self.weights[names[0]] = SelectedWeight(positions, verdict, format)
 
     def _rehearse(self, fn: Callable[..., Any], batch: Any) -> None:
         """Traces the model as it will be served, and gives up any weight that is expanded."""
@@ -114,7 +114,7 @@ class Choice:
             for positions, matrices, format in self.weights.values():
                 for i in positions:
                     leaves[i] = _outline(leaves[i], matrices, format)
-            Program(fn, self._params, leaves, self.followed, rehearsal).trace(batch)
+            Runner(fn, self._params, leaves, self.followed, rehearsal).trace(batch)
             if not rehearsal.expanded:
                 return
             for name, reason in rehearsal.expanded.items():
