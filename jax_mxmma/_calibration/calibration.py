@@ -15,7 +15,7 @@ from jax.core import Tracer
 
 from jax_mxmma._calibration.recording import Recorder, UnmaskedRecorder
 from jax_mxmma._calibration.report import ModelReport
-from jax_mxmma._calibration.runner import Runner
+from jax_mxmma._calibration.runner import ModelRunner
 from jax_mxmma._calibration.selection import Selection
 from jax_mxmma._calibration.weight import quantize_weight
 from jax_mxmma._core.messages import one_of
@@ -104,7 +104,7 @@ def _record(
     batches: Iterable[Any],
 ) -> None:
     """Runs the batches. Where `fn` may mask some inputs out, a backward pass shows which."""
-    runner = functools.partial(Runner, fn, params, selection.leaves, selection.followed)
+    runner = functools.partial(ModelRunner, fn, params, selection.leaves, selection.followed)
     forward = runner(recorder)
     backward = runner(UnmaskedRecorder(recorder), True) if selection.may_mask else None
     reached: set[str] = set()
@@ -125,7 +125,7 @@ def _record(
                 recorder.wait()
 
 
-def _can_trace(runner: Runner, batch: Any) -> bool:
+def _can_trace(runner: ModelRunner, batch: Any) -> bool:
     """JAX cannot differentiate backwards through a `while_loop`, a callback or some kernels."""
     try:
         runner.trace(batch)

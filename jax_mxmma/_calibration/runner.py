@@ -13,7 +13,7 @@ from jax_mxmma._interpreter.handler import Handler
 from jax_mxmma._ops.mxarray import MXArray
 
 
-class Runner:
+class ModelRunner:
     """`followed` names the leaves at some positions.
 
     It returns nothing, so XLA drops all that the handler's callbacks do not need. If it

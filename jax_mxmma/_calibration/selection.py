@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._calibration.runner import Runner
+from jax_mxmma._calibration.runner import ModelRunner
 from jax_mxmma._calibration.survey import Matrices, Survey
 from jax_mxmma._core.formats import Format, scaled_format
 from jax_mxmma._interpreter import names as naming
@@ -73,7 +73,7 @@ class Selection:
         pairs = zip(self._names, self.leaves, strict=True)
         survey = Survey({name: x for name, x in pairs if isinstance(x, MXArray)})
         every = {i: name for name, i in self._positions.items() if self.leaves[i].size}
-        self.may_mask = Runner(fn, self._params, self.leaves, every, survey).trace(batch)
+        self.may_mask = ModelRunner(fn, self._params, self.leaves, every, survey).trace(batch)
 
         held = naming.holders(self._params)
         paths = [path for path, _ in jax.tree.flatten_with_path(self._params, is_whole)[0]]
@@ -114,7 +114,7 @@ class Selection:
             for positions, matrices, format in self.weights.values():
                 for i in positions:
                     leaves[i] = _outline(leaves[i], matrices, format)
-            Runner(fn, self._params, leaves, self.followed, rehearsal).trace(batch)
+            ModelRunner(fn, self._params, leaves, self.followed, rehearsal).trace(batch)
             if not rehearsal.expanded:
                 return
             for name, reason in rehearsal.expanded.items():

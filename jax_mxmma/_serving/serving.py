@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -43,6 +43,7 @@ class Serving(Handler):
         self.implementation = implementation
         # The sizes of each source's blocked axes. Rules that outlive a trace hold no array by it.
         self._blocked: dict[int, Shape] = {}
+        self._types: dict[Hashable, Any] = {}
         self._said: set[Any] = set()
 
     def view(self, name: str, source: MXArray, dtype: np.dtype | None = None) -> View:
@@ -59,7 +60,11 @@ class Serving(Handler):
 
     def type_of(self, w: View) -> Any:
         q = self._argument(w)
-        return jax.make_jaxpr(dequantize, static_argnums=1)(q, w.dtype).out_avals[0]
+        kind = jax.typeof(q.data_bits), q.format, q.shape, q.blocked_axes, w.dtype
+        if kind not in self._types:  # A model has many weights, and few kinds of them.
+            traced = jax.make_jaxpr(dequantize, static_argnums=1)(q, w.dtype)
+            self._types[kind] = traced.out_avals[0]
+        return self._types[kind]
 
     def values(self, w: View) -> jax.Array:
         return packed.values(w)
