@@ -3,15 +3,40 @@
 import contextlib
 import dataclasses
 import functools
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jax_mxmma._checkpoints.tensors import CheckpointError, interpreting
+from jax_mxmma._checkpoints.errors import CheckpointError, interpreting
+from jax_mxmma._checkpoints.nesting import parse_json
+from jax_mxmma._checkpoints.safetensors_file import Shard
+from jax_mxmma._checkpoints.snapshot import Snapshot
 
 METADATA_KEY = "quantization_config"
 MIXED = "MIXED_PRECISION"
+_MODEL, _MODELOPT, _MISTRAL = "config.json", "hf_quant_config.json", "params.json"
+
+
+class Documents:
+    """The configs in a folder. They are found along with the weights, and parsed if needed."""
+
+    def __init__(self, snapshot: Snapshot, folder: Path) -> None:
+        self.folder = folder
+        self.files = {name: snapshot.find(folder / name) for name in (_MODEL, _MODELOPT, _MISTRAL)}
+
+    def read(self, name: str) -> Any:
+        with interpreting(file := self.files[name], "the config"):
+            return parse_json(file.read()) if file else {}
+
+    @functools.cached_property
+    def whole(self) -> Any:
+        return self.read(_MODEL)
+
+    @functools.cached_property
+    def model(self) -> dict[str, Any]:
+        """config.json, with the language model's own settings, such as its sizes, on top."""
+        with interpreting(self.files[_MODEL], "the config"):
+            return {**self.whole, **(self.whole.get("text_config") or {})}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,8 +44,9 @@ class Config:
     file: Path
     producer: str
     fields: dict[str, Any]
-    model: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The language model's own settings, such as its sizes."""
+    model: dict[str, Any]
+    """The language model's own settings."""
+    documents: Documents
 
     @functools.cached_property
     def modelopt(self) -> dict[str, Any]:
@@ -28,70 +54,64 @@ class Config:
         fields = self.fields.get("quantization", self.fields)
         if fields.get("quantized_layers") or fields.get("quant_algo", MIXED) != MIXED:
             return fields
-        own = _modelopt_file(self.file.parent, self.model)
+        own = _modelopt_file(self.documents)
         return own.modelopt if own and own.file != self.file else fields
 
 
-def read_json(file: Path) -> Any:
-    with interpreting(file, "the config"):
-        return json.loads(file.read_bytes()) if file.exists() else {}
-
-
-def model_dtype(folder: Path) -> object:
+def model_dtype(documents: Documents) -> object:
     """What config.json calls the model's type. It only settles a doubt, so it need not be there."""
-    with contextlib.suppress(AttributeError, CheckpointError, TypeError):
-        whole = read_json(folder / "config.json")
-        model = whole | (whole.get("text_config") or {})
-        return model.get("dtype") or model.get("torch_dtype")
+    with contextlib.suppress(CheckpointError):
+        return documents.model.get("dtype") or documents.model.get("torch_dtype")
     return None
 
 
-def declared(folder: Path) -> Config | None:
+def declared(documents: Documents) -> Config | None:
     """The config that transformers or ModelOpt would read, under which all codes are weights."""
-    with interpreting(file := folder / "config.json", "the config"):
-        whole = read_json(file)
-        model = {**whole, **(whole.get("text_config") or {})}
-        for section in (whole, whole.get("text_config") or {}):
+    with interpreting(file := documents.folder / _MODEL, "the config"):
+        for section in (documents.whole, documents.model):
             fields = section.get("quantization_config") or section.get("compression_config")
             if fields and fields.get("quant_method"):
-                return Config(file, fields["quant_method"], fields, model)
-    return _modelopt_file(folder, model)
+                return Config(file, fields["quant_method"], fields, documents.model, documents)
+    return _modelopt_file(documents)
 
 
-def elsewhere(folder: Path, metadata: Mapping[Path, Mapping[str, str]]) -> Config | None:
-    """A config in one of the other places where producers leave it. params.json is Mistral's."""
-    for file in (folder / "config.json", folder / "params.json"):
-        with interpreting(file, "the config"):
-            whole = read_json(file)
+def elsewhere(documents: Documents, shards: Iterable[Shard]) -> Config | None:
+    """A config in one of the other places where producers leave it."""
+    for name in (_MODEL, _MISTRAL):
+        with interpreting(file := documents.folder / name, "the config"):
+            whole = documents.read(name)
             for model in (whole, *(x for x in whole.values() if isinstance(x, dict))):
                 for key in ("quantization_config", "quantization"):
-                    if config := _recognised(file, model.get(key), model):
-                        return config
-    for file, entries in metadata.items():
-        with interpreting(file, f"the {METADATA_KEY} in the metadata"):
-            if config := _recognised(file, json.loads(entries.get(METADATA_KEY, "null")), {}):
-                return config
+                    if found := _recognised(model.get(key)):
+                        return Config(file, *found, model, documents)
+    for shard in shards:
+        with interpreting(shard.file, f"the {METADATA_KEY} in the metadata"):
+            if found := _recognised(parse_json(shard.metadata.get(METADATA_KEY, "null"))):
+                return Config(shard.file.path, *found, documents.model, documents)
     return None
 
 
-def _modelopt_file(folder: Path, model: dict[str, Any]) -> Config | None:
-    if not (file := folder / "hf_quant_config.json").exists():
+def _modelopt_file(documents: Documents) -> Config | None:
+    if not (file := documents.files[_MODELOPT]):
         return None
     with interpreting(file, "the config"):
-        fields = read_json(file)
-        is_flat = "quant_algo" in fields
-        return Config(file, "modelopt", {**(fields if is_flat else fields["quantization"])}, model)
+        fields = documents.read(_MODELOPT)
+        fields = fields if "quant_algo" in fields else fields["quantization"]
+        return Config(file.path, "modelopt", {**fields}, documents.model, documents)
 
 
-def _recognised(file: Path, fields: Any, model: dict[str, Any]) -> Config | None:
+def _recognised(fields: Any) -> tuple[str, dict[str, Any]] | None:
+    """The producer, and its fields."""
     if not isinstance(fields, dict):
         return None
     if producer := fields.get("quant_method"):
-        return Config(file, producer, fields, model)
+        return producer, fields
     if "quant_algo" in fields.get("quantization", fields):
-        return Config(file, "modelopt", fields, model)
+        return "modelopt", fields
     if fields.get("qformat_weight") == "fp8_e4m3":
         is_blocked = fields.get("qscheme_weight") == "BLOCK"
         block = [fields["block_size_out"], fields["block_size_in"]] if is_blocked else None
-        return Config(file, "fp8", {"weight_block_size": block}, model)
+        return "fp8", {"weight_block_size": block}
+    if "qformat_weight" in fields:
+        return f"Mistral's {fields['qformat_weight']}", fields
     return None

@@ -1,140 +1,139 @@
-"""GGUF, llama.cpp's container. An FP4 block is its scale bytes and then its elements."""
+"""GGUF, llama.cpp's container. Tensors keep its names, and with them its order of rows."""
 
 import functools
-import struct
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from jax_mxmma._checkpoints.folder import numbered_set
-from jax_mxmma._checkpoints.layouts import for_each_row, quantized
-from jax_mxmma._checkpoints.tensors import (
-    CheckpointError,
-    Entry,
-    Pending,
-    Tensor,
-    as_array,
-    plain,
-)
-from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS, U8, Format
+from jax_mxmma._checkpoints import gguf_fp4
+from jax_mxmma._checkpoints.companions import guarded
+from jax_mxmma._checkpoints.errors import CheckpointError
+from jax_mxmma._checkpoints.folder import find_shard, numbered_set
+from jax_mxmma._checkpoints.gguf_header import Described, Header, read_header
+from jax_mxmma._checkpoints.layouts import for_each_row
+from jax_mxmma._checkpoints.safetensors_file import DTYPES
+from jax_mxmma._checkpoints.snapshot import File, Snapshot
+from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, aligned, as_array, plain, refused
+from jax_mxmma._core.formats import F32, U8
 
-MAGIC = b"GGUF"
-
-_FORMATS = {Type.MXFP4: SCALED_FORMATS["mxfp4"], Type.NVFP4: SCALED_FORMATS["nvfp4"]}
-_UNSCALED = (
-    "is returned without the multiplier that its `.scale` tensor holds; decode=True applies it"
-)
+# Ollama first wrote MXFP4 under a number that ggml had retired, with the elements in our order.
+_OLLAMA_MXFP4 = 4
+_TYPES = {kind.value: kind for kind in Type} | {_OLLAMA_MXFP4: Type.MXFP4}
+# PrismML's fork rotates the inputs of a file's layers if its metadata has keys like this.
+_ROTATION = "prism.hadamard."
 
 
-class _Reader(gguf.GGUFReader):
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, Any, Any, Any]:
-        """Steps over lists, of which the library would make an object for each vocabulary item."""
-        if raw_type != gguf.GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        raw = self.data.data
-        item, count = struct.unpack_from("<IQ", raw, orig_offs)
-        end = orig_offs + struct.calcsize("<IQ")
-        if item in self.gguf_scalar_to_np:
-            end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
-        elif item == gguf.GGUFValueType.STRING:
-            for _ in range(count):
-                end += 8 + struct.unpack_from("<Q", raw, end)[0]
-        else:
-            return super()._get_field_parts(orig_offs, raw_type)
-        return end - orig_offs, [], [], []
-
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        """Names the tensor at fault, which the library's own errors do not."""
-        tensors = []
-        for field in fields:
-            try:
-                super()._build_tensors(start_offs, [field])
-            except ValueError as error:
-                raise ValueError(f"at tensor {field.name!r}: {error}") from error
-            tensors += self.tensors
-        self.tensors = tensors
-
-
-def entries(file: Path, decode: bool) -> Iterator[Entry]:
-    count, stored = _open(file)
-    if count > 1:
-        files = numbered_set(file)
-        if len(files) != count:
-            raise CheckpointError(
-                f"{file}: this is one of {count} shards, and its name does not lead to the "
-                f"others; expected one that ends like -00001-of-{count:05}.gguf"
-            )
-        stored = [tensor for shard in files for tensor in _open(shard)[1]]
+def entries(snapshot: Snapshot, file: File, decode: bool) -> Iterator[Entry]:
+    headers = _headers(snapshot, file)
+    stored = [(x.kind, _tensor(header, x)) for header in headers for x in header.tensors]
     tensors = {tensor.name: tensor for _, tensor in stored}
+    rotation = next((x for h in headers for x in h.settings if x.startswith(_ROTATION)), None)
     multipliers = {t.name: x for kind, t in stored if (x := _multiplier(kind, t, tensors))}
-    owners = {
-        multipliers[tensor.name].name: tensor.name
-        for kind, tensor in stored
-        if tensor.name in multipliers and (decode or kind == Type.NVFP4)
-    }
+    owners = {scale.name: name for name, scale in multipliers.items()}
+    layers, others = [], {}
     for kind, tensor in stored:
-        if tensor.name in owners:
-            yield plain(tensor, owners[tensor.name])
+        name, size = tensor.name, tensor.file.version.size
+        if tensor.nbytes and (end := tensor.offset + tensor.nbytes) > size:
+            yield refused(
+                tensor,
+                f"is truncated: as type {kind} it ends at byte {end}, and the file has {size}",
+            )
+        elif not decode:
+            yield plain(tensor)
+        elif rotation and len(tensor.shape) > 1:
+            yield refused(tensor, f"is in an unsupported scheme: {rotation} rotates layers' inputs")
+        elif name in owners and not tensor.packed_as:
+            yield plain(tensor, owners[name])
         else:
-            check = functools.partial(_check, kind, tensor, multipliers.get(tensor.name), decode)
-            yield Entry(tensor.name, {tensor.name: tensor}, check)
+            check = functools.partial(_check, kind, tensor, multipliers.get(name))
+            entry = Entry(name, {name: tensor}, check)
+            if tensor.dtype == U8.dtype and name.endswith("weight"):
+                layers.append(entry)
+            else:
+                others[name] = tensor
+                yield entry
+    yield from guarded(layers, others)
 
 
-def _open(file: Path) -> tuple[int, list[tuple[Type, Tensor]]]:
-    """How many shards the model has, and this one's tensors. Those of ggml's types are bytes."""
-    with file.open("rb") as stream:
-        if stream.read(6) == MAGIC + b"\0\0":  # The high bytes of the version come first.
-            raise CheckpointError(f"{file}: big-endian GGUF is unsupported")
-    try:
-        reader = _Reader(file)
-        split = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
-        count = int(split.contents()) if split else 1
-    except (LookupError, OverflowError, TypeError, ValueError, struct.error) as error:
-        raise CheckpointError(f"{file}: truncated or damaged GGUF file ({error})") from error
-    return count, [
-        (t.tensor_type, Tensor(file, t.data_offset, t.name, t.data.dtype, t.data.shape))
-        for t in reader.tensors
-    ]
+def _headers(snapshot: Snapshot, file: File) -> list[Header]:
+    header = read_header(file)
+    if (count := header.settings.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT) or 1) == 1:
+        return [header]
+    if len(paths := numbered_set(file.path)) != count:
+        raise CheckpointError(
+            f"{file}: this is one of {count} shards, and its name does not lead to the "
+            f"others; expected one that ends like -00001-of-{count:05}.gguf"
+        )
+    files = [find_shard(snapshot, path, f"{file.path.name} needs it") for path in paths]
+    snapshot.settle()
+    return [read_header(shard) for shard in files]
 
 
-def _multiplier(kind: Type, weight: Tensor, tensors: dict[str, Tensor]) -> Tensor | None:
+def _tensor(header: Header, described: Described) -> Tensor:
+    """A tensor as it is stored: an array, rows of blocks, or the bytes of a type unknown to us."""
+    name, shape, number, offset, room = described
+    make = functools.partial(Tensor, header.file, offset, name)
+    if (kind := _TYPES.get(number)) is None:
+        label = f"the GGUF type {number}, which is unknown"
+        return make(U8.dtype, (room or min(math.prod(shape), 1),), packed_as=label)
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if not shape or shape[-1] % block == 0:
+        if kind.name in DTYPES:
+            tensor = make(DTYPES[kind.name], shape)
+        else:
+            tensor = make(U8.dtype, (*shape[:-1], math.prod(shape[-1:]) // block * block_bytes))
+        # Forks give the same numbers to types of their own, and only the size tells them apart.
+        fits = 0 <= room - tensor.nbytes < (header.alignment if block > 1 else math.inf)
+        is_cut = offset + min(tensor.nbytes, room + 1) > header.file.version.size
+        if (shape or block == 1) and (fits or is_cut or not tensor.nbytes):
+            return tensor
+    label = f"the GGUF type {number}, but {room} bytes for {list(shape)} are not ggml's {kind.name}"
+    return make(U8.dtype, (room,), packed_as=label)
+
+
+def _multiplier(kind: int, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor | None:
     """llama.cpp multiplies a product with `x.weight` by `x.scale`: one value, or one an expert."""
     layer, _, leaf = weight.name.rpartition(".")
     scale = tensors.get(f"{layer}.scale") if leaf == "weight" and len(weight.shape) > 1 else None
     # Beside other types, a `scale` of another shape is a parameter of the model.
-    if scale and kind != Type.NVFP4 and scale.shape not in ((1,), weight.shape[:-2]):
+    if scale and kind != Type.NVFP4 and scale.shape not in ((1,), weight.shape[:-2], ()):
         return None
     return scale
 
 
-def _check(kind: Type, tensor: Tensor, multiplier: Tensor | None, decode: bool) -> Pending:
+def _check(number: int, tensor: Tensor, multiplier: Tensor | None) -> Pending:
+    if tensor.packed_as:
+        raise tensor.error(f"is in an unsupported scheme: it has {tensor.packed_as}")
+    kind, is_paired = _TYPES[number], number == _OLLAMA_MXFP4
     if kind == Type.NVFP4:
-        return _fp4(kind, tensor, multiplier)
-    item = _fp4(kind, tensor) if kind in _FORMATS else as_array(_expanded(kind, tensor))
-    if multiplier is None:
-        return item
-    if not decode:
-        return item._replace(warning=_UNSCALED)
-    if item.format:
-        raise multiplier.error(f"belongs to an unsupported scheme: {kind.name} with a multiplier")
-    (values,) = item.leaves
+        return gguf_fp4.nvfp4(tensor, multiplier)
+    if kind != Type.MXFP4:
+        values = _expanded(kind, tensor)
+    elif multiplier is None:
+        return gguf_fp4.mxfp4(tensor, is_paired)
+    elif packed := gguf_fp4.multiplied_mxfp4(tensor, is_paired, multiplier):
+        return packed
+    else:
+        values = gguf_fp4.expanded_mxfp4(tensor, is_paired)
+    return as_array(values if multiplier is None else _multiplied(values, multiplier))
+
+
+def _multiplied(values: Tensor, multiplier: Tensor) -> Tensor:
     factors = for_each_row(multiplier, values)
 
     def multiply(array: np.ndarray) -> np.ndarray:
-        return np.multiply(array, factors.read(), dtype=np.float32)
+        out = array if array.dtype == F32.dtype else aligned(array.shape, F32.dtype)
+        return np.multiply(array, factors.read(), out, dtype=np.float32)
 
-    return as_array(values.converted(values.shape, multiply, F32.dtype))
+    return values.converted(values.shape, multiply, F32.dtype)
 
 
 def _expanded(kind: Type, tensor: Tensor) -> Tensor:
     if tensor.dtype != U8.dtype:
         return tensor
-    if kind == Type.BF16:
-        return tensor.viewed(BF16.dtype, (*tensor.shape[:-1], tensor.shape[-1] // 2))
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     expand = functools.partial(gguf.dequantize, qtype=kind)
     try:
@@ -145,26 +144,3 @@ def _expanded(kind: Type, tensor: Tensor) -> Tensor:
             "gguf library expands"
         ) from None
     return tensor.regrouped(block_bytes, block, expand, F32.dtype)
-
-
-def _fp4(kind: Type, tensor: Tensor, multiplier: Tensor | None = None) -> Pending:
-    format, (block, block_bytes) = _FORMATS[kind], gguf.GGML_QUANT_SIZES[kind]
-    count = format.blocks(block)
-
-    def elements(blocks: np.ndarray) -> np.ndarray:
-        return _pair_neighbours(blocks[:, count:], format)
-
-    def scales(blocks: np.ndarray) -> np.ndarray:
-        codes = blocks[:, :count]
-        # ggml's E4M3 scales have no sign, and the code for NaN means zero.
-        return np.where(codes == 0x7F, 0, codes & 0x7F) if kind == Type.NVFP4 else codes
-
-    data = tensor.regrouped(block_bytes, block_bytes - count, elements)
-    return quantized(format, data, tensor.regrouped(block_bytes, count, scales), multiplier)
-
-
-def _pair_neighbours(rows: np.ndarray, format: Format) -> np.ndarray:
-    """Byte j of a ggml block holds element j of each half; ours holds elements 2j and 2j + 1."""
-    blocks = rows.reshape(-1, format.row_bytes(format.block))
-    even, odd = blocks[:, ::2], blocks[:, 1::2]
-    return np.hstack([(even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0)]).reshape(rows.shape)

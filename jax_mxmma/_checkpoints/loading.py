@@ -2,18 +2,31 @@
 
 import functools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import jax
 import tqdm
 
-from jax_mxmma._checkpoints import configs, gpt_oss, mlx, placing, saved, stacking, torchao
+from jax_mxmma._checkpoints import (
+    configs,
+    gpt_oss,
+    leftovers,
+    mlx,
+    placing,
+    saved,
+    stacking,
+    torchao,
+)
 from jax_mxmma._checkpoints.arguments import as_path, require
+from jax_mxmma._checkpoints.companions import guarded
+from jax_mxmma._checkpoints.configs import Documents
 from jax_mxmma._checkpoints.configured import detecting
+from jax_mxmma._checkpoints.errors import CheckpointError
 from jax_mxmma._checkpoints.folder import open_folder
-from jax_mxmma._checkpoints.safetensors_file import Shard, open_shard
+from jax_mxmma._checkpoints.gguf_header import MAGIC
+from jax_mxmma._checkpoints.safetensors_file import PAIRS, Shard, open_shard
+from jax_mxmma._checkpoints.snapshot import Snapshot
 from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, plain
 from jax_mxmma._core.formats import WIDE_FLOATS
 from jax_mxmma._core.names import select
@@ -27,7 +40,7 @@ def load(
     names: str | Iterable[str] | None = None,
     *,
     progress: bool = True,
-    decode: bool = False,
+    decode: bool = True,
     swizzled: bool | None = None,
     stack_experts: bool = False,
     sharding: Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] | None = None,
@@ -40,23 +53,23 @@ def load(
       names: The tensors to read, as names in the result or as patterns such as
         `"model.layers.0.*"`. Each must match something. By default, all of them.
       progress: Whether a load that takes more than two seconds shows a bar on standard error.
-      decode: Whether to make weights of the quantised tensors that otherwise come back as stored,
-        with a warning: MLX's, and those that no Hugging Face config describes.
+      decode: Whether to make weights of the quantised tensors. If not, every tensor comes back
+        as it is stored, under its stored name.
       swizzled: Whether ModelOpt's NVFP4 scales are in cuBLAS's tile order, which its files do not
-        record. By default, row order is assumed, with a warning where either is possible.
+        record. It is needed only where either order is possible.
       stack_experts: Whether to join `experts.0.x`, `experts.1.x`, ... into one `experts.x`.
       sharding: A function from a name and shape in the result to its sharding, or to None for the
         default device. Each tensor is placed before the next is read.
 
     Returns:
-      Each quantised weight as an `MXArray` under its logical name (`gate.weight`), still packed,
-      and every other tensor as an array of its stored type.
+      Each quantised weight under its logical name (`gate.weight`): a packed `MXArray`, or float32
+      values if no format holds it. Every other tensor is an array of its stored type.
 
     Raises:
-      ValueError: The checkpoint is damaged, or a chosen tensor is in an unsupported scheme.
+      ValueError: The checkpoint is damaged or changed meanwhile, or its files do not say what a
+        chosen tensor means, or that is in an unsupported scheme.
       FileNotFoundError: `path`, or one of its shards, is not there.
     """
-    require("load", "safetensors", "gguf")
     path = as_path("path", path)
     for name, flag in (("decode", decode), ("stack_experts", stack_experts)):
         if flag not in (True, False):
@@ -66,17 +79,39 @@ def load(
     if sharding is not None and not callable(sharding):
         raise TypeError(f"sharding is {sharding!r}; expected a function of a name and a shape")
 
-    entries = _by_name(_entries(path, decode, swizzled))
-    if stack_experts:
-        entries = _by_name(stacking.stacked(entries.values()))
-    chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
-    items = {n: entries[n].check() for n in sorted(chosen) if entries[n].owner not in chosen}
-    usual = functools.cache(lambda: _usual_dtype(path, entries.values()))
-    items |= {n: x._replace(dtype=usual()) for n, x in items.items() if x.format and not x.dtype}
-    reads = {name: placing.reader(name, item, sharding) for name, item in items.items()}
-    _warn(items)
+    with Snapshot() as snapshot:
+        documents = Documents(snapshot, path if path.is_dir() else path.parent)
+        entries = _by_name(_entries(snapshot, documents, path, decode, swizzled))
+        if stack_experts:
+            entries = _by_name(stacking.stacked(entries.values()))
+        chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
+        wanted = (entries[n] for n in sorted(chosen) if entries[n].owner not in chosen)
+        items = {entry.name: _checked(entry, decode) for entry in wanted}
+        usual = functools.cache(lambda: _usual_dtype(documents, entries.values()))
+        items |= {
+            n: x._replace(dtype=usual()) for n, x in items.items() if x.format and not x.dtype
+        }
+        reads = {name: placing.reader(name, item, sharding) for name, item in items.items()}
+        sizes = {name: sum(part.nbytes for part in entries[name].parts.values()) for name in reads}
+        result = _read(reads, sizes, path, progress)
+        snapshot.check_unwritten()
+    return result
 
-    sizes = {name: sum(part.nbytes for part in entries[name].parts.values()) for name in reads}
+
+def _checked(entry: Entry, decode: bool) -> Pending:
+    try:
+        return entry.check()
+    except CheckpointError as error:
+        stored = ", or pass decode=False for the tensors as they are stored" * decode
+        raise CheckpointError(f"{error}. Leave out {entry.name!r} with names={stored}") from error
+
+
+def _read(
+    reads: dict[str, Callable[[], MXArray | jax.Array]],
+    sizes: dict[str, int],
+    path: Path,
+    progress: bool,
+) -> dict[str, MXArray | jax.Array]:
     result = {}
     bar = tqdm.tqdm(
         desc=f"Loading {path.name}",
@@ -93,7 +128,7 @@ def load(
     return result
 
 
-def _usual_dtype(path: Path, entries: Iterable[Entry]) -> str:
+def _usual_dtype(documents: Documents, entries: Iterable[Entry]) -> str:
     """The type that a quantised weight loads as, where its file does not record one.
 
     That is the one which the plain float arrays share, or else the config's, or else float32.
@@ -103,7 +138,7 @@ def _usual_dtype(path: Path, entries: Iterable[Entry]) -> str:
     found = {x.dtype.name for x in arrays if x.shape and x.dtype.name in names}
     if len(found) == 1:
         return found.pop()
-    declared = configs.model_dtype(path if path.is_dir() else path.parent)
+    declared = configs.model_dtype(documents)
     return declared if declared in names else "float32"
 
 
@@ -115,54 +150,52 @@ def _by_name(found: Iterable[Entry]) -> dict[str, Entry]:
     return entries
 
 
-def _warn(items: Mapping[str, Pending]) -> None:
-    """Warns once for each cause, since a model has thousands of weights."""
-    causes: dict[str, list[str]] = {}
-    for name, item in items.items():
-        if item.warning:
-            causes.setdefault(item.warning, []).append(name)
-    for warning, (name, *others) in causes.items():
-        more = f", like {len(others)} more," if others else ""
-        file = items[name].leaves[0].file
-        warnings.warn(f"{file}: tensor {name!r}{more} {warning}", stacklevel=3)
+def _entries(
+    snapshot: Snapshot, documents: Documents, path: Path, decode: bool, swizzled: bool | None
+) -> Iterable[Entry]:
+    if path == documents.folder:
+        shards = open_folder(snapshot, path)
+    elif file := snapshot.find(path):
+        snapshot.settle()
+        if file.read(len(MAGIC)) == MAGIC:
+            require("load", "gguf")
+            from jax_mxmma._checkpoints import gguf_file
 
-
-def _entries(path: Path, decode: bool, swizzled: bool | None) -> Iterable[Entry]:
-    from jax_mxmma._checkpoints import gguf_file  # Needs the extra.
-
-    if not path.exists():
+            return gguf_file.entries(snapshot, file, decode)
+        shards = [open_shard(file)]
+    else:
         raise FileNotFoundError(
             f"path is {path}, which does not exist; expected a local file or folder. Download a "
             "model of the Hugging Face Hub first, with huggingface_hub.snapshot_download"
         )
-    if path.is_dir():
-        return _safetensors_entries(path, open_folder(path), decode, swizzled)
-    with path.open("rb") as stream:
-        is_gguf = stream.read(len(gguf_file.MAGIC)) == gguf_file.MAGIC
-    if is_gguf:
-        return gguf_file.entries(path, decode)
-    return _safetensors_entries(path.parent, [open_shard(path)], decode, swizzled)
+    if not decode:
+        return (plain(tensor) for shard in shards for tensor in shard.tensors.values())
+    return _decoded(documents, shards, swizzled)
 
 
-def _safetensors_entries(
-    folder: Path, shards: list[Shard], decode: bool, swizzled: bool | None
-) -> Iterator[Entry]:
-    rest: dict[str, Tensor] = {}
+def _decoded(documents: Documents, shards: list[Shard], swizzled: bool | None) -> Iterator[Entry]:
+    tensors: dict[str, Tensor] = {}
     for shard in shards:
         if saved.KEY in shard.metadata:
             yield from saved.entries(shard)
             continue
         for name, tensor in shard.tensors.items():
-            if (other := rest.setdefault(name, tensor)) is not tensor:
+            if (other := tensors.setdefault(name, tensor)) is not tensor:
                 raise _clash(name, other, tensor)
+    if not tensors:
+        return
 
     # Each reader sees what those before it left, the most explicit evidence first.
-    yield from _take(rest, torchao.entries(shards, rest))
-    yield from _take(rest, mlx.entries(folder, rest, decode))
-    yield from _take(rest, gpt_oss.entries(rest))
-    if rest:
-        yield from _take(rest, detecting.entries(folder, shards, rest, decode, swizzled))
-    yield from map(plain, rest.values())
+    unreadable = {name: x for name, x in tensors.items() if x.packed_as not in ("", PAIRS)}
+    rest = {name: x for name, x in tensors.items() if name not in unreadable}
+    config = configs.declared(documents)
+    layers = _take(rest, torchao.entries(shards, rest))
+    layers += _take(rest, mlx.entries(documents, dict(rest)))
+    layers += _take(rest, gpt_oss.entries(rest))
+    layers += _take(rest, detecting.entries(documents, config, shards, dict(rest), swizzled))
+    rest |= unreadable
+    yield from guarded(layers, rest, has_wrappers=bool(config and config.producer == "quark"))
+    yield from leftovers.entries(rest, config)
 
 
 def _take(tensors: dict[str, Tensor], entries: Iterable[Entry]) -> list[Entry]:
@@ -173,4 +206,4 @@ def _take(tensors: dict[str, Tensor], entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _clash(name: str, one: Tensor, other: Tensor) -> ValueError:
-    return one.error(f"and {other}, in {other.file.name}, would both be loaded as {name!r}")
+    return one.error(f"and {other}, in {other.file.path.name}, would both be loaded as {name!r}")

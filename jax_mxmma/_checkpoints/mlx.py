@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jax_mxmma._checkpoints.configs import read_json
+from jax_mxmma._checkpoints import mlx_widths
+from jax_mxmma._checkpoints.configs import Documents
+from jax_mxmma._checkpoints.errors import interpreting
 from jax_mxmma._checkpoints.layouts import quantized
 from jax_mxmma._checkpoints.tensors import (
     PIECE_BYTES,
@@ -18,10 +18,7 @@ from jax_mxmma._checkpoints.tensors import (
     among,
     as_array,
     first_fit,
-    interpreting,
     needed,
-    plain,
-    undecoded,
 )
 from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS, U8, U32, WIDE_FLOATS
 
@@ -31,50 +28,62 @@ _PARTS = ("weight", "scales", "biases", "global_scale")
 _NVFP4_RANGE = E2M1.largest * E4M3.largest
 
 
-def entries(folder: Path, tensors: Mapping[str, Tensor], decode: bool) -> Iterator[Entry]:
-    file = folder / "config.json"
-    model = functools.cache(lambda: read_json(file))
+def entries(documents: Documents, tensors: Mapping[str, Tensor]) -> Iterator[Entry]:
     for name, words in tensors.items():
-        if name.rpartition(".")[2] != "weight" or words.dtype != U32.dtype or len(words.shape) < 2:
-            continue
-        prefix = name.removesuffix("weight")
-        parts = among(tensors, *(prefix + part for part in _PARTS))
-        if decode:
-            yield Entry(name, parts, functools.partial(_check, file, model(), prefix, parts))
-        else:
-            yield undecoded(parts.pop(name), "MLX's packed words")
-            yield from map(plain, parts.values())
+        if name.rpartition(".")[2] == "weight" and words.dtype == U32.dtype and words.shape[1:]:
+            prefix = name.removesuffix("weight")
+            parts = among(tensors, *(prefix + part for part in _PARTS))
+            yield Entry(name, parts, functools.partial(_check, documents, tensors, prefix))
 
 
-def _check(file: Path, model: Any, prefix: str, parts: Mapping[str, Tensor]) -> Pending:
+def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> Pending:
+    parts = among(tensors, *(prefix + part for part in _PARTS))
     words, scales = needed(parts, f"{prefix}weight", f"{prefix}scales")
     data = words.viewed(U8.dtype, (*words.shape[:-1], words.shape[-1] * 4))
-    largest = parts.get(f"{prefix}global_scale")
-    if largest:
-        factor = largest.converted(
-            largest.shape, lambda x: x.astype("f4") / _NVFP4_RANGE, F32.dtype
-        )
-        return quantized(SCALED_FORMATS["nvfp4"], data, scales, factor)
-    with interpreting(file, f"the config of tensor {words}"):
+    with interpreting(documents.folder / "config.json", f"the config of tensor {words}"):
+        model = documents.model
         table = model.get("quantization") or model.get("quantization_config") or {}
         own = table.get(prefix[:-1])
-        rule = own if isinstance(own, dict) else table
-        if "bits" not in rule:
-            if scales.dtype != U8.dtype:
-                raise words.error("is MLX's, but no config.json beside it gives its bits")
-            # Each mode has its own number of words for a scale.
-            formats = [SCALED_FORMATS[name] for name in _MODES.values()]
-            return first_fit(functools.partial(quantized, x, data, scales) for x in formats)
-        mode, bits, group = rule.get("mode", "affine"), rule["bits"], rule.get("group_size", 64)
-        if mode == "affine":
-            (biases,) = needed(parts, f"{prefix}biases")
-            return as_array(_affine(data, scales, biases, bits, group))
-        if mode not in _MODES:
+        rule = own if (is_listed := isinstance(own, dict)) else table
+        if (mode := rule.get("mode", "affine")) not in (*_MODES, "affine"):
             raise words.error(
-                f"is in an unsupported scheme: {file.name} gives it MLX's mode {mode!r}; expected "
+                f"is in an unsupported scheme: config.json gives it MLX's mode {mode!r}; expected "
                 f"{[*_MODES, 'affine']}"
             )
-    return quantized(SCALED_FORMATS[_MODES[mode]], data, scales)
+        # Only affine has float scales, and each other mode has its own number of words for one.
+        modes = [mode] if is_listed else [*_MODES] if scales.dtype == U8.dtype else ["affine"]
+        if is_listed and rule.get("global_scale") and len(words.shape) > 2:  # Only experts have it.
+            needed(parts, f"{prefix}global_scale")
+        if modes != ["affine"]:
+            return first_fit(functools.partial(_packed, x, data, prefix, parts) for x in modes)
+        _only(parts, prefix, "affine", "biases")
+        (biases,) = needed(parts, f"{prefix}biases")
+        if "bits" not in rule and not is_listed:
+            raise words.error("is MLX's, but no config.json beside it gives its bits")
+        schemes = [stated := (rule.get("bits", 4), rule.get("group_size", 64))]
+        if not is_listed and prefix and scales.shape:
+            schemes = mlx_widths.schemes(prefix[:-1], stated, tensors, model) or schemes
+        if len(schemes) > 1:
+            raise words.error(
+                f"fits each of the bits and group sizes {schemes}; expected an entry for "
+                f'{prefix[:-1]!r}, with "bits" and "group_size", in the "quantization" of '
+                "config.json"
+            )
+        return as_array(_affine(data, scales, biases, *schemes[0]))
+
+
+def _only(parts: Mapping[str, Tensor], prefix: str, mode: str, third: str) -> None:
+    for name, part in parts.items():
+        if name.removeprefix(prefix) not in ("weight", "scales", third):
+            raise part.error(f"belongs to an unsupported scheme; MLX's {mode} has no such part")
+
+
+def _packed(mode: str, data: Tensor, prefix: str, parts: Mapping[str, Tensor]) -> Pending:
+    _only(parts, prefix, mode, "global_scale")
+    factor = parts.get(f"{prefix}global_scale")
+    if factor:
+        factor = factor.converted(factor.shape, lambda x: x.astype("f4") / _NVFP4_RANGE, F32.dtype)
+    return quantized(SCALED_FORMATS[_MODES[mode]], data, parts[f"{prefix}scales"], factor)
 
 
 def _affine(data: Tensor, scales: Tensor, biases: Tensor, bits: int, group: int) -> Tensor:

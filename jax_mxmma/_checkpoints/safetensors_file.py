@@ -1,11 +1,10 @@
 """The header of one safetensors file, and writing such a file.
 
-The library checks the file. It cannot return 8-bit floats without PyTorch, so we read the bytes
-of each tensor from where the checked header puts them.
+The library opens files only by path, and cannot return 8-bit floats without PyTorch, so it is
+used for writing alone.
 """
 
-import contextlib
-import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._checkpoints.tensors import CheckpointError, Tensor
+from jax_mxmma._checkpoints.errors import CheckpointError, interpreting
+from jax_mxmma._checkpoints.nesting import parse_json
+from jax_mxmma._checkpoints.snapshot import File
+from jax_mxmma._checkpoints.tensors import Tensor
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -28,28 +30,38 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+# PyTorch's float4_e2m1fn_x2: our pairs, in a header that counts elements.
+PAIRS = "F4"
+_PACKED_BITS = {PAIRS: 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 class Shard(NamedTuple):
-    file: Path
+    file: File
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
 
 
-def open_shard(file: Path) -> Shard:
-    import safetensors
-
-    with file.open("rb") as stream:
-        start = stream.read(64)
-    try:
-        with safetensors.safe_open(file, framework="numpy") as checked:
-            metadata = checked.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(f"{file}: {_diagnose(file, start)} ({error})") from error
-    offset, header = _header(file)
-    tensors = {name: _tensor(file, offset, name, fields) for name, fields in header.items()}
+def open_shard(file: File) -> Shard:
+    start, size = file.read(64), file.version.size
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if length > _LONGEST_HEADER or (base := _LENGTH_BYTES + length) > size:
+        raise CheckpointError(f"{file}: {_diagnose(start)}")
+    tensors, end = {}, base
+    with interpreting(file, "the safetensors header"):
+        header = parse_json(file.read(base)[_LENGTH_BYTES:].decode())
+        metadata = header.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise TypeError("the metadata holds more than strings")
+        for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            tensors[name] = tensor = _tensor(file, base, name, fields)
+            if tensor.offset != end:
+                raise tensor.error(f"starts at byte {tensor.offset}; expected byte {end}")
+            if (end := base + fields["data_offsets"][1]) > size:
+                raise tensor.error(f"is truncated: it ends at byte {end}, and the file has {size}")
+    if end != size:
+        raise CheckpointError(f"{file}: its tensors end at byte {end}, and the file has {size}")
     return Shard(file, tensors, metadata)
 
 
@@ -67,36 +79,24 @@ def write_shard(
         raise OSError(f"{destination} could not be written: {error}") from error
 
 
-def _header(file: Path) -> tuple[int, dict[str, Any]]:
-    """Where the tensors' bytes start, and their descriptions in the order of those bytes."""
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-        header = json.loads(stream.read(min(length, _LONGEST_HEADER)))
-    header.pop("__metadata__", None)
-    ordered = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
-    return _LENGTH_BYTES + length, dict(ordered)
+def _tensor(file: File, base: int, name: str, fields: dict[str, Any]) -> Tensor:
+    code, shape, (start, stop) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
+    if not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop, stop - start)):
+        raise ValueError(f"tensor {name!r} has the shape {shape} and the bytes {start} to {stop}")
+    bits = DTYPES[code].itemsize * 8 if code in DTYPES else _PACKED_BITS.get(code)
+    if bits and math.prod(shape) * bits != (stop - start) * 8:
+        raise ValueError(f"tensor {name!r} is {code}{list(shape)}, but has {stop - start} bytes")
+    if code in DTYPES:
+        return Tensor(file, base + start, name, DTYPES[code], shape)
+    has_rows = bits and shape and shape[-1] * bits % 8 == 0
+    shape = (*shape[:-1], shape[-1] * bits // 8) if has_rows else (stop - start,)
+    return Tensor(file, base + start, name, DTYPES["U8"], shape, packed_as=str(code) or "?")
 
 
-def _tensor(file: Path, offset: int, name: str, fields: dict[str, Any]) -> Tensor:
-    code, shape = fields["dtype"], tuple(fields["shape"])
-    if code == "F4" and shape and shape[-1] % 2 == 0:
-        # PyTorch's float4_e2m1fn_x2: our pairs, in a header that counts elements.
-        code, shape = "U8", (*shape[:-1], shape[-1] // 2)
-    if code not in DTYPES:
-        raise CheckpointError(f"{file}: tensor {name!r} has the unsupported type {code}")
-    return Tensor(file, offset + fields["data_offsets"][0], name, DTYPES[code], shape)
-
-
-def _diagnose(file: Path, start: bytes) -> str:
-    """Says why the library refused a file. Its own message names neither cause nor tensor."""
-    size = file.stat().st_size
-    with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-        offset, header = _header(file)
-        for name, fields in header.items():
-            if (end := offset + fields["data_offsets"][1]) > size:
-                return f"truncated: tensor {name!r} ends at byte {end}, and the file has {size}"
-    if start[_LENGTH_BYTES:].startswith(b"{") or size <= _LENGTH_BYTES:
-        return "truncated or damaged: its header does not describe its contents"
+def _diagnose(start: bytes) -> str:
+    """Says what a file is, if it does not start with the length of a header that it holds."""
+    if start[_LENGTH_BYTES:].startswith(b"{") or len(start) <= _LENGTH_BYTES:
+        return "truncated or damaged: it does not hold the header that it announces"
     if start.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the weights; fetch them with `git lfs pull`"
     if start.startswith((b"PK\x03\x04", b"\x80")):

@@ -11,15 +11,15 @@ import ml_dtypes
 import numpy as np
 
 from jax_mxmma._checkpoints.arguments import as_path, check_item, check_mapping, require
+from jax_mxmma._checkpoints.errors import CheckpointError, interpreting
 from jax_mxmma._checkpoints.layouts import quantized
+from jax_mxmma._checkpoints.nesting import parse_json
 from jax_mxmma._checkpoints.safetensors_file import DTYPES, Shard, write_shard
 from jax_mxmma._checkpoints.tensors import (
-    CheckpointError,
     Entry,
     Pending,
     Tensor,
     as_array,
-    interpreting,
     plain,
 )
 from jax_mxmma._core.files import replacing
@@ -104,7 +104,7 @@ def _flatten(
 def entries(shard: Shard) -> Iterator[Entry]:
     rest = dict(shard.tensors)
     with interpreting(shard.file, f"the {KEY} metadata"):
-        layout = json.loads(shard.metadata[KEY])
+        layout = parse_json(shard.metadata[KEY])
         if layout["version"] not in VERSIONS:
             raise CheckpointError(
                 f"{shard.file}: the format version is {layout['version']!r}, and this release of "

@@ -58,7 +58,6 @@ def _check(module: str, leaf: str, experts: Mapping[int, Entry], count: int) -> 
         leaves=tuple(_stack(tensors, tensors[0]) for tensors in leaves),
         shape=(count, *first.shape),
         axis=jax.tree.map(lambda axis: axis + (axis >= 0), first.axis),
-        warning=next((item.warning for item in items if item.warning), None),
     )
 
 
@@ -80,4 +79,4 @@ def _stack(experts: Sequence[Tensor], like: Tensor) -> Tensor:
             result[number] = expert.read()
         return result
 
-    return _Stack(like.file, like.offset, like.name, like.dtype, shape, read, experts)
+    return _Stack(like.file, like.offset, like.name, like.dtype, shape, read, experts=experts)

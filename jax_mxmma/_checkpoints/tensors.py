@@ -1,15 +1,15 @@
 """Tensors described by a file's header, so that a whole checkpoint is checked before it is read."""
 
-import contextlib
 import dataclasses
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_mxmma._checkpoints.errors import CheckpointError
+from jax_mxmma._checkpoints.snapshot import File
 from jax_mxmma._core.formats import U8, Format
 
 # Conversions work on this many bytes at a time, so that their temporaries stay small.
@@ -18,31 +18,18 @@ PIECE_BYTES = 1 << 18
 _ALIGNMENT = 64
 
 
-class CheckpointError(ValueError):
-    """A fault in a checkpoint, in a message that starts with the file."""
-
-
-@contextlib.contextmanager
-def interpreting(file: Path, what: str) -> Iterator[None]:
-    """Blames `what`, in `file`, for JSON that is not as its producer writes it."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{file}: {what} is malformed ({error!r})") from error
-
-
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """A tensor that has not been read yet, with the conversions that reading it will apply."""
 
-    file: Path
+    file: File
     offset: int
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     conversion: Callable[[], np.ndarray] | None = None
+    packed_as: str = ""
+    """The header's name for a type that NumPy lacks, if these are the bytes of one."""
 
     @property
     def nbytes(self) -> int:
@@ -102,7 +89,7 @@ class Tensor:
         def in_pieces() -> np.ndarray:
             result = aligned((self.nbytes // before, after), dtype)
             groups = np.empty((PIECE_BYTES // before, before), np.uint8)
-            with self.file.open("rb") as stream:
+            with self.file.opened() as stream:
                 for start in range(0, len(result), len(groups)):
                     piece = groups[: len(result) - start]
                     self._fill(piece, stream, start * before)
@@ -117,7 +104,7 @@ class Tensor:
             return self.conversion().reshape(self.shape)
         # A memory map would keep every page that was read resident, doubling the peak.
         raw = aligned((self.nbytes,), U8.dtype)
-        with self.file.open("rb") as stream:
+        with self.file.opened() as stream:
             self._fill(raw, stream, 0)
         return raw.view(self.dtype).reshape(self.shape)
 
@@ -141,8 +128,6 @@ class Pending(NamedTuple):
     shape: tuple[int, ...]
     format: Format | None = None
     axis: int | tuple[int, ...] = -1
-    warning: str | None = None
-    """Why these may not be the weight's values, and which argument settles that."""
     dtype: str | None = None
     """The float type that a quantised weight was made from, if its file records that."""
 
@@ -159,18 +144,12 @@ class Entry(NamedTuple):
     """The weight whose scale this is. It is returned only when chosen without that weight."""
 
 
-def as_array(tensor: Tensor, warning: str | None = None) -> Pending:
-    return Pending((tensor,), tensor.shape, warning=warning)
+def as_array(tensor: Tensor) -> Pending:
+    return Pending((tensor,), tensor.shape)
 
 
 def plain(tensor: Tensor, owner: str | None = None) -> Entry:
     return Entry(tensor.name, {tensor.name: tensor}, lambda: as_array(tensor), owner)
-
-
-def undecoded(tensor: Tensor, scheme: str, remedy: str = "gives the weight") -> Entry:
-    """Codes that come back as stored, because callers may be decoding them themselves."""
-    warning = f"is returned as stored, but is a weight in {scheme}; decode=True {remedy}"
-    return Entry(tensor.name, {tensor.name: tensor}, lambda: as_array(tensor, warning))
 
 
 def refused(tensor: Tensor, complaint: str) -> Entry:

@@ -1,18 +1,19 @@
 """torchao: metadata describes each weight, and `x.weight` has parts like `x._weight_qdata`."""
 
 import functools
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax_mxmma._checkpoints.layouts import fp8, pack_six_bits, quantized, unswizzled
+from jax_mxmma._checkpoints.errors import interpreting
+from jax_mxmma._checkpoints.fp8 import fp8
+from jax_mxmma._checkpoints.layouts import pack_six_bits, quantized, unswizzled
+from jax_mxmma._checkpoints.nesting import parse_json
 from jax_mxmma._checkpoints.safetensors_file import Shard
 from jax_mxmma._checkpoints.tensors import (
     Entry,
     Pending,
     Tensor,
     among,
-    interpreting,
     needed,
     refused,
 )
@@ -20,6 +21,9 @@ from jax_mxmma._core.formats import SCALED_FORMATS, U8, WHOLE, Format
 
 KEY = "tensor_names"
 
+_PARTS = ("qdata", "scale", "per_tensor_scale")
+# This is no part of the weight, and stays a tensor of its own.
+_INPUT_SCALE = "act_per_tensor_scale"
 _ELEMENTS = {
     "float4_e2m1fn_x2": "mxfp4",
     "fp6_e2m3": "mxfp6_e2m3",
@@ -35,14 +39,13 @@ def entries(shards: list[Shard], tensors: Mapping[str, Tensor]) -> Iterator[Entr
     taken: set[str] = set()
     for shard in shards:
         with interpreting(shard.file, "torchao's metadata"):
-            for name in set(json.loads(shard.metadata.get(KEY, "[]"))) - described:
+            for name in set(parse_json(shard.metadata.get(KEY, "[]"))) - described:
                 described.add(name)
-                description = json.loads(shard.metadata[name])
+                description = parse_json(shard.metadata[name])
                 module, _, attribute = name.rpartition(".")
                 prefix = f"{module}._{attribute}_"
                 suffixes = description.get("_tensor_data_names", [])
-                # The activations' scale is no part of the weight, and stays a tensor of its own.
-                names = [prefix + suffix for suffix in suffixes if not suffix.startswith("act_")]
+                names = [prefix + suffix for suffix in suffixes if suffix != _INPUT_SCALE]
                 if parts := among(tensors, *names):
                     check = functools.partial(_check, prefix, names, parts, description)
                     taken.update(parts)
@@ -55,11 +58,14 @@ def entries(shards: list[Shard], tensors: Mapping[str, Tensor]) -> Iterator[Entr
 def _check(
     prefix: str, names: list[str], parts: Mapping[str, Tensor], description: dict[str, Any]
 ) -> Pending:
+    if unknown := [name for name in names if name.removeprefix(prefix) not in _PARTS]:
+        raise next(iter(parts.values())).error(
+            f"is in an unsupported scheme, torchao's {description.get('_type')} with {unknown}; "
+            f"expected only {list(_PARTS)}"
+        )
     first, *_ = needed(parts, *names)
     with interpreting(first.file, f"the metadata of tensor {first}"):
-        if "act_pre_scale" in description.get("_tensor_data_names", []):
-            raise first.error("is in an unsupported scheme: act_pre_scale scales its input first")
-        if description["_type"] == "Float8Tensor":
+        if description["_type"] == "Float8Tensor" and len(names) == 2:
             data, scale = needed(parts, f"{prefix}qdata", f"{prefix}scale")
             rows, columns = description["_data"]["block_size"][-2:]
             is_whole = columns == data.shape[-1] and rows in (1, data.shape[-2])

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_mxmma._checkpoints.configs import Config
 from jax_mxmma._checkpoints.configured.weight import Weight
-from jax_mxmma._checkpoints.layouts import ROW, TENSOR, Block
+from jax_mxmma._checkpoints.fp8 import ROW, TENSOR, Block
 from jax_mxmma._checkpoints.tensors import Pending
 
 _FORMATS = {
@@ -21,13 +21,18 @@ _MIXED = "mixed-precision"
 # These leave the format to the group's own settings: its bits and group size, for FP4.
 _GENERAL = ("float-quantized", "naive-quantized", _MIXED)
 _FP4 = {(4, 16): "nvfp4", (4, 32): "mxfp4"}
+# A transform here is folded into the weights, or cancels between queries and keys.
+_HARMLESS_LOCATIONS = ("weight_input", "weight_output", "q_attn", "k_cache")
 
 
 def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
     fields = weight.config.fields
-    transforms = (fields.get("transform_config") or {}).get("config_groups", {}).values()
-    if any(use["location"] in ("input", "output") for t in transforms for use in t["apply"]):
-        raise weight.unsupported("with activations rotated at run time (transform_config)")
+    for transform in (fields.get("transform_config") or {}).get("config_groups", {}).values():
+        for use in transform["apply"]:
+            if use["location"] not in _HARMLESS_LOCATIONS and _may_target(use, weight.layer):
+                raise weight.unsupported(
+                    f"with its {use['location']} rotated at run time (transform_config)"
+                )
 
     overall = fields.get("format") or _MIXED
     overall = _MIXED if isinstance(overall, list) else overall
@@ -42,6 +47,23 @@ def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
     # has the types and shapes of two groups it has the same values in both, so names only rank.
     for key in sorted(groups, key=lambda key: not _matcher(weight.config, key)(weight.layer)):
         yield functools.partial(_check, weight, schemes[key], groups[key]["weights"])
+
+
+def _may_target(use: dict[str, Any], layer: str) -> bool:
+    """Whether a transform may be on a layer. A class, such as `Linear`, may be any layer's."""
+
+    def listed(key: str) -> list[str]:
+        return [use[key]] if isinstance(use.get(key), str) else use.get(key) or []
+
+    def matches(name: str) -> bool:
+        try:
+            return name == layer or (name.startswith("re:") and bool(re.match(name[3:], layer)))
+        except re.error as error:
+            raise ValueError(f"{name!r} is no regular expression") from error
+
+    targets = listed("targets") or ["Linear"]
+    is_target = any(matches(name) or name.isidentifier() for name in targets)
+    return is_target and not any(map(matches, listed("ignore")))
 
 
 @functools.lru_cache(16)

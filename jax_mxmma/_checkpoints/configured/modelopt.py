@@ -7,14 +7,8 @@ from typing import Any
 
 from jax_mxmma._checkpoints.configs import MIXED, Config
 from jax_mxmma._checkpoints.configured.weight import Weight
-from jax_mxmma._checkpoints.layouts import (
-    SWIZZLE_COLUMNS,
-    SWIZZLE_ROWS,
-    TENSOR,
-    TILE,
-    repeated,
-    unswizzled,
-)
+from jax_mxmma._checkpoints.fp8 import TENSOR, TILE, repeated
+from jax_mxmma._checkpoints.layouts import SWIZZLE_COLUMNS, SWIZZLE_ROWS, unswizzled
 from jax_mxmma._checkpoints.tensors import Pending
 from jax_mxmma._core.formats import SCALED_FORMATS
 from jax_mxmma._core.problem import round_up
@@ -31,14 +25,14 @@ _FP8 = {
 }
 # Its `row_col` padding rounds the number of scales in a row up to this.
 _PADDING = 16
-_EITHER_ORDER = (
-    "is read with its scales in row order, but ModelOpt may have put them in cuBLAS's tile order, "
-    "which it does not record; pass swizzled=True if it did, and swizzled=False if not"
-)
+# A rule that sets one of these is for a layer that does more than multiply.
+_TRANSFORMS = ("pre_quant_scale", "has_zero_point", "lora_rank")
 
 
 def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
     for rule in _rules(weight.config, weight.layer):
+        if transforms := [key for key in _TRANSFORMS if rule.get(key)]:
+            raise weight.unsupported(f"{rule.get('quant_algo')!r} with {transforms}")
         yield functools.partial(_check, weight, rule)
 
 
@@ -89,7 +83,8 @@ def _nvfp4(weight: Weight, group: int | None) -> Pending:
     format = SCALED_FORMATS["nvfp4"]
     columns = format.blocks(format.length(data.shape[-1]))
     if group == 2 * format.block and scale.shape[-1:] != (columns,):
-        return weight.changed(scale=repeated(scale, data, (1, group), format)).nvfp4()
+        scale = repeated(scale, data, format.length(data.shape[-1]), (1, group), format.block)
+        return weight.changed(scale=scale).nvfp4()
     if len(data.shape) != 2 or len(scale.shape) != 2:
         # ModelOpt itself pads and swizzles only matrices.
         scale = unswizzled(scale, data, columns) if weight.swizzled else scale
@@ -99,11 +94,16 @@ def _nvfp4(weight: Weight, group: int | None) -> Pending:
     fits_rows = scale.shape in ((rows, columns), (rows, padded))
     tiled = (round_up(columns, SWIZZLE_COLUMNS), padded)
     fits_tiles = scale.shape[0] == round_up(rows, SWIZZLE_ROWS) and width in tiled
+    is_suspect = fits_rows and fits_tiles and (weight.is_post_processed or width != columns)
+    if is_suspect and weight.swizzled is None:
+        raise data.error(
+            f"has {scale}, which ModelOpt may have put in cuBLAS's tile order without recording "
+            "it; expected swizzled=True if it was exported with enable_swizzle_layout, and "
+            "swizzled=False if not"
+        )
     if weight.swizzled or (weight.swizzled is None and fits_tiles and not fits_rows):
         scale = unswizzled(scale, data, width if fits_tiles else columns)
     elif not fits_rows:
         return weight.nvfp4()  # Which says what is wrong.
     scale = scale.converted((rows, columns), lambda array: array[:, :columns])
-    item = weight.changed(scale=scale).nvfp4()
-    is_suspect = fits_rows and fits_tiles and (weight.is_post_processed or width != columns)
-    return item._replace(warning=_EITHER_ORDER if is_suspect and weight.swizzled is None else None)
+    return weight.changed(scale=scale).nvfp4()

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jax_mxmma._checkpoints.configured.weight import Weight
-from jax_mxmma._checkpoints.layouts import ROW, TENSOR, pack_six_bits, quantized
+from jax_mxmma._checkpoints.fp8 import ROW, TENSOR
+from jax_mxmma._checkpoints.layouts import pack_six_bits, quantized
 from jax_mxmma._checkpoints.tensors import Pending
 from jax_mxmma._core.formats import E8M0_BIAS, SCALED_FORMATS, U8, Format
 
@@ -24,16 +25,35 @@ _NVFP4_STAGES = [
     {"dtype": "fp4", "qscheme": "per_group", "group_size": 16},
     {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": True},
 ]
+# These algorithms leave all that they do in the weights, unless `_rotates` says otherwise.
+_FOLDED = (
+    *("awq", "smooth", "autosmoothquant", "rotation", "quarot"),
+    *("gptq", "gptaq", "qronos", "autoround"),
+)
 
 
 def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
     fields = weight.config.fields
-    for algorithm in fields.get("algo_config") or []:
-        rotated = (algorithm.get("online_config") or {}).get("online_rotation_layers") or []
-        if any(f".{weight.layer}".endswith(f".{name}") for name in rotated):
-            raise weight.unsupported("with its input rotated at run time (online_rotation_layers)")
+    algorithms = fields.get("algo_config") or []
+    for algorithm in [algorithms] if isinstance(algorithms, dict) else algorithms:
+        if _rotates(algorithm, weight.layer):
+            raise weight.unsupported("with its input rotated at run time (algo_config)")
+        if algorithm.get("name") not in _FOLDED:
+            raise weight.unsupported(
+                f"with the algorithm {algorithm.get('name')!r}, which may change what the layer "
+                f"computes; expected one of {list(_FOLDED)}"
+            )
     rule = _rule(fields, weight.prefix.rpartition(".")[0])
     yield functools.partial(_check, weight, rule["weight"])
+
+
+def _rotates(algorithm: dict[str, Any], layer: str) -> bool:
+    """Whether a rotation may be left for run time. R4, before `down_proj`, always is."""
+    if rotated := (algorithm.get("online_config") or {}).get("online_rotation_layers"):
+        return any(f".{layer}".endswith(f".{name}") for name in rotated)
+    has_r4 = algorithm.get("r4", algorithm.get("name") == "quarot")
+    has_r1 = algorithm.get("r1", True) and algorithm.get("online_r1_rotation")
+    return bool(has_r1 or (has_r4 and layer.endswith("down_proj")))
 
 
 def _rule(fields: dict[str, Any], layer: str) -> dict[str, Any]:
@@ -68,7 +88,7 @@ def _check(weight: Weight, spec: Any) -> Pending:
         name = _MX.get(spec["mx_element_dtype"])
         if name and SCALED_FORMATS[name].is_packed:
             return _mx_type(weight, SCALED_FORMATS[name])
-    if spec["dtype"] == "fp8_e4m3":
+    if spec["dtype"] in ("fp8_e4m3", "fp8_e5m2"):
         match spec["qscheme"], spec.get("ch_axis"):
             case "per_tensor", _:
                 return weight.fp8(TENSOR)
@@ -81,7 +101,7 @@ def _check(weight: Weight, spec: Any) -> Pending:
                 return weight.fp8((rows, columns))
     settings = {key: spec.get(key) for key in (*_MX_BLOCKS, "ch_axis")}
     raise weight.unsupported(
-        f"{spec['dtype']!r} with {settings}; expected {[*_MX]} with {_MX_BLOCKS}, or 'fp8_e4m3' by "
+        f"{spec['dtype']!r} with {settings}; expected {[*_MX]} with {_MX_BLOCKS}, or FP8 by "
         "tensor, row or block"
     )
 

@@ -7,7 +7,10 @@ import numpy as np
 
 from jax_mxmma._checkpoints import layouts
 from jax_mxmma._checkpoints.configs import Config
-from jax_mxmma._checkpoints.tensors import CheckpointError, Pending, Tensor
+from jax_mxmma._checkpoints.configured import joined
+from jax_mxmma._checkpoints.errors import CheckpointError
+from jax_mxmma._checkpoints.fp8 import ROW, TENSOR, Block, check_block, fp8
+from jax_mxmma._checkpoints.tensors import Pending, Tensor
 from jax_mxmma._core.formats import F32, I8, SCALED_FORMATS, U8
 
 # What the parts of `x.weight` are called, after `x.`.
@@ -17,16 +20,11 @@ ROLES = {
     "multiplier": ("weight_scale_2",),
     "divisor": ("weight_global_scale",),
     "zero": ("weight_zero_point",),
-    # A layer that has one of these computes something other than `x @ weight.T`.
-    "transform": (
-        *("weight_g_idx", "input_rotation", "svdquant_lora_a"),
-        *("pre_quant_scale", "input_quantizer._pre_quant_scale"),
-    ),
 }
 # Other names for the scale, all of multipliers: DeepSeek-V3's, V4's, Mistral's and ComfyUI's.
 SCALE_ALIASES = ["weight_scale_inv", "scale", "qscale_weight", "scale_weight"]
 # Models whose stacked experts are `[experts, in, out]`.
-_TRANSPOSED_MODELS = ("gpt_oss", "llama4", "qwen3_vl_moe")
+_TRANSPOSED_MODELS = ("gpt_oss", "llama4", "qwen3_vl_moe", "aria", "ergo", "openai_privacy_filter")
 # Experts' layers whose input, and whose output, has the model's hidden size.
 _FROM_HIDDEN = ("gate_proj", "up_proj", "w1", "w3", "w13", "input_linear")
 _TO_HIDDEN = ("down_proj", "w2", "output_linear")
@@ -41,6 +39,8 @@ class Weight(NamedTuple):
     is_post_processed: bool
     """Whether its file has the trace that ModelOpt leaves when it pads, merges or swizzles."""
     swizzled: bool | None
+    neighbours: Mapping[str, Tensor]
+    """The checkpoint's tensors, by name."""
 
     @property
     def layer(self) -> str:
@@ -93,61 +93,42 @@ class Weight(NamedTuple):
 
     def nvfp4(self, role: str = "multiplier") -> Pending:
         data, scale, factor = self.take("data", "scale", role)
-        factor = self._unjoined(_inverted(factor) if role == "divisor" else factor, data)
+        factor = _inverted(factor) if role == "divisor" else factor
+        factor = joined.for_each_row(self.layer, self.config, data, factor)
         return layouts.quantized(SCALED_FORMATS["nvfp4"], data, scale, factor)
 
-    def fp8(self, block: layouts.Block) -> Pending:
-        data, scale = (self.transposed() if self._is_transposed() else self).take("data", "scale")
-        if block == layouts.TENSOR:
-            scale = self._unjoined(scale, data)
-        elif block[0] > 1 and self._has_two_grids(data, scale, block[0]):
-            return layouts.fp8(data, scale, block, matrices=2)
-        return layouts.fp8(data, scale, block)
+    def fp8(self, block: Block) -> Pending:
+        data, scale = self.upright().take("data", "scale")
+        if block == TENSOR:
+            return fp8(data, joined.for_each_row(self.layer, self.config, data, scale), block)
+        if block == ROW:
+            return fp8(data, scale, block)
+        check_block(block)
+        heights = joined.grids(self.layer, self.config, data, scale, block[0])
+        return fp8(data, scale, block, heights)
+
+    def upright(self) -> "Weight":
+        """FP8 has no packing to show which axis of a stack is the input; the model's sizes do."""
+        is_stack = self.is_bare_stack and len(self.first.shape) == 3
+        return self.transposed() if is_stack and self._is_transposed() else self
 
     def _is_transposed(self) -> bool:
-        """FP8 has no packing to show which axis of a stack is the input; the model's sizes do."""
-        if not self.is_bare_stack or len(self.first.shape) != 3:
-            return False
-        model, (_, outer, inner) = self.config.model, self.first.shape
-        if self.layer.endswith(_TO_HIDDEN):
-            outer, inner = inner, outer
-        is_known = self.layer.endswith(_FROM_HIDDEN + _TO_HIDDEN)
-        if is_known and outer != inner and model.get("hidden_size") in (outer, inner):
-            return outer == model["hidden_size"]
-        return str(model.get("model_type")).startswith(_TRANSPOSED_MODELS)
-
-    def _has_two_grids(self, data: Tensor, scale: Tensor, height: int) -> bool:
-        """Whether gate and up were joined after quantising, so that each ends in a short block."""
-        if self._shares != (1, 1) or len(data.shape) < 2 or len(scale.shape) != len(data.shape):
-            return False
-        apart, together = 2 * -(-data.shape[-2] // (2 * height)), -(-data.shape[-2] // height)
-        # Where the counts agree, only compressed-tensors' packer writes a stack as `.weight`.
-        is_packed = len(data.shape) == 3 and not self.is_bare_stack
-        is_packed &= self.config.producer.startswith("compressed")
-        return scale.shape[-2] == apart and (apart != together or is_packed)
-
-    def _unjoined(self, scale: Tensor, data: Tensor) -> Tensor:
-        """A scale for each row, if `scale` has one for each of the matrices that were joined."""
-        if len(data.shape) < 2 or not (shares := self._shares):
-            return scale
-        *stack, rows, _ = data.shape
-        shape = (*stack, len(shares))
-        if scale.shape not in (shape, (*shape, 1)) or rows % sum(shares):
-            return scale
-        counts = [rows // sum(shares) * share for share in shares]
-        return scale.converted((*stack, rows), lambda x: x.reshape(shape).repeat(counts, -1))
-
-    @property
-    def _shares(self) -> tuple[int, ...]:
-        """How the matrices that were joined in this one share its rows. Only its name tells."""
-        name, model = self.layer.rpartition(".")[2], self.config.model
-        if name == "qkv_proj" and (heads := model.get("num_attention_heads")):
-            groups = model.get("num_key_value_heads") or heads
-            key, value = model.get("head_dim"), model.get("v_head_dim")
-            if key and value:
-                return heads * key, groups * key, groups * value
-            return heads, groups, groups
-        return (1, 1) if name in ("gate_up_proj", "w13") else ()
+        module, dot, leaf = self.layer.rpartition(".")
+        names = (leaf, "gate_up_proj", "down_proj")
+        own, up, down = (self.neighbours.get(module + dot + name) for name in names)
+        hidden = self.config.model.get("hidden_size")
+        # A square stack lies as the others of its module do.
+        for stack in (own, up, down):
+            if stack and len(stack.shape) == 3 and stack.name.endswith(_FROM_HIDDEN + _TO_HIDDEN):
+                _, outer, inner = stack.shape
+                if outer != inner and hidden in (outer, inner):
+                    return (inner if stack.name.endswith(_TO_HIDDEN) else outer) == hidden
+        if up and down and len(up.shape) == len(down.shape) == 3:
+            if up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+                return True
+            if up.shape[1:] == (2 * down.shape[2], down.shape[1]):
+                return False
+        return str(self.config.model.get("model_type")).startswith(_TRANSPOSED_MODELS)
 
 
 def _inverted(divisor: Tensor) -> Tensor:
