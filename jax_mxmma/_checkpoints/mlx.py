@@ -3,24 +3,20 @@
 import functools
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from jax_mxmma._checkpoints import mlx_widths
+from jax_mxmma._checkpoints import mlx_affine, mlx_widths
 from jax_mxmma._checkpoints.configs import Documents
 from jax_mxmma._checkpoints.errors import interpreting
 from jax_mxmma._checkpoints.layouts import quantized
 from jax_mxmma._checkpoints.tensors import (
-    PIECE_BYTES,
     Entry,
     Pending,
     Tensor,
-    aligned,
     among,
     as_array,
     first_fit,
     needed,
 )
-from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS, U8, U32, WIDE_FLOATS
+from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS, U8, U32
 
 _MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
 _PARTS = ("weight", "scales", "biases", "global_scale")
@@ -61,6 +57,7 @@ def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> 
         if "bits" not in rule and not is_listed:
             raise words.error("is MLX's, but no config.json beside it gives its bits")
         schemes = [stated := (rule.get("bits", 4), rule.get("group_size", 64))]
+        mlx_affine.check_scheme(*stated)
         if not is_listed and prefix and scales.shape:
             schemes = mlx_widths.schemes(prefix[:-1], stated, tensors, model) or schemes
         if len(schemes) > 1:
@@ -69,7 +66,7 @@ def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> 
                 f'{prefix[:-1]!r}, with "bits" and "group_size", in the "quantization" of '
                 "config.json"
             )
-        return as_array(_affine(data, scales, biases, *schemes[0]))
+        return as_array(mlx_affine.expanded(data, scales, biases, *schemes[0]))
 
 
 def _only(parts: Mapping[str, Tensor], prefix: str, mode: str, third: str) -> None:
@@ -84,34 +81,3 @@ def _packed(mode: str, data: Tensor, prefix: str, parts: Mapping[str, Tensor]) -
     if factor:
         factor = factor.converted(factor.shape, lambda x: x.astype("f4") / _NVFP4_RANGE, F32.dtype)
     return quantized(SCALED_FORMATS[_MODES[mode]], data, parts[f"{prefix}scales"], factor)
-
-
-def _affine(data: Tensor, scales: Tensor, biases: Tensor, bits: int, group: int) -> Tensor:
-    """Expands `code * scale + bias`, in which MX models keep their other layers."""
-    if bits not in range(1, 9) or group <= 0 or group % 8:
-        raise ValueError(f"bits is {bits} and group_size is {group}")
-    *rows, row_bytes = data.shape
-    group_bytes = group * bits // 8
-    for part in (scales, biases):
-        if part.shape != (*rows, row_bytes / group_bytes):
-            raise data.error(
-                f"disagrees with the shape of {part}: expected one for every {group} codes of "
-                f"{bits} bits"
-            )
-        if part.dtype not in [element.dtype for element in WIDE_FLOATS]:
-            raise part.error("has the wrong type for MLX's affine mode; expected floats")
-
-    def expand(raw: np.ndarray) -> np.ndarray:
-        groups = raw.reshape(-1, group_bytes)
-        scale, bias = (part.read().reshape(-1, 1) for part in (scales, biases))
-        result, step = aligned((len(groups), group), F32.dtype), max(PIECE_BYTES // group, 1)
-        shifts = np.arange(8, dtype=np.uint64) * bits
-        for start in range(0, len(groups), step):
-            piece = slice(start, start + step)
-            # Eight codes fill `bits` bytes, and so fit one 64-bit word.
-            words = np.pad(groups[piece].reshape(-1, bits), ((0, 0), (0, 8 - bits))).view("<u8")
-            codes = np.float32(words >> shifts & (1 << bits) - 1).reshape(-1, group)
-            result[piece] = codes * np.float32(scale[piece]) + np.float32(bias[piece])
-        return result
-
-    return data.converted((*rows, row_bytes * 8 // bits), expand, F32.dtype)

@@ -18,7 +18,7 @@ PIECE_BYTES = 1 << 18
 _ALIGNMENT = 64
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Tensor:
     """A tensor that has not been read yet, with the conversions that reading it will apply."""
 

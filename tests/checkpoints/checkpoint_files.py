@@ -1,7 +1,8 @@
-"""The kept checkpoints, and ways to rewrite a copy of one. No code of jax_mxmma takes part."""
+"""The kept checkpoints, and ways to rewrite a copy of one. jax_mxmma writes none of them."""
 
 import contextlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,10 +14,15 @@ import pytest
 import safetensors
 import safetensors.numpy
 
+import jax_mxmma as mx
+
 DATA = Path(__file__).parents[1] / "data" / "checkpoints"
 E4M3, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 DTYPES = {
     "U32": np.uint32,
+    "I8": np.int8,
+    "I32": np.int32,
+    "F16": np.float16,
     "I64": np.int64,
     "U8": np.uint8,
     "F32": np.float32,
@@ -70,6 +76,17 @@ def write_folder(folder, tensors, documents, metadata=None):
     return folder
 
 
+def write_model(folder, tensors, quantization=None, *, metadata=None, others=None, **model):
+    config = {"config.json": {"quantization_config": quantization, **model}}
+    return write_folder(folder, tensors, config | (others or {}), metadata)
+
+
+def overwrite(file, contents):
+    """Writes in place. `load` would wait for a tick of the clock if the file seemed new."""
+    file.write_bytes(contents)
+    os.utime(file, (0, 0))
+
+
 def edit_tensors(path, changes):
     """Each change is a new array, a function of the old one, or None to remove it."""
     tensors, metadata = read(path)
@@ -121,10 +138,31 @@ def write_gguf(file, tensors, **options):
         kind = gguf.GGMLQuantizationType[kind]
         raw = values if values.dtype == np.uint8 else gguf.quantize(values, kind)
         writer.add_tensor(name, raw, raw_dtype=kind)
+    finish_gguf(writer)
+
+
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def fp8(rng, shape, block, dtype=np.float32, elements=E4M3):
+    """Elements, a scale for each block, and their values."""
+    data = rng.standard_normal(shape).astype(elements)
+    grid = (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=True)))
+    scale = np.exp2(rng.uniform(-4, 4, grid)).astype(dtype)
+    spread = np.float32(scale).repeat(block[0], -2).repeat(block[1], -1)
+    return data, scale, np.float32(data) * spread[..., : shape[-2], : shape[-1]]
+
+
+def assert_weight(weight, format, values):
+    """A `format` of None stands for a weight that is expanded."""
+    assert (weight.format if isinstance(weight, mx.MXArray) else None) == format
+    np.testing.assert_array_equal(
+        mx.dequantize(weight) if format else weight, np.float32(values), strict=True
+    )
 
 
 def varied(rng, *shape):

@@ -27,7 +27,7 @@ def test_truncated_anywhere(source, last, tmp_path):
     file = files.tensor_file(path)
     whole = file.read_bytes()
     for length in (*range(0, len(whole), 13), len(whole) - 1):
-        file.write_bytes(whole[:length])
+        files.overwrite(file, whole[:length])
         with refusal(file, "truncated"):
             mx.load(path)
     with refusal(last):
@@ -43,7 +43,7 @@ def test_a_damaged_header_loads_or_is_refused(source, tmp_path):
     for _ in range(90):
         damaged = bytearray(whole)
         damaged[rng.integers(header)] ^= 1 << rng.integers(8)
-        file.write_bytes(damaged)
+        files.overwrite(file, damaged)
         try:
             mx.load(file)
         except ValueError as error:
@@ -313,10 +313,12 @@ def test_without_the_extra():
 import sys
 sys.modules.update(safetensors=None, gguf=None)
 import jax_mxmma
-jax_mxmma.load("model.safetensors")
+jax_mxmma.load(sys.argv[1])
+jax_mxmma.load(sys.argv[2])
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert re.search("load needs safetensors, gguf: .*`checkpoints` extra", result.stderr)
+    command = [sys.executable, "-c", script, DATA / "torchao.safetensors", DATA / "mxfp4.gguf"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert re.search("line 6.*load needs gguf: .*`checkpoints` extra", result.stderr, re.S)
 
 
 def test_a_missing_shard_beside_another_file(tmp_path):

@@ -1,14 +1,13 @@
 """Layouts whose producers publish no writer that runs here, built from their descriptions."""
 
+import functools
 import json
-import warnings
 
 import checkpoint_files as files
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoint_files import E4M3, E8M0, refusal
+from checkpoint_files import E4M3, E8M0, assert_weight, fp8, refusal
 
 import jax_mxmma as mx
 
@@ -23,25 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.fixture
 def write(tmp_path):
-    def write(tensors, quantization=None, *, metadata=None, others=None, **model):
-        config = {"config.json": {"quantization_config": quantization, **model}}
-        return files.write_folder(tmp_path, tensors, config | (others or {}), metadata)
-
-    return write
-
-
-def assert_weight(weight, format, values):
-    assert weight.format == format
-    np.testing.assert_array_equal(mx.dequantize(weight), np.float32(values), strict=True)
-
-
-def fp8(rng, shape, block, dtype=np.float32):
-    """Elements, a scale for each block, and their values."""
-    data = rng.standard_normal(shape).astype(E4M3)
-    grid = (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=True)))
-    scale = np.exp2(rng.uniform(-4, 4, grid)).astype(dtype)
-    spread = np.float32(scale).repeat(block[0], -2).repeat(block[1], -1)
-    return data, scale, np.float32(data) * spread[..., : shape[-2], : shape[-1]]
+    return functools.partial(files.write_model, tmp_path)
 
 
 def nvfp4(layer, rows=4, blocks=2):
@@ -88,11 +69,10 @@ def test_fp8_by_tensor_or_row(method, shape, format, rng, write):
 @pytest.mark.parametrize(
     ("block", "change", "phrases"),
     [
-        ((64, 64), {}, ["unsupported", "[64, 64]"]),
         ((128, 128), {"a.weight_scale_inv": np.ones((3, 2), "f4")}, ["disagrees", "[2, 3]"]),
         ((128, 128), {"a.weight_scale_inv": np.ones((2, 3), "i4")}, ["wrong type"]),
         ((128, 128), {"a.weight": np.ones((130, 300), "i1")}, ["unsupported", "int8"]),
-        ((128, 128), {"a.weight": np.ones((130, 300), ml_dtypes.float8_e5m2)}, ["e5m2"]),
+        ((128, 128), {"a.weight": np.ones((130, 300), "f2")}, ["lost its type"]),
         ((128, 128), {"a.pre_quant_scale": np.ones(300)}, ["unsupported", "pre_quant_scale"]),
     ],
 )
@@ -198,21 +178,32 @@ def test_minimax_calls_an_e8m0_multiplier_scale_inv(config, write):
 def test_fp8_with_no_hugging_face_config(name, block, params, format, rng, write):
     data, scale, values = fp8(rng, (130, 300), block)
     folder = write({"a.weight": data, f"a.{name}": scale}, others={"params.json": params})
-    with pytest.warns(UserWarning, match="'a.weight' is returned as stored.*decode=True") as caught:
-        loaded = mx.load(folder)
-    assert [warning.filename for warning in caught] == [__file__]
-    np.testing.assert_array_equal(loaded["a.weight"], data, strict=True)
-    np.testing.assert_array_equal(loaded[f"a.{name}"], scale, strict=True)
-    (weight,) = mx.load(folder, decode=True).values()
+    (weight,) = mx.load(folder).values()
     assert_weight(weight, format, values)
 
 
-def test_a_scheme_that_we_only_recognise(write):
-    folder = write({"a.qweight": np.ones((4, 4), np.int32), "a.scales": np.ones((1, 4), "f2")})
-    with pytest.warns(UserWarning, match="a.qweight.*GPTQ.*decode"):
-        assert list(mx.load(folder)) == ["a.qweight", "a.scales"]
-    with refusal("a.qweight", "unsupported", "GPTQ"):
-        mx.load(folder, decode=True)
+@pytest.mark.parametrize(
+    ("codes", "dtype", "companion", "cause"),
+    [
+        ("a.qweight", np.int32, "a.scales", "GPTQ"),
+        ("a.weight", np.uint8, "a.weight.absmax", "bitsandbytes"),
+        ("a.weight", ml_dtypes.bfloat16, "a.weight.absmax", "bitsandbytes"),
+        ("a.weight", np.int8, "a.SCB", "bitsandbytes"),
+        ("a.W_q", np.uint8, "a.scale", "HQQ"),
+        ("a.codes", np.int16, "a.codebooks", "no config names"),
+        ("a.weight._data", np.int8, "a.weight._scale", "no config names"),
+        ("e.up", E4M3, "e.up_scale", "no config names"),
+        ("a.weight", E4M3, "a.weight_scales", "no config names"),
+        ("a.weight", E4M3, "a.scales", "no config names"),
+        ("a.weight", E4M3, "a.step", "'a.step'"),
+        ("a.weight", np.int8, "a.scale", "8-bit floats"),
+    ],
+)
+def test_codes_that_nothing_describes(codes, dtype, companion, cause, write):
+    tensors = {codes: np.ones((4, 8), dtype), companion: np.ones((4, 1), np.float32)}
+    with refusal(repr(codes), cause, "names=", "decode=False"):
+        mx.load(folder := write(tensors))
+    files.assert_same_bits(mx.load(folder, decode=False), tensors)
 
 
 def test_plain_tensors_under_the_names_of_parts(write):
@@ -223,7 +214,7 @@ def test_plain_tensors_under_the_names_of_parts(write):
         "experts.up": np.ones((2, 2, 2), np.float32),
         "experts.up_weight_scale": np.ones(2, np.float32),
     }
-    assert mx.load(write(tensors), decode=True).keys() == tensors.keys()
+    assert mx.load(write(tensors)).keys() == tensors.keys()
     del tensors["cast.weight"]
     assert mx.load(write(tensors, NVFP4)).keys() == tensors.keys()
 
@@ -329,8 +320,8 @@ def test_scales_that_may_be_swizzled(write):
 
     trace = {"quantization_config": json.dumps(NVFP4)}
     folder = write(tensors, NVFP4, metadata=trace)
-    with pytest.warns(UserWarning, match="swizzled=True"):
-        assert_weight(mx.load(folder)["a.weight"], "nvfp4", as_stored)
+    with refusal("a.weight_scale", "swizzled=True", "swizzled=False"):
+        mx.load(folder)
     assert_weight(mx.load(folder, swizzled=False)["a.weight"], "nvfp4", as_stored)
     assert_weight(mx.load(folder, swizzled=True)["a.weight"], "nvfp4", right)
 
@@ -391,64 +382,6 @@ def test_a_zero_point_of_zeros(rng, write):
         mx.load(write(tensors | {"a.weight_scale": scale[:1]}, config))
 
 
-def test_mlx_words(write):
-    tensors = {
-        "up.weight": np.full((4, 8), 0x22222222, np.uint32),
-        "up.scales": np.full((4, 2), 128, np.uint8),
-    }
-    config = {"mode": "mxfp4", "bits": 4, "group_size": 32}
-    for quantization in (config, None):
-        folder = write(tensors, quantization)
-        with pytest.warns(UserWarning, match="MLX.*decode=True"):
-            words = mx.load(folder, "*.weight")["up.weight"]
-        np.testing.assert_array_equal(words, tensors["up.weight"], strict=True)
-        assert_weight(mx.load(folder, decode=True)["up.weight"], "mxfp4", np.full((4, 64), 2))
-    for change, complaint in (("nvfp4", "disagrees"), ("int3", "'int3'"), ("affine", "up.biases")):
-        with refusal("up.weight", complaint):
-            mx.load(write(tensors, config | {"mode": change}), decode=True)
-
-
-def test_gguf_nvfp4_with_its_multipliers(rng, tmp_path):
-    blocks = rng.integers(0, 256, (3, 5, 2, 36), np.uint8)
-    blocks[..., :4] &= 0x7F
-    blocks[0, 0, 0, :2] = 0, 0x7F
-    blocks, factors = blocks.reshape(3, 5, 72), np.float32([0.5, 2, 4])
-    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)
-    tensors = {
-        "exps.weight": (blocks, "NVFP4"),
-        "exps.scale": (factors, "F32"),
-        "exps.input_scale": (factors, "F32"),
-        "q.weight": (blocks[0], "NVFP4"),
-        "q.scale": (factors[:1], "F32"),
-        "k.weight": (blocks[1], "NVFP4"),
-    }
-    files.write_gguf(file := tmp_path / "m.gguf", tensors)
-    loaded = mx.load(file)
-    assert list(loaded) == ["exps.input_scale", "exps.weight", "k.weight", "q.weight"]
-    assert_weight(loaded["exps.weight"], "nvfp4", values * factors[:, None, None])
-    assert_weight(loaded["q.weight"], "nvfp4", values[0] / 2)
-    assert_weight(loaded["k.weight"], "nvfp4", values[1])
-    assert list(mx.load(file, "*.scale")) == ["exps.scale", "q.scale"]
-
-
-def test_gguf_types_that_its_library_expands(rng, tmp_path):
-    raw = rng.integers(0, 64, (2, 36), np.uint8)
-    values = gguf.dequantize(raw, gguf.GGMLQuantizationType.IQ4_NL)
-    tensors = {"a.weight": (raw, "IQ4_NL"), "a.scale": (np.float32([2]), "F32")}
-    files.write_gguf(file := tmp_path / "m.gguf", tensors)
-    with pytest.warns(UserWarning, match="multiplier.*decode=True"):
-        np.testing.assert_array_equal(mx.load(file)["a.weight"], values, strict=True)
-    (weight,) = mx.load(file, decode=True).values()
-    np.testing.assert_array_equal(weight, 2 * values, strict=True)
-
-
-def test_one_warning_for_many_tensors(write):
-    folder = write({f"{name}.weight": np.ones((2, 4), np.uint32) for name in "abc"})
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        mx.load(folder)
-    assert len(caught) == 1 and "'a.weight', like 2 more," in str(caught[0].message)
-
-
 @pytest.mark.parametrize("name", ["w2", "output_linear", "unknown"])
 def test_stacked_experts_whose_output_has_the_hidden_size(name, rng, write):
     data, scale, values = fp8(rng, (2, 256, 128), (128, 128))
@@ -474,13 +407,13 @@ def test_joined_attention_with_narrower_values(write):
     assert_weight(loaded["qkv_proj.weight"], "fp8_row", values)
 
 
-@pytest.mark.parametrize(
-    ("name", "scale"),
-    [("e.up", "e.up_scale"), ("a.weight", "a.weight_scales"), ("a.weight", "a.scales")],
-)
-def test_codes_beside_scales_that_nothing_describes(name, scale, write):
-    folder = write({name: np.ones((4, 8), E4M3), scale: np.ones((4, 1), np.float32)})
-    with pytest.warns(UserWarning, match="decode=True"):
-        assert set(mx.load(folder)) == {name, scale}
-    with refusal(name, "no config names"):
-        mx.load(folder, decode=True)
+@pytest.mark.parametrize("model", [{"hidden_size": 256}, {}])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_square_stack_lies_as_its_neighbour_does(is_transposed, model, rng, write):
+    stacks = {"e.gate_up_proj": (2, 512, 256), "e.down_proj": (2, 256, 256)}
+    tensors, weights = {}, {}
+    for name, shape in stacks.items():
+        *parts, weights[name] = fp8(rng, shape, (128, 128))
+        tensors[name], tensors[f"{name}_scale_inv"] = (x.mT if is_transposed else x for x in parts)
+    for name, weight in mx.load(write(tensors, BLOCKS, **model)).items():
+        assert_weight(weight, "fp8_128x128", weights[name])

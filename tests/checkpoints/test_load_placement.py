@@ -9,6 +9,8 @@ from jax.sharding import NamedSharding
 
 import jax_mxmma as mx
 from jax_mxmma._checkpoints import loading, placing, stacking
+from jax_mxmma._checkpoints.configs import Documents
+from jax_mxmma._checkpoints.snapshot import Snapshot
 
 CONFIG = {"config.json": {"quantization_config": {"quant_method": "fp8"}}}
 COUNT = 12  # So that the order of the numbers is not that of their names.
@@ -110,16 +112,16 @@ def test_a_host_reads_only_the_experts_that_it_holds(experts, tmp_path):
             return {0: index}
 
     index, folder = np.s_[6:9, :, 128:], files.write_folder(tmp_path, experts, CONFIG)
-    entries = {
-        entry.name: entry for entry in stacking.stacked(loading._entries(folder, False, None))
-    }
-    data = entries["mlp.experts.up.weight"].check().leaves[0]
-    with files.tensor_file(folder).open("r+b") as stream:
-        stream.truncate(data.experts[9].offset)
     stored = np.stack([experts[f"mlp.experts.{number}.up.weight"] for number in range(COUNT)])
     stored = stored.view(np.uint8)  # Leaves are read as bits.
-    np.testing.assert_array_equal(placing._pieces(data, SecondHost())(index), stored[index])
-    np.testing.assert_array_equal(data.experts[6].sliced(2, 5).read(), stored[6, 2:5])
+    with Snapshot() as snapshot:
+        found = loading._entries(snapshot, Documents(snapshot, folder), folder, True, None)
+        entries = {entry.name: entry for entry in stacking.stacked(found)}
+        data = entries["mlp.experts.up.weight"].check().leaves[0]
+        with files.tensor_file(folder).open("r+b") as stream:
+            stream.truncate(data.experts[9].offset)
+        np.testing.assert_array_equal(placing._pieces(data, SecondHost())(index), stored[index])
+        np.testing.assert_array_equal(data.experts[6].sliced(2, 5).read(), stored[6, 2:5])
 
 
 def test_bad_arguments(mesh):

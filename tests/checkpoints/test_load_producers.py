@@ -79,6 +79,13 @@ def test_every_other_tensor_is_returned_as_stored(source):
         np.testing.assert_array_equal(loaded[name], array, strict=True)
 
 
+@pytest.mark.parametrize(
+    "source", [*SAFETENSORS, "mlx", "modelopt-swizzled", "version-1.safetensors"]
+)
+def test_without_decoding_every_tensor_is_as_stored(source):
+    files.assert_same_bits(mx.load(DATA / source, decode=False), files.read(DATA / source)[0])
+
+
 @pytest.mark.parametrize("source", SAFETENSORS)
 def test_shards_that_part_weights_from_their_scales(source, tmp_path):
     folder = files.shard(DATA / source, tmp_path / "model")
@@ -91,19 +98,15 @@ def test_shards_that_part_weights_from_their_scales(source, tmp_path):
 def test_scales_that_modelopt_padded_and_swizzled():
     source = "modelopt-swizzled"
     assert_weights(mx.load(DATA / source, swizzled=True), source)
-    with pytest.warns(UserWarning, match="'whole.weight' is read.*swizzled=True"):
-        weight = mx.load(DATA / source)["padded.weight"]
+    with files.refusal("'whole.weight'", "swizzled=True", "swizzled=False"):
+        mx.load(DATA / source)
+    weight = mx.load(DATA / source, "padded.weight")["padded.weight"]
     # Its rows were padded to a whole tile, which only swizzling does.
     np.testing.assert_allclose(mx.dequantize(weight), files.expected(source)["padded.weight"], 1e-6)
 
 
 def test_mlx():
-    with pytest.warns(UserWarning, match="decode=True"):
-        stored = mx.load(DATA / "mlx")
-    for name, array in files.read(DATA / "mlx")[0].items():
-        np.testing.assert_array_equal(stored[name], array, strict=True)
-
-    loaded, expected = mx.load(DATA / "mlx", decode=True), files.expected("mlx")
+    loaded, expected = mx.load(DATA / "mlx"), files.expected("mlx")
     assert {name for name in loaded if not name.endswith(".bias")} == expected.keys()
     formats = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4", "experts": "nvfp4"}
     for name, values in expected.items():
@@ -182,6 +185,7 @@ def test_elements_typed_as_pytorch_pairs(tmp_path):
     }
     safetensors.serialize_file(specs, folder / "model.safetensors")
     assert_weights(mx.load(folder), "compressed-tensors-mxfp4")
+    files.assert_same_bits(mx.load(folder, decode=False), tensors)
 
 
 def test_weights_that_were_calibrated_but_never_packed_stay_plain(tmp_path):

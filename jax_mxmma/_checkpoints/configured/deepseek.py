@@ -44,7 +44,10 @@ def _by_shapes(weight: Weight) -> Pending:
     if len(scale.shape) == len(data.shape) >= 2:
         (n, k), (down, across) = data.shape[-2:], scale.shape[-2:]
         for side in _SIDES if across > 1 else ():
-            if -(-k // side) == across:
+            if -(-k // side) == across and (
+                down in (n, -(-n // side))
+                or joined.grids(weight.layer, weight.config, data, scale, side)
+            ):
                 return _unstated(weight, (1 if down == n else side, side))
     raise data.error(
         f"disagrees with the shape of {scale}: other blocks than weight_block_size in config.json "
