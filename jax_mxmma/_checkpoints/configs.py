@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_mxmma._checkpoints.errors import CheckpointError, interpreting
 from jax_mxmma._checkpoints.nesting import parse_json
@@ -65,7 +65,20 @@ def model_dtype(documents: Documents) -> object:
     return None
 
 
-def declared(documents: Documents) -> Config | None:
+class Configs(NamedTuple):
+    """The places in which a checkpoint may say how it is quantised."""
+
+    declared: Config | None
+    find: Callable[[], Config | None]
+    """The declared config, or else one from elsewhere, which is parsed only if it is needed."""
+
+
+def of(documents: Documents, shards: Iterable[Shard]) -> Configs:
+    config = _declared(documents)
+    return Configs(config, functools.cache(lambda: config or _elsewhere(documents, shards)))
+
+
+def _declared(documents: Documents) -> Config | None:
     """The config that transformers or ModelOpt would read, under which all codes are weights."""
     with interpreting(file := documents.folder / _MODEL, "the config"):
         for section in (documents.whole, documents.model):
@@ -75,7 +88,7 @@ def declared(documents: Documents) -> Config | None:
     return _modelopt_file(documents)
 
 
-def elsewhere(documents: Documents, shards: Iterable[Shard]) -> Config | None:
+def _elsewhere(documents: Documents, shards: Iterable[Shard]) -> Config | None:
     """A config in one of the other places where producers leave it."""
     for name in (_MODEL, _MISTRAL):
         with interpreting(file := documents.folder / name, "the config"):

@@ -47,12 +47,12 @@ def read_header(file: File) -> Header:
     with file.opened() as stream:
         stream.seek(0)
         try:
-            return _Parser(stream, file).header()
+            return _HeaderReader(stream, file).header()
         except (OverflowError, ValueError, struct.error) as error:
             raise CheckpointError(f"{file}: truncated or damaged GGUF file ({error})") from error
 
 
-class _Parser:
+class _HeaderReader:
     def __init__(self, stream: BufferedReader, file: File) -> None:
         self.stream, self.file, self.size = stream, file, file.version.size
 

@@ -188,14 +188,15 @@ def _decoded(documents: Documents, shards: list[Shard], swizzled: bool | None) -
     # Each reader sees what those before it left, the most explicit evidence first.
     unreadable = {name: x for name, x in tensors.items() if x.packed_as not in ("", PAIRS)}
     rest = {name: x for name, x in tensors.items() if name not in unreadable}
-    config = configs.declared(documents)
+    known = configs.of(documents, shards)
+    is_quarks = known.declared is not None and known.declared.producer == "quark"
     layers = _take(rest, torchao.entries(shards, rest))
     layers += _take(rest, mlx.entries(documents, dict(rest)))
     layers += _take(rest, gpt_oss.entries(rest))
-    layers += _take(rest, detecting.entries(documents, config, shards, dict(rest), swizzled))
+    layers += _take(rest, detecting.entries(documents, known, shards, dict(rest), swizzled))
     rest |= unreadable
-    yield from guarded(layers, rest, has_wrappers=bool(config and config.producer == "quark"))
-    yield from leftovers.entries(rest, config)
+    yield from guarded(layers, rest, has_wrappers=is_quarks)
+    yield from leftovers.entries(rest, known)
 
 
 def _take(tensors: dict[str, Tensor], entries: Iterable[Entry]) -> list[Entry]:

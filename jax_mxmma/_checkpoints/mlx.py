@@ -56,17 +56,11 @@ def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> 
         (biases,) = needed(parts, f"{prefix}biases")
         if "bits" not in rule and not is_listed:
             raise words.error("is MLX's, but no config.json beside it gives its bits")
-        schemes = [stated := (rule.get("bits", 4), rule.get("group_size", 64))]
-        mlx_affine.check_scheme(*stated)
+        scheme = rule.get("bits", 4), rule.get("group_size", 64)
+        mlx_affine.check_scheme(*scheme)
         if not is_listed and prefix and scales.shape:
-            schemes = mlx_widths.schemes(prefix[:-1], stated, tensors, model) or schemes
-        if len(schemes) > 1:
-            raise words.error(
-                f"fits each of the bits and group sizes {schemes}; expected an entry for "
-                f'{prefix[:-1]!r}, with "bits" and "group_size", in the "quantization" of '
-                "config.json"
-            )
-        return as_array(mlx_affine.expanded(data, scales, biases, *schemes[0]))
+            scheme = mlx_widths.settled(prefix[:-1], scheme, tensors, model)
+        return as_array(mlx_affine.expanded(data, scales, biases, *scheme))
 
 
 def _only(parts: Mapping[str, Tensor], prefix: str, mode: str, third: str) -> None:

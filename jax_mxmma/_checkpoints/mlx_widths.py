@@ -31,7 +31,18 @@ _HIDDEN_KEYS = r"hidden_size$|latent|embed\w*_(dim|size)$|^(d_model|n_embd|dim)$
 _FEWEST_GROUPS, _MOST_GROUPS = 32, 512
 
 
-def schemes(
+def settled(
+    layer: str, default: Scheme, tensors: Mapping[str, Tensor], model: dict[str, Any]
+) -> Scheme:
+    if len(schemes := _schemes(layer, default, tensors, model)) > 1:
+        raise tensors[f"{layer}.weight"].error(
+            f"fits each of the bits and group sizes {schemes}; expected an entry for {layer!r}, "
+            'with "bits" and "group_size", in the "quantization" of config.json'
+        )
+    return schemes[0] if schemes else default
+
+
+def _schemes(
     layer: str, default: Scheme, tensors: Mapping[str, Tensor], model: dict[str, Any]
 ) -> list[Scheme]:
     """The schemes that a layer may be in. Just one means that the files say enough."""

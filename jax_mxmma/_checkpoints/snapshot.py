@@ -17,6 +17,8 @@ from jax_mxmma._checkpoints.errors import CheckpointError
 
 # Writes within one tick of the kernel's clock leave the same time on a file.
 _TICK_SECONDS = 0.01
+# By default each open file would have a block of its file system, which can be megabytes.
+_BUFFER_BYTES = 1024
 
 
 class _Version(NamedTuple):
@@ -117,7 +119,7 @@ class Snapshot(contextlib.ExitStack):
     def _hold(self, path: Path) -> BufferedReader | None:
         # A file that cannot be opened raises only if it is needed.
         with contextlib.suppress(OSError):
-            stream = self.enter_context(path.open("rb"))
+            stream = self.enter_context(open(path, "rb", _BUFFER_BYTES))
             # Descriptors are numbered from the lowest, so this leaves the process half of its own.
             if stream.fileno() < os.sysconf("SC_OPEN_MAX") // 2:
                 return stream

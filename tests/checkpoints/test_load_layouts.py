@@ -206,6 +206,15 @@ def test_codes_that_nothing_describes(codes, dtype, companion, cause, write):
     files.assert_same_bits(mx.load(folder, decode=False), tensors)
 
 
+def test_elements_whose_scale_or_type_is_lost(write):
+    with refusal("a.weight", "params.json"):
+        params = {"params.json": {"quantization": MISTRAL}}
+        mx.load(write({"a.weight": np.ones((2, 2), E4M3)}, others=params))
+    for name, scale in (("a.weight", "a.weight_scale"), ("e.up", "e.up_scale_inv")):
+        with refusal(name, scale, "lost its type"):
+            mx.load(write({name: np.ones((2, 2), "f2"), scale: np.float32(2)}, BLOCKS))
+
+
 def test_plain_tensors_under_the_names_of_parts(write):
     tensors = {
         "cast.weight": np.ones((2, 2), E4M3),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from jax_mxmma._checkpoints import configs
-from jax_mxmma._checkpoints.configs import Config, Documents
+from jax_mxmma._checkpoints.configs import Config, Configs, Documents
 from jax_mxmma._checkpoints.configured import compressed_tensors, deepseek, modelopt, quark
 from jax_mxmma._checkpoints.configured.weight import ROLES, SCALE_ALIASES, Weight
 from jax_mxmma._checkpoints.errors import interpreting
@@ -30,17 +30,15 @@ _PREFIX = re.compile("(.*)weight|(.*_)scale_inv")
 
 def entries(
     documents: Documents,
-    config: Config | None,
+    known: Configs,
     shards: list[Shard],
     tensors: Mapping[str, Tensor],
     swizzled: bool | None,
 ) -> Iterator[Entry]:
-    """`config` is the declared one, if there is one."""
-    find_config = functools.cache(lambda: config or configs.elsewhere(documents, shards))
     post_processed = {shard.file for shard in shards if configs.METADATA_KEY in shard.metadata}
 
     def check(prefix: str, parts: Mapping[str, Tensor]) -> Pending:
-        first, found = next(iter(parts.values())), find_config()
+        first, found = next(iter(parts.values())), known.find()
         if found is None and _has_alias(parts):
             found = Config(first.file.path, deepseek.IMPLIED, {}, documents.model, documents)
         if found is None:
@@ -52,7 +50,7 @@ def entries(
         return _check(Weight(prefix, parts, found, is_post_processed, swizzled, tensors))
 
     for name, prefix, parts in _weights(tensors):
-        if _is_quantized(parts, config is not None):
+        if _is_quantized(parts, known.declared is not None):
             stored = {x.name: x for x in parts.values()}
             yield Entry(name, stored, functools.partial(check, prefix, parts))
             if _has_alias(parts):
