@@ -9,7 +9,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from io import BufferedReader
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,7 +119,8 @@ class Snapshot(contextlib.ExitStack):
     def _hold(self, path: Path) -> BufferedReader | None:
         # A file that cannot be opened raises only if it is needed.
         with contextlib.suppress(OSError):
-            stream = self.enter_context(open(path, "rb", _BUFFER_BYTES))
+            stream: BufferedReader = BufferedReader(FileIO(path), _BUFFER_BYTES)
+            self.enter_context(stream)
             # Descriptors are numbered from the lowest, so this leaves the process half of its own.
             if stream.fileno() < os.sysconf("SC_OPEN_MAX") // 2:
                 return stream
