@@ -87,9 +87,7 @@ class Selection:
             else:
                 tied[id(self.leaves[i]), self._formats[name]].append(leaf)
         for group in tied.values():
-            is_one = isinstance(survey.verdict([x.name for x in group]), Matrices)
-            for own in [group] if is_one else [[x] for x in group]:
-                self._consider(own, survey)
+            self._consider(group, survey)
         self._rehearse(fn, batch)
 
     def _consider(self, tied: list[naming.Leaf], survey: Survey) -> None:

@@ -77,12 +77,9 @@ def _possible_stacks(q: MXArray) -> list[Shape]:
     return [q.shape[: i + 1] for i in range(most)]
 
 
-def _doubt(site: Site, side: int, are_parameters: bool) -> str | None:
+def _doubt(site: Site, side: int) -> str | None:
     """What shows that the operand on `side` of a product is no layer's weight."""
-    shapes = [x.aval.shape for x in site.eqn.invars[:2]]
-    free = [math.prod(shapes[i][axis] for axis in site.axes[i].free) for i in range(2)]
-    length = math.prod(shapes[0][axis] for axis in site.axes[0].contracted)
-    if site.is_adapter or (are_parameters and length < min(free)):
+    if site.is_adapter:
         return "it is an adapter"
     return "it is multiplied by a constant" if site.roles[1 - side].is_constant else None
 
@@ -107,7 +104,7 @@ class Survey(Handler):
         w, x, axes = (lhs, rhs)[side], (rhs, lhs)[side], site.axes[side]
         if isinstance(x, View):
             self._refuse(site, x, f"it is the input of a product with {w.name}")
-        if doubt := _doubt(site, side, isinstance(x, View)):
+        if doubt := _doubt(site, side):
             self.doubts.setdefault(w.name, doubt)
         blocked, shape = blocked_axes(w, axes.contracted), w.source.shape
         rows = w.source_axes(axes.free)

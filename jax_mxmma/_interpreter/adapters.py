@@ -1,10 +1,11 @@
-"""Finds low-rank adapters by their form, `x @ w + x @ a @ b`, whatever they are called."""
+"""Finds low-rank adapters by their form, whatever their names."""
 
 import collections
 import math
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jax_mxmma._interpreter.names import INPUT
 from jax_mxmma._interpreter.roles import Atom, Roles
 
 # Casts, gains and dropout may stand between an adapter's parts.
@@ -13,39 +14,51 @@ _LINEAR = """broadcast_in_dim convert_element_type div mul name pvary reshape se
 
 
 def adapter_products(jaxpr: Jaxpr, roles: Roles) -> set[int]:
-    """The positions of both products of each adapter."""
+    """The positions of the products with `a` and `b`, in `x @ w + x @ a @ b` and `w + a @ b`."""
+    # What each value was before such steps.
     sources: dict[Atom, Atom] = {}
-    # Each product of an input with a parameter, under its result: its position, and that input.
+    # Under their results: each layer's position and input, and each low-rank matrix's position.
     layers: dict[Atom, tuple[int, Atom]] = {}
-    widths = collections.defaultdict(set)
+    factored: dict[Atom, int] = {}
+    found = set()
     for number, eqn in enumerate(jaxpr.eqns):
         kind = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
-        if kind != "dot_general" and kind not in _LINEAR:
-            continue
-        inputs = _most_derived(eqn, roles)
-        if len(inputs) != 1 or not isinstance(inputs[0], Var):
-            continue
-        source, out = sources.get(inputs[0], inputs[0]), eqn.outvars[0]
-        if kind == "dot_general":
-            layers[out] = number, source
-            widths[source].add(_size(out))
-        else:
-            sources[out] = source
+        if kind in ("add", "sub") and any(x.is_parameter for x in roles.of(eqn.invars)):
+            terms = [sources.get(x, x) for x in eqn.invars if isinstance(x, Var)]
+            if len({*map(_size, eqn.invars)}) == 1:
+                found |= {factored[x] for x in terms if x in factored}
+        elif kind == "dot_general" and _is_low_rank(eqn, roles):
+            factored[eqn.outvars[0]] = number
+        if (kind == "dot_general" or kind in _LINEAR) and (x := _input(eqn, roles)):
+            if kind == "dot_general":
+                layers[eqn.outvars[0]] = number, sources.get(x, x)
+            else:
+                sources[eqn.outvars[0]] = sources.get(x, x)
 
-    found = set()
+    widths = collections.defaultdict(set)
+    for result, (_, source) in layers.items():
+        widths[source].add(_size(result))
     for result, (second, middle) in layers.items():
         if middle in layers:
-            first, x = layers[middle]
-            if _size(result) in widths[x] and _size(middle) < min(_size(x), _size(result)):
+            first, source = layers[middle]
+            is_narrow = _size(middle) < min(_size(source), _size(result))
+            if is_narrow and _size(result) in widths[source]:
                 found |= {first, second}
     return found
 
 
-def _most_derived(eqn: JaxprEqn, roles: Roles) -> list[Atom]:
-    """The operand that is furthest from being a parameter, or several if activations meet."""
+def _is_low_rank(eqn: JaxprEqn, roles: Roles) -> bool:
+    """Whether two arguments, neither of them an input, make a matrix that is larger than each."""
+    are_factors = all(x.name and x.rank < (0, INPUT) for x in roles.of(eqn.invars))
+    return are_factors and _size(eqn.outvars[0]) > max(map(_size, eqn.invars))
+
+
+def _input(eqn: JaxprEqn, roles: Roles) -> Var | None:
+    """The operand that is furthest from being a parameter, unless several activations meet."""
     pairs = [*zip(eqn.invars, roles.of(eqn.invars), strict=True)]
     most = max(role.rank for _, role in pairs)
-    return [x for x, role in pairs if role.depth or role.rank == most]
+    first, *others = (x for x, role in pairs if role.depth or role.rank == most)
+    return first if isinstance(first, Var) and not others else None
 
 
 def _size(variable: Atom) -> int:

@@ -108,11 +108,12 @@ def _with_gain(scope: Scope, operands: Values) -> View | None:
     out, sizes = eqn.outvars[0].aval, [x.aval.size for x in eqn.invars]
     side = int(sizes[1] > sizes[0] and eqn.primitive.name == "mul")
     w = operands[side]
-    if not (isinstance(w, View) and sizes[1 - side] < out.size == sizes[side]):
+    if not isinstance(w, View) or len(w.source_axes()) < 2 or sizes[1 - side] >= sizes[side]:
         return None
     (gain,) = scope.plain([operands[1 - side]], [eqn.invars[1 - side]], f"it scales {w.name}")
     gain = jnp.asarray(gain, jnp.promote_types(w.dtype, jnp.float32))
     gain = gain if gain.ndim else gain.reshape((1,) * w.ndim)
+    w = w if w.shape == out.shape else w.broadcast(out.shape, range(w.ndim))
     return w.cast(out.dtype).times(gain if eqn.primitive.name == "mul" else 1 / gain)
 
 

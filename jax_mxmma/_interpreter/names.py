@@ -18,14 +18,15 @@ def _words(pattern: str, end: str = r"(\d|[._]|$)") -> re.Pattern[str]:
 _WEIGHT = _words(r"w.?|weights?|kernels?|embed\w*|params?|model|self|fn")
 _OWN_WEIGHT = _words(r"w.?|weights?|kernels?|embed\w*", end=r"\d*$")
 _INPUT = _words("xs?|inputs?|batch|data|images?")
-_ADAPTER = _words(r"lora\w*|adapters?")
+_ADAPTER = _words(r"lora[ab]?|adapters?")
 _STATE = _words("cache|buffers?|constants|batch_stats", end=r"(\.|$)")
 _BUFFER = _words("masks?|cos|sin|cosines|sines|freqs?|cached", end=r"\d*$")
 _EMBEDDING = _words(r"\w*emb\w*|wte|tok\w*|vocab\w*|tables?|shared", end="")
 _POSITIONAL = _words(r"pos|position\w*|wpe|pe|rope|rotary|cos|sin|sinusoid\w*|freqs?")
 
-# How doubtful it is that an array is a weight.
-NEVER, NAMED, IN_TREE, BARE, INPUT = range(-1, 4)
+# How doubtful it is that an array is a weight. `OUTDONE` is for one that nothing marks as a weight,
+# where another argument looks more like the weights.
+NEVER, NAMED, IN_TREE, BARE, OUTDONE, INPUT = range(-1, 5)
 
 
 class Leaf(NamedTuple):
@@ -70,7 +71,7 @@ def holders(tree: Any) -> dict[KeyPath, type]:
 
 
 def doubts(leaves: Sequence[Leaf], ranks: Sequence[int]) -> list[int]:
-    """The weights are in the arguments that look most like them. Any other holds inputs."""
+    """The doubt of each array, from its own name and from those of the other arguments."""
     own = [
         NEVER if x.why_exact or (rank < 2 and _doubt(x.name) != INPUT) else _doubt(x.name)
         for x, rank in zip(leaves, ranks, strict=True)
@@ -82,12 +83,14 @@ def doubts(leaves: Sequence[Leaf], ranks: Sequence[int]) -> list[int]:
     has_named_tree = any(best[x.argument] == NAMED and "." in x.name for x in leaves)
     limit = NAMED if has_named_tree else max(min(best.values(), default=BARE), IN_TREE)
     return [
-        doubt if doubt == NEVER or best[leaf.argument] <= limit else INPUT
+        doubt if doubt == NEVER or best[leaf.argument] <= limit else max(doubt, OUTDONE)
         for leaf, doubt in zip(leaves, own, strict=True)
     ]
 
 
 def _doubt(name: str) -> int:
+    if _WEIGHT.search(name) and not _INPUT.match(name):
+        return NAMED
     if _INPUT.match(name) or _INPUT.fullmatch(name.rpartition(".")[2]):
         return INPUT
-    return NAMED if _WEIGHT.search(name) else IN_TREE if "." in name else BARE
+    return IN_TREE if "." in name else BARE

@@ -8,7 +8,7 @@ from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_mxmma._interpreter import names
-from jax_mxmma._interpreter.names import BARE, IN_TREE, INPUT, NAMED, NEVER
+from jax_mxmma._interpreter.names import BARE, INPUT, NAMED, NEVER
 
 Atom = Var | Literal
 PRODUCTS = ("dot_general", "ragged_dot_general")
@@ -38,16 +38,25 @@ class Role(NamedTuple):
         return (0, BARE) if self.doubt < NAMED else self.rank
 
     @property
+    def is_parameter(self) -> bool:
+        return not self.depth and NAMED <= self.doubt < INPUT
+
+    @property
     def is_constant(self) -> bool:
         return self.doubt == CONSTANT.doubt
 
-    def is_weight_for(self, other: "Role") -> bool:
-        """Whether a product with `other` is that of a weight and an input."""
-        if self.depth or not NAMED <= self.doubt <= BARE or _are_parameters(self, other):
+    def is_weight_for(self, other: "Role", meets_features: bool) -> bool:
+        """Whether a product with `other` is that of a weight and an input.
+
+        It `meets_features` if it contracts the last axis of `other`, as pooling does not.
+        """
+        if other.is_constant or not self.is_parameter:
             return False
+        if self.doubt < BARE:
+            return True
         # An argument that nothing marks as a weight may be the input to a fixed matrix.
         is_fixed = other.doubt < NAMED or (other.doubt == INPUT and not other.name)
-        return not (other.is_constant or (self.doubt == BARE and is_fixed))
+        return not is_fixed and (self.doubt == BARE or meets_features)
 
 
 # Integers and scalars say nothing of what is computed from them. A constant depends on no argument.
@@ -95,8 +104,7 @@ class Roles(dict[Atom, Role]):
         role = max(inputs, key=lambda role: role.rank, default=CONSTANT)
         is_lookup = name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) < 2
         is_layer = is_lookup or name == "conv_general_dilated" or any(products_in(eqn))
-        is_merge = name == "dot_general" and _are_parameters(*inputs)
-        if is_layer and not is_merge and not role.is_constant:
+        if is_layer and not role.is_constant:
             role = later(role)
         if name == "transpose":
             order = eqn.params["permutation"]
@@ -105,12 +113,6 @@ class Roles(dict[Atom, Role]):
         elif name != "convert_element_type":
             role = role._replace(is_flipped=False)
         return [role] * len(eqn.outvars)
-
-
-def _are_parameters(one: Role, other: Role) -> bool:
-    """Whether both come straight from one tree of weights, as the factors of a matrix do."""
-    trees = {x.name.partition(".")[0] for x in (one, other)}
-    return len(trees) == 1 and all(x.rank <= (0, IN_TREE) and "." in x.name for x in (one, other))
 
 
 def later(role: Role) -> Role:

@@ -195,7 +195,8 @@ def _is_layer(site: Site, weight: int) -> bool:
         return False
     if site.is_backward:
         return True
-    is_weight = site.roles[weight].is_weight_for(site.roles[1 - weight])
+    meets_features = site.eqn.invars[1 - weight].aval.ndim - 1 in site.axes[1 - weight].contracted
+    is_weight = site.roles[weight].is_weight_for(site.roles[1 - weight], meets_features)
     return is_weight and bool(axes.free) and not site.is_adapter
 
 

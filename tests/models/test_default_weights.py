@@ -59,18 +59,34 @@ def test_only_the_weight_is_rounded(arguments, name):
     assert [*fitted(fn, *arguments)[1]] == ["w"]
 
 
-def test_a_merged_adapter_is_rounded_with_its_weight_and_not_before(arguments):
+def test_a_merged_adapter_is_not_rounded_away(arguments):
     def fn(params, batch):
-        return batch["x"] @ (params["w"] + params["a"] @ params["b"])
+        return batch["x"] @ (params["w"] + 2 * (params["a"] @ params["b"]))
 
-    assert rounded_by_default(fn, *arguments) == ["params.w"]
+    assert rounded_by_default(fn, *arguments) == []
     with pytest.warns(UserWarning, match="nothing to quantise"):
         fitted(fn, *arguments)
+
+
+def test_weights_count_whatever_they_are_called(rng):
+    def fn(params, head, adjacency, x):
+        return adjacency @ (params["latents"] @ params["lorax"] * (x @ params["input"])) @ head
+
+    params = {name: normal(rng, K, K) for name in ("input", "lorax")} | {
+        "latents": normal(rng, 8, K)
+    }
+    found = rounded_by_default(fn, params, normal(rng, K, 3), normal(rng, 8, 8), normal(rng, 8, K))
+    assert found == ["params.lorax", "params.input", "head"]
 
 
 def test_a_factored_layer_is_no_adapter(arguments):
     fn = lambda params, batch: batch["x"] @ params["a"] @ params["b"] + batch["x"]  # noqa: E731
     assert rounded_by_default(fn, *arguments) == ["params.a", "params.b"]
+
+
+def test_a_residual_is_no_adapter(arguments):
+    fn = lambda params, h: h + h @ params["w"]  # noqa: E731
+    assert rounded_by_default(fn, arguments[0], arguments[1]["x"]) == ["params.w"]
 
 
 def test_a_name_in_full_overrides_the_default(arguments):
@@ -122,6 +138,8 @@ def test_a_tied_array_is_quantised_once(rng):
     assert report["embedding"].inputs == 9
     packed, _ = fitted(fn, params, jnp.arange(9), {"head": "mxfp8"})
     assert packed["embedding"] is table and packed["head"].format == "mxfp8_e4m3"
+    with pytest.warns(UserWarning, match="different axes.*: a, b"):
+        fitted(lambda p, x: x @ p["a"] @ p["b"].T, {"a": table, "b": table}, normal(rng, 2, K))
 
 
 @pytest.mark.parametrize(

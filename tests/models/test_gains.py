@@ -22,6 +22,7 @@ USES = {
     "gated": lambda w, g, x: jnp.einsum("tk,tkn->tn", x, w[IDS] * x[:, :1, None]),
     "scanned": lambda w, g, x: lax.scan(lambda _, w: (_, x @ w), None, w * g[:, :1])[1],
     "reshaped": lambda w, g, x: x @ (w * g[:, :1]).transpose(1, 0, 2).reshape(64, 32)[:, 8:],
+    "mapped": lambda w, g, x: jax.vmap(lambda g: x @ (w[0] * g))(g[:, 0]),
     "stopped": lambda w, g, x: x @ lax.stop_gradient(w[0] * g[0, 0]) * g[1, 0],
     "looked up": lambda w, g, x: jnp.take((w * g[:, :1]).mT[0], IDS * 3, 0, fill_value=2) * x,
 }
