@@ -72,10 +72,8 @@ def holders(tree: Any) -> dict[KeyPath, type]:
 
 def doubts(leaves: Sequence[Leaf], ranks: Sequence[int]) -> list[int]:
     """The doubt of each array, from its own name and from those of the other arguments."""
-    own = [
-        NEVER if x.why_exact or (rank < 2 and _doubt(x.name) != INPUT) else _doubt(x.name)
-        for x, rank in zip(leaves, ranks, strict=True)
-    ]
+    has_input = any(_INPUT.match(x.name) for x in leaves)
+    own = [_doubt(x, rank, has_input) for x, rank in zip(leaves, ranks, strict=True)]
     best: dict[str, int] = collections.defaultdict(lambda: INPUT)
     for leaf, doubt in zip(leaves, own, strict=True):
         if doubt != NEVER:
@@ -88,9 +86,12 @@ def doubts(leaves: Sequence[Leaf], ranks: Sequence[int]) -> list[int]:
     ]
 
 
-def _doubt(name: str) -> int:
-    if _WEIGHT.search(name) and not _INPUT.match(name):
-        return NAMED
-    if _INPUT.match(name) or _INPUT.fullmatch(name.rpartition(".")[2]):
+def _doubt(leaf: Leaf, rank: int, has_input: bool) -> int:
+    """Unless some argument is named like an input, a tree may hold it, as in `state.x`."""
+    name, is_named = leaf.name, _WEIGHT.search(leaf.name)
+    if leaf.why_exact:
+        return NEVER
+    is_held = not (has_input or is_named) and _INPUT.fullmatch(name.rpartition(".")[2])
+    if _INPUT.match(name) or is_held:
         return INPUT
-    return IN_TREE if "." in name else BARE
+    return NEVER if rank < 2 else NAMED if is_named else IN_TREE if "." in name else BARE
