@@ -1,15 +1,24 @@
 """Quantising the weights of a whole parameter tree."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from jax_mxmma._core.formats import scaled_format
+from jax_mxmma._core.layer_names import find_roles
+from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.rounding import SCALE_RULES
+from jax_mxmma._ops import checks
 from jax_mxmma._core.names import parts_of_path, select
+from jax_mxmma._ops.global_scales import choose_bounds, quantize_under
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 from jax_mxmma._ops.rounding_error import measure_errors
@@ -61,7 +70,7 @@ def quantize_tree(
     tree: Any,
     format: str,
     *,
-    match: Match = "*",
+    match: Match | EllipsisType = ...,
     axis: int = -1,
     scale_rule: str = "floor",
 ) -> tuple[Any, TreeReport]:
@@ -69,36 +78,66 @@ def quantize_tree(
 
     A weight is a floating-point array of at least 16 bits and two dimensions, so biases, norms
     and `MXArray`s stay as they are. Its name is its path joined by dots: `layers.0.kernel`.
+    In `nvfp4` the matrices of a module share a global scale, which is a power of two.
 
     Args:
       tree: Any pytree.
       format: As for `quantize`, like `scale_rule`.
       match: Names or patterns such as `"*.mlp.*"`, each of which must match a weight; or a
-        function of a weight's name and value.
+        function of a weight's name and value. The default is every weight but the embeddings,
+        heads and routers that have Hugging Face names, which servers keep plain.
       axis: The axis that products contract: -1 for `[out, in]` weights, -2 for Flax's kernels.
 
     Returns:
       The tree with an `MXArray` in place of each matching weight, and the report.
     """
-    scaled_format(format)
+    has_global_scale = scaled_format(format).has_global_scale
     names, leaves, structure = named_leaves(tree)
     positions = find_weights("tree", names, leaves)
-    chosen = matching({name: leaves[position] for name, position in positions.items()}, match)
+    weights = {name: leaves[position] for name, position in positions.items()}
+    if match is ...:
+        # Experts that are quantised already still show where their router is.
+        arrays = {name: x for name, x in zip(names, leaves, strict=True) if isinstance(x, MXArray)}
+        roles = find_roles({name: x.shape for name, x in (arrays | weights).items()})
+        chosen = matching(weights, "*") - roles.keys()
+    else:
+        chosen = matching(weights, match)
+    weights = {name: weight for name, weight in weights.items() if name in chosen}
 
+    bounds = {}
+    if has_global_scale:
+        for name, weight in weights.items():
+            with _naming(name):
+                _check(weight, axis, scale_rule)
+        bounds = choose_bounds(weights, dict.fromkeys(weights, axis))
     report = TreeReport()
-    for name, position in positions.items():
-        if name in chosen:
-            weight = leaves[position]
-            try:
-                leaves[position] = packed = quantize(
-                    weight, format, axis=axis, scale_rule=scale_rule
-                )
-            except (TypeError, ValueError) as error:
-                error.add_note(f"while quantising {name!r}")
-                raise
-            errors = measure_errors(weight, packed)
-            report[name] = TensorReport(weight.nbytes, packed.nbytes, *errors)
+    for name, weight in weights.items():
+        with _naming(name):
+            if has_global_scale:
+                packed = quantize_under(weight, bounds[name], axis, scale_rule)
+            else:
+                packed = quantize(weight, format, axis=axis, scale_rule=scale_rule)
+        leaves[positions[name]] = packed
+        report[name] = TensorReport(weight.nbytes, packed.nbytes, *measure_errors(weight, packed))
     return jax.tree.unflatten(structure, leaves), report
+
+
+def _check(weight: jax.Array | np.ndarray, axis: int, scale_rule: str) -> None:
+    """Raises what `quantize` would."""
+    checks.wide_float("x", jax.typeof(weight))
+    one_of("scale_rule", scale_rule, (*SCALE_RULES, "search"))
+    if not isinstance(axis, numbers.Integral):
+        raise TypeError(f"axis is {axis!r}; expected an integer")
+    normalize_axis_index(axis, weight.ndim, "axis")
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note(f"while quantising {name!r}")
+        raise
 
 
 def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
