@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 _LEAF = re.compile(r"((?<=_proj)\.linear)?\.(weight|kernel)$")
 _EXPERT = re.compile(r"((.*?\.)??)experts\.(\d+)?")
 _INDEX = re.compile(r"(^|\.)\d")
-_HEADS = ("lm_head", "embed_out")
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)(\.(decoder|out_proj))?")
 _TABLE = re.compile(r"(?!.*proj)(.*_)?(emb|embed(s|der|dings?)?|bias)(_.*)?|wte|wpe|shared")
 _ROUTER = re.compile(r"(^|[._])router(\.|$)")
 _GATE = re.compile(r"(.*?\.|)(\w*_)?gate(\.\w+)?")
@@ -58,7 +58,7 @@ def _role(name: str, shape: Sequence[int], counts: Mapping[str, int]) -> str | N
     """`counts` has the number of experts under each module's name and its dot."""
     layer = name.removesuffix(".weight")
     last = layer.rstrip(".0123456789").rpartition(".")[2]
-    if last in _HEADS:
+    if _HEAD.fullmatch(layer):
         return "head"
     if _TABLE.fullmatch(last):
         return "embedding"
@@ -67,4 +67,4 @@ def _role(name: str, shape: Sequence[int], counts: Mapping[str, int]) -> str | N
     # A router is called one, or has a row for each of the experts beside it, or is their gate.
     parent, gate = layer[: layer.rfind(".") + 1], _GATE.fullmatch(layer)
     is_gate = gate and (gate[1] in counts or gate[1].endswith("moe."))
-    return "router" if _ROUTER.search(layer) or is_gate or counts.get(parent) in shape else None
+    return "router" if _ROUTER.search(layer) or is_gate or counts.get(parent) == min(shape) else None

@@ -15,9 +15,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.layer_names import find_roles
 from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.names import parts_of_path, select
 from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._ops import checks
-from jax_mxmma._core.names import parts_of_path, select
 from jax_mxmma._ops.global_scales import choose_bounds, quantize_under
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize

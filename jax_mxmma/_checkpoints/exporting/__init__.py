@@ -2,15 +2,15 @@
 
 import json
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_mxmma._checkpoints.arguments import as_path, check_mapping, require
-from jax_mxmma._checkpoints.exporting import joined, layers, layout, model_folder
+from jax_mxmma._checkpoints.exporting import checking, gpt_oss, layers, layout, model_folder
+from jax_mxmma._core.names import select
 from jax_mxmma._ops.mxarray import MXArray
 
 
@@ -20,23 +20,29 @@ def export(
     *,
     config: Mapping[str, object],
     overwrite: bool = False,
+    linear: str | Iterable[str] = (),
+    round_inputs: bool = False,
 ) -> None:
-    """Writes a Hugging Face model folder in compressed-tensors' layout, for servers to load.
+    """Writes a Hugging Face model folder for servers to load, and rounds nothing.
 
-    Stacked experts are written one by one, and embeddings and routers as plain arrays. Values are
-    kept, except that NVFP4 matrices that vLLM joins get one global scale, with a warning if that
-    rounds them. The folder has a config.json only while it is whole.
+    The layout is compressed-tensors', or for gpt-oss its own. The folder has a config.json only
+    while it is whole.
 
     Args:
       folder: A new or empty folder.
       tensors: The model's tensors under their Hugging Face names. Each `MXArray` is in `mxfp4`,
-        `nvfp4`, `mxfp8_e4m3` or an `fp8_` format, and its blocked axis is the layer's input.
+        `nvfp4`, `mxfp8_e4m3`, `fp8_tensor`, `fp8_row` or `fp8_128x128`, and its blocked axis is
+        the layer's input. Embeddings and routers are plain.
       config: The model's config.json, as a dictionary. Its `quantization_config` is replaced.
       overwrite: Whether to replace the config and weights of a folder that is not empty. Its
         other files, such as the tokenizer's, stay.
+      linear: Names or patterns of weights that servers build as linear layers of their own, where
+        their names leave that in doubt. An error says when this is needed.
+      round_inputs: Whether servers are to round the inputs of `mxfp8_e4m3` and `fp8_128x128`
+        layers to FP8 at run time. That changes the results, and SGLang takes these in no other way.
 
     Raises:
-      ValueError: The layout cannot hold one of `tensors`. Nothing has been written.
+      ValueError: Servers would misread one of `tensors`. Nothing has been written.
       FileExistsError: `folder` is not empty, and `overwrite` is false.
     """
     folder = as_path("folder", folder)
@@ -44,23 +50,21 @@ def export(
     check_mapping(tensors)
     if not tensors:
         raise ValueError("tensors is empty; expected a model's weights")
-    if not isinstance(overwrite, bool):
-        raise TypeError(f"overwrite is {overwrite!r}; expected True or False")
+    for argument, flag in {"overwrite": overwrite, "round_inputs": round_inputs}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{argument} is {flag!r}; expected True or False")
     model = _without_quantization(config)
     model_folder.check(folder, overwrite)
+    checking.check_arrays(tensors)
+    alone = select(tensors, linear, "linear", "tensor")
 
-    matrices, plain = layers.read(tensors, model)
-    matrices, loss = joined.share_global_scales(matrices)
-    groups = layout.choose_groups(matrices, plain)
-    mixture = joined.find_mixtures({layer: str(x) for layer, x in groups.items()}, plain)
-    # Before anything is written, for a caller who makes warnings errors.
-    for message in filter(None, (loss, mixture)):
-        warnings.warn(message, stacklevel=2)
-
-    if groups:
-        model["quantization_config"] = layout.describe(groups, plain)
-    stored = [layout.store(layer, matrix, groups[layer]) for layer, matrix in matrices.items()]
-    model_folder.write(folder, [{name: x} for name, x in plain.items()] + stored, model, overwrite)
+    if gpt_oss.is_wanted(tensors, model):
+        stored, quantization = gpt_oss.lay_out(tensors, model)
+    else:
+        stored, quantization = layout.lay_out(layers.read(tensors, model, alone), round_inputs)
+    if quantization:
+        model["quantization_config"] = quantization
+    model_folder.write(folder, stored, model, overwrite)
 
 
 def _without_quantization(config: object) -> dict[str, Any]:

@@ -2,129 +2,111 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import ml_dtypes
 import numpy as np
 
-from jax_mxmma._checkpoints.arguments import check_item
-from jax_mxmma._checkpoints.exporting import layout, unstacking
-from jax_mxmma._ops.mxarray import MXArray, changed, format_of, parts_of
-from jax_mxmma._ops.quantize import dequantize
+from jax_mxmma._checkpoints.exporting import checking, schemes, unstacking
+from jax_mxmma._core.layer_names import find_roles, is_repeated
+from jax_mxmma._ops.mxarray import MXArray
 
-_EMBEDDING = re.compile(r"(.*\.)?(?!embed_out|\w*proj)(\w*emb\w*|wte|wpe|shared)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
-_ROUTER = re.compile(r"(.*\.|)(gate|router|router\.layer|shared_expert_gate)\.weight")
-_ANY_EXPERT = re.compile(r"(.*\.|)experts\..*")
-_STORED_PART = re.compile(r"(.*[._])?(weight_(packed|(global_)?scale\w*|zero_point)|qweight)")
-_CONV1D_MODELS = ("gpt2", "openai-gpt")
+# Other models give the same names to linear layers, so only the type tells these apart.
+_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D = re.compile(r"(.*\.)?(c_\w+|q_attn)\.weight")
 
 
-def read(
-    tensors: Mapping[Any, Any], config: Mapping[str, Any]
-) -> tuple[dict[str, MXArray], dict[str, np.ndarray]]:
-    """The quantised matrices under their layers' names, and every other tensor under its own."""
-    for name, tensor in tensors.items():
-        check_item(name, tensor)
-        if not isinstance(tensor, MXArray):
-            _check_array(name, tensor)
+class ServedLayers(NamedTuple):
+    matrices: dict[str, MXArray]
+    """The quantised weights under their layers' names, as `[out, in]`."""
+    plain: dict[str, np.ndarray]
+    """Every other tensor, under its own name."""
+    roles: dict[str, str]
+    """The layers that are embeddings, routers or heads."""
+    alone: set[str]
+    """The layers that the caller says no server joins to others."""
+
+
+def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -> ServedLayers:
+    """Where a head is quantised, `config` comes to say that it is not tied."""
+    roles = find_roles({name: x.shape for name, x in tensors.items() if x.ndim >= 2})
+    roles = {name: role for name, role in roles.items() if role == "head" or name not in linear}
     sections = [config, *(x for x in config.values() if isinstance(x, dict))]
-    is_tied = any(section.get("tie_word_embeddings") for section in sections)
-    routed = {match[1] for match in map(_ANY_EXPERT.fullmatch, tensors) if match}
+    _check_roles(tensors, roles, sections, linear)
 
     found: dict[str, MXArray | np.ndarray] = {}
+    alone = set()
     for name, tensor in tensors.items():
-        router, count = _ROUTER.fullmatch(name), unstacking.count_experts(name, tensors)
-        if not isinstance(tensor, MXArray):
-            tensor = np.asarray(tensor)
-        elif _EMBEDDING.fullmatch(name):
-            tensor = _expanded(tensor)
-        elif (router and router[1] in routed) or (is_tied and _HEAD.fullmatch(name)):
-            tensor = np.moveaxis(_expanded(tensor), tensor.axis, -1)
+        count = unstacking.count_experts(name, tensors)
+        if isinstance(tensor, MXArray):
+            _check_name(name, tensor, count is not None, config.get("model_type"))
+            tensor = checking.on_host(name, tensor, schemes.FORMATS, count is not None)
+            checking.check_bias(name, tensor, tensors.get(name.removesuffix("weight") + "bias"))
         else:
-            _check_weight(name, tensor, count is not None)
-            _check_model(name, tensors, config.get("model_type"), count is not None)
-            tensor = _on_host(tensor)
-            layout.check_scales(name, tensor)
+            tensor = np.asarray(tensor)
         parts = [(name, tensor)] if count is None else unstacking.unstack(name, tensor, count)
         for part, value in parts:
             if found.setdefault(part, value) is not value:
                 raise ValueError(f"tensors holds {part!r} twice: alone, or in stacks of experts")
+            if name in linear:
+                alone.add(part.removesuffix(".weight"))
 
     plain = {name: x for name, x in found.items() if isinstance(x, np.ndarray)}
-    for name in filter(layout.INPUT_SCALE.fullmatch, plain):
+    for name in filter(schemes.INPUT_SCALE.fullmatch, plain):
         plain[name] = plain[name].ravel()  # A scalar is stored as `[1]`.
-    if is_tied:
-        _check_tie(plain)
     matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, MXArray)}
-    return matrices, plain
+    roles = {name.removesuffix(".weight"): role for name, role in roles.items()}
+    if any(roles.get(layer) == "head" and layer not in alone for layer in matrices):
+        # Some models are tied unless their config says otherwise.
+        for section in (config, config.get("text_config") or {}):
+            section["tie_word_embeddings"] = False
+    return ServedLayers(matrices, plain, roles, alone)
 
 
-def _check_array(name: str, tensor: jax.Array | np.ndarray) -> None:
-    is_float = tensor.dtype.name in ("bfloat16", "float16", "float32", "float64")
-    is_code = not is_float and tensor.ndim >= 2 and name.endswith(("weight", "blocks"))
-    if is_code or _STORED_PART.fullmatch(name):
-        raise ValueError(
-            f"tensors[{name!r}] is {tensor.dtype}{list(tensor.shape)}, a stored part of a "
-            "quantised weight; expected that weight as one MXArray, which load gives with "
-            "decode=True"
-        )
-    if not is_float and tensor.dtype.kind not in "biu":
-        raise TypeError(
-            f"tensors[{name!r}] has type {tensor.dtype}; expected booleans, integers of 8 bits or "
-            "more, or floats of 16 bits or more"
-        )
-
-
-def _check_weight(name: str, q: MXArray, is_stack: bool) -> None:
-    described = f"tensors[{name!r}] is {q}"
-    layout.check_format(described, q)
+def _check_name(name: str, q: MXArray, is_stack: bool, model_type: object) -> None:
     if not is_stack and not name.endswith(".weight"):
-        raise ValueError(f"{described}; expected a Hugging Face name, which ends in '.weight'")
-    if q.ndim != 2 + is_stack or q.axis < q.ndim - 2 or q.blocked_axes[1:] or 0 in q.shape:
-        raise ValueError(
-            f"{described}; expected a matrix, or under a name like 'mlp.experts.up_proj.weight' a "
-            "stack of them along axis 0, and not an empty one"
-        )
-
-
-def _check_model(name: str, tensors: Mapping[str, Any], model_type: object, is_stack: bool) -> None:
-    """Refuses layers that are no `Linear` there, and that readers would take for one."""
-    if model_type in _CONV1D_MODELS and not _HEAD.fullmatch(name):
-        kind = f"the Conv1D layers of model_type {model_type!r}"
-    elif is_stack and (model_type == "gpt_oss" or f"{name}_bias" in tensors):
-        kind = "gpt-oss's interleaved experts"
+        expected = "a Hugging Face name, which ends in '.weight', or a plain array"
+    elif model_type in _CONV1D_MODELS and _CONV1D.fullmatch(name):
+        expected = f"a plain array, since model_type {model_type!r} has Conv1D layers"
     else:
         return
-    raise ValueError(
-        f"tensors[{name!r}] is {tensors[name]}; expected a plain array, since compressed-tensors "
-        f"cannot hold {kind}"
-    )
+    raise ValueError(f"tensors[{name!r}] is {q}; expected {expected}")
 
 
-def _on_host(q: MXArray) -> MXArray:
-    """`q` as `[..., out, in]` with NumPy leaves, which slicing does not copy."""
-    parts = {name: np.asarray(leaf) for name, leaf in parts_of(q).items()}
-    if format_of(q).has_global_scale:
-        one = np.float32(1).view(np.uint32)
-        parts.setdefault("global_scale", np.broadcast_to(one, (*q.data_bits.shape[:-1], 1)))
-    return changed(q, parts, axis=-1)
+def _check_roles(
+    tensors: Mapping[str, Any],
+    roles: Mapping[str, str],
+    sections: list[dict[str, Any]],
+    linear: set[str],
+) -> None:
+    """Refuses a quantised layer that servers build plain, and a head that they would not read."""
+    tables = [tensors[name] for name, role in roles.items() if role == "embedding"]
+    is_tied = any(section.get("tie_word_embeddings") for section in sections)
+    # If no name shows the table of tokens, any matrix with a row for each token may be it.
+    unseen = [size for x in sections if (size := x.get("vocab_size"))]
+    unseen = [size for size in unseen if not any(size in table.shape for table in tables)]
+    for name, tensor in tensors.items():
+        role = roles.get(name)
+        if name in linear:
+            continue
+        if isinstance(tensor, MXArray):
+            if not role and not is_repeated(name) and any(x in tensor.shape for x in unseen):
+                role = "embedding"
+            if role in ("embedding", "router"):
+                raise ValueError(
+                    f"tensors[{name!r}] is {tensor}, and seems to be "
+                    f"{'a router' if role == 'router' else 'an embedding'}, which servers keep "
+                    "plain; expected the array from before it was quantised, or failing that "
+                    f"dequantize's. If it is an ordinary linear layer, pass linear={name!r}"
+                )
 
-
-def _expanded(q: MXArray) -> np.ndarray:
-    """The values of a layer that servers only build plain, in the narrowest type that is exact."""
-    values = np.asarray(dequantize(q))
-    halved = values.astype(ml_dtypes.bfloat16)
-    return halved if np.array_equal(halved, values) else values
-
-
-def _check_tie(plain: Mapping[str, np.ndarray]) -> None:
-    """A server would take the embedding for a tied head, whatever the head holds."""
-    tables = [x for name, x in plain.items() if _EMBEDDING.fullmatch(name)]
-    for name in filter(_HEAD.fullmatch, plain):
-        if tables and not any(np.array_equal(plain[name], table) for table in tables):
+    for name in (name for name, role in roles.items() if is_tied and role == "head"):
+        head = tensors[name]
+        is_same = not isinstance(head, MXArray) and (
+            not tables or any(np.array_equal(head, table) for table in tables)
+        )
+        if not is_same and name not in linear:
             raise ValueError(
                 f"tensors[{name!r}] differs from the embedding, but config has "
-                "tie_word_embeddings; expected that to be False, or the head to be left out"
+                "tie_word_embeddings; expected that to be False, or the head to be left out. If "
+                f"it is no head, pass linear={name!r}"
             )

@@ -29,7 +29,28 @@ def count_experts(name: str, tensors: Mapping[str, Any]) -> int | None:
             f"tensors[{name!r}] has shape {tensors[name].shape}; expected a first axis for the "
             "experts, as in a weight of [experts, out, in]"
         )
+    if isinstance(tensors[name], MXArray):
+        _check_axes(name, tensors)
     return weight.shape[0]
+
+
+def _check_axes(name: str, tensors: Mapping[str, Any]) -> None:
+    """Some models store `[experts, in, out]`. The two stacks' sizes show which axes are inputs."""
+    joined, down = tensors[name], tensors.get(name.replace(".gate_up_proj", ".down_proj"))
+    if down is joined or not isinstance(down, MXArray) or down.ndim != 3:
+        return
+    (both, width), (outputs, inner) = (
+        q.shape[1:] if q.axis == 2 else q.shape[:0:-1] for q in (joined, down)
+    )
+    would_fit = sorted((both, width)) in (
+        sorted((2 * inner, outputs)),
+        sorted((2 * outputs, inner)),
+    )
+    if would_fit and (both, width) != (2 * inner, outputs):
+        raise ValueError(
+            f"tensors[{name!r}] is {joined}, and its down_proj is {down}; expected each to be "
+            "blocked along its inputs. Stacks of [experts, in, out] need axis=-2"
+        )
 
 
 def unstack(
