@@ -54,6 +54,15 @@ def find_roles(shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
     return roles
 
 
+def find_plain(shapes: Mapping[str, Sequence[int]]) -> set[str]:
+    """The weights that servers may keep plain: those with a role, and those outside the blocks."""
+    roles = find_roles(shapes)
+    if "embedding" not in roles.values() or not any(map(is_repeated, shapes)):
+        return {*roles}
+    # In a language model these are few, such as the projector of images.
+    return {*roles, *(x for x in shapes if not is_repeated(x) and not experts_of(x))}
+
+
 def _role(name: str, shape: Sequence[int], counts: Mapping[str, int]) -> str | None:
     """`counts` has the number of experts under each module's name and its dot."""
     layer = name.removesuffix(".weight")
@@ -67,4 +76,6 @@ def _role(name: str, shape: Sequence[int], counts: Mapping[str, int]) -> str | N
     # A router is called one, or has a row for each of the experts beside it, or is their gate.
     parent, gate = layer[: layer.rfind(".") + 1], _GATE.fullmatch(layer)
     is_gate = gate and (gate[1] in counts or gate[1].endswith("moe."))
-    return "router" if _ROUTER.search(layer) or is_gate or counts.get(parent) == min(shape) else None
+    return (
+        "router" if _ROUTER.search(layer) or is_gate or counts.get(parent) == min(shape) else None
+    )

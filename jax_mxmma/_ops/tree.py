@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from jax_mxmma._core.formats import scaled_format
-from jax_mxmma._core.layer_names import find_roles
+from jax_mxmma._core.layer_names import find_plain
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.names import parts_of_path, select
 from jax_mxmma._core.rounding import SCALE_RULES
@@ -84,8 +84,8 @@ def quantize_tree(
       tree: Any pytree.
       format: As for `quantize`, like `scale_rule`.
       match: Names or patterns such as `"*.mlp.*"`, each of which must match a weight; or a
-        function of a weight's name and value. The default is every weight but the embeddings,
-        heads and routers that have Hugging Face names, which servers keep plain.
+        function of a weight's name and value. The default is every weight, but for those under
+        Hugging Face names that servers keep plain: embeddings, heads, routers and projectors.
       axis: The axis that products contract: -1 for `[out, in]` weights, -2 for Flax's kernels.
 
     Returns:
@@ -98,8 +98,8 @@ def quantize_tree(
     if match is ...:
         # Experts that are quantised already still show where their router is.
         arrays = {name: x for name, x in zip(names, leaves, strict=True) if isinstance(x, MXArray)}
-        roles = find_roles({name: x.shape for name, x in (arrays | weights).items()})
-        chosen = matching(weights, "*") - roles.keys()
+        plain = find_plain({name: x.shape for name, x in (arrays | weights).items()})
+        chosen = matching(weights, "*") - plain
     else:
         chosen = matching(weights, match)
     weights = {name: weight for name, weight in weights.items() if name in chosen}

@@ -104,10 +104,8 @@ def _describe(
     linear = [each for each in sets if each[0] in layers and each[0] not in roles]
     for scheme, pattern in targets.find_patterns(layers, roles, linear):
         found[scheme].append(f"re:{pattern}")
-    # The class stands for any name at all, so it would take in a head that has no tensor.
-    usual = {layers[each[0]] for each in linear}
-    if len(usual) == 1 and PLAIN not in usual and "head" in roles.values():
-        found[usual.pop()].append("Linear")
+    if usual := _usual_scheme({layers[each[0]] for each in linear}, "head" in roles.values()):
+        found[usual].append("Linear")
 
     ignored = found.pop(PLAIN, [])
     formats = {_WEIGHTS[scheme.format][0] for scheme in found}
@@ -118,6 +116,15 @@ def _describe(
         "config_groups": {f"group_{i}": _group(*item) for i, item in enumerate(found.items())},
         "ignore": ignored,
     }
+
+
+def _usual_scheme(used: set[Scheme], has_head: bool) -> Scheme | None:
+    """The scheme to give any linear layer that no name or pattern finds, if one is safe."""
+    blocks = Scheme("fp8_128x128", "dynamic")
+    if used - {PLAIN} == {blocks}:
+        return blocks  # SGLang looks nowhere else for the size of blocks.
+    # Without a head among the tensors, the model may have a tied one under any name.
+    return next(iter(used)) if has_head and len(used) == 1 and PLAIN not in used else None
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:

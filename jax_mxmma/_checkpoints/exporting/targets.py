@@ -18,6 +18,8 @@ _Paths = Mapping[_Words, Scheme]
 
 _WORD = r"[^.\d][^.]*\."
 _END = r"(\.|$)"
+# Servers add and drop these words freely.
+_WRAPPERS = {"model", "language_model", "llm"}
 
 
 def find_patterns(
@@ -38,7 +40,7 @@ def find_patterns(
         if at is not None and layer not in singular:
             stacks[words[:at]].setdefault(words[at], {})[words[at + 1 :]] = scheme
         elif words[-1] != "*":
-            rest.append((words, ".*" if at is not None else f"({_WORD})*"))
+            rest.append((words, r"(.*\.)?" if at is not None else f"({_WORD})*"))
 
     yield from _by_endings(rest, {tuple(x.split(".")): scheme for x, scheme in layers.items()})
     schemes = {
@@ -78,16 +80,14 @@ def _by_endings(layers: list[tuple[_Words, str]], every: _Paths) -> Iterator[tup
     for words, start in layers:
         endings = (words[at:] for at in reversed(range(len(words))))
         ending = next((x for x in endings if len(schemes[x]) == 1 and not x[0].isdigit()), None)
-        start = "" if ending is None else start + r"(?<![^.])"
-        found[every[words], start][".".join(ending or words)] = None
+        found[every[words], start if ending else ""][".".join(ending or words)] = None
     for (scheme, start), names in found.items():
         yield scheme, start + _any_of(names) + "$"
 
 
 def _stack_pattern(stack: _Words, rivals: list[_Words]) -> str:
     """Matches any words before a block's number, in any order, but those of a rival."""
-    # Servers add and drop this word freely.
-    own, others = {*stack} - {"model"}, [{*x} - {"model"} for x in rivals]
+    own, others = {*stack} - _WRAPPERS, [{*x} - _WRAPPERS for x in rivals]
     if own in others:
         return "".join(rf"{re.escape(word)}\." for word in stack)
     foreign = set().union(*others) - own

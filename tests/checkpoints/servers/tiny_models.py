@@ -23,6 +23,8 @@ VISION |= {"num_attention_heads": 2, "image_size": 56, "patch_size": 14}
 ROUTED = {"moe_intermediate_size": 128, "num_experts_per_tok": 4}
 LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 64}
 LATENT |= {"qk_rope_head_dim": 64, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1}
+LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+MINIMAX = {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
 # Every token goes to every expert, so that a small error cannot change a route.
 CONFIGS = {
     "llama": TEXT,
@@ -42,7 +44,7 @@ CONFIGS = {
     "qwen3_moe": TEXT | ROUTED | {"num_experts": 4},
     "qwen2_moe": TEXT | ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 128},
     "mixtral": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4},
-    "minimax_m2": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4, "rotary_dim": 64},
+    "minimax_m2": TEXT | MINIMAX | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "deepseek_v3": TEXT | ROUTED | LATENT | {"n_routed_experts": 4, "first_k_dense_replace": 1},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4},
 }
@@ -69,7 +71,10 @@ def checkpoint(kind):
                 x.normal_(std=0.03 * float(torch.empty(()).uniform_(0.3, 1.5)))
     with tempfile.TemporaryDirectory() as folder:
         model.bfloat16().save_pretrained(folder)
-        return mx.load(folder), json.loads(Path(folder, "config.json").read_bytes())
+        tensors, saved = mx.load(folder), json.loads(Path(folder, "config.json").read_bytes())
+    if kind == "gemma3":  # As it is published.
+        tensors = {n.replace("tower.", "tower.vision_model."): x for n, x in tensors.items()}
+    return tensors, saved
 
 
 def quantized(kind, format):
@@ -77,14 +82,11 @@ def quantized(kind, format):
     tensors, _ = checkpoint(kind)
     if kind == "gpt_oss":
         return mx.quantize_tree(tensors, format, match="*.experts.*_proj", axis=-2)[0]
-    # Convolutions and bare parameters are no linear layers.
-    matrices = {name: x for name, x in tensors.items() if x.ndim == 2 and name.endswith(".weight")}
     if format != "mixed":
-        return tensors | mx.quantize_tree(matrices, format)[0]
-    packed = mx.quantize_tree(matrices, "fp8_row")[0]
-    first = {name: x for name, x in matrices.items() if ".0.self_attn." in name}
-    packed |= mx.quantize_tree(first, "nvfp4")[0]
-    return tensors | {name: x for name, x in packed.items() if not LEFT_PLAIN.search(name)}
+        return mx.quantize_tree(tensors, format)[0]
+    packed = mx.quantize_tree(tensors, "nvfp4", match="*.0.self_attn.*")[0]
+    packed = mx.quantize_tree(packed, "fp8_row")[0]
+    return packed | {name: x for name, x in tensors.items() if LEFT_PLAIN.search(name)}
 
 
 def export(folder, kind, tensors, **options):
