@@ -124,16 +124,15 @@ def main():
     sequences = write(config, weights, arguments.sequences, arguments.length)
     batches = np.array_split(sequences, -(-len(sequences) // BATCH))
     forward = jax.vmap(functools.partial(llama.forward, config), (None, 0))
-    packed, report = mx.quantize_model(
-        forward, weights, batches, arguments.format, method=arguments.method
-    )
+    # Servers keep the embedding plain, so rounding it would save nothing.
+    formats = {llama.EMBEDDING: None, "*": arguments.format}
+    packed, report = mx.quantize_model(forward, weights, batches, formats, method=arguments.method)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     print(f"{report}\n\nThat took {seconds:.0f} s, and {cpu_seconds:.0f} s of CPU time.")
 
-    # Servers keep an embedding table plain, so they may as well have the original.
-    export(source, arguments.folder, packed | {llama.EMBEDDING: weights[llama.EMBEDDING]})
+    export(source, arguments.folder, packed)
 
-    models = {"nothing": weights, "projections": mx.load(arguments.folder), "everything": packed}
+    models = {"nothing": weights, "projections": mx.load(arguments.folder)}
     for text in arguments.texts:
         tokens = tokenizer.encode(text.read_text("utf-8-sig", errors="replace")).ids
         tokens = np.int32(tokens[: arguments.text_tokens + 1])

@@ -5,7 +5,7 @@ A matrix's bound is the largest value that its global scale allows.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -28,6 +28,11 @@ _UNIT_BOUND = E2M1.largest * E4M3.largest
 _NEAR = 2.0**-4
 # Below this share of the bound, typical blocks have subnormal scales with too few bits.
 _LEAST_MEAN = 2.0**-17
+
+
+def may_be_joined(names: Collection[str]) -> bool:
+    """A lone weight in no module has nothing to share a scale with, now or in a later call."""
+    return len(names) > 1 or any(map(module_of, names))
 
 
 def choose_bounds(weights: Mapping[str, Any], axes: Mapping[str, int]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.names import parts_of_path, select
 from jax_mxmma._core.rounding import SCALE_RULES
 from jax_mxmma._ops import checks
-from jax_mxmma._ops.global_scales import choose_bounds, quantize_under
+from jax_mxmma._ops.global_scales import choose_bounds, may_be_joined, quantize_under
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 from jax_mxmma._ops.rounding_error import measure_errors
@@ -105,15 +105,15 @@ def quantize_tree(
     weights = {name: weight for name, weight in weights.items() if name in chosen}
 
     bounds = {}
-    if has_global_scale:
-        for name, weight in weights.items():
+    if has_global_scale and may_be_joined(weights):
+        for name, weight in {(x.dtype, x.ndim): (n, x) for n, x in weights.items()}.values():
             with _naming(name):
                 _check(weight, axis, scale_rule)
         bounds = choose_bounds(weights, dict.fromkeys(weights, axis))
     report = TreeReport()
     for name, weight in weights.items():
         with _naming(name):
-            if has_global_scale:
+            if bounds:
                 packed = quantize_under(weight, bounds[name], axis, scale_rule)
             else:
                 packed = quantize(weight, format, axis=axis, scale_rule=scale_rule)

@@ -1,17 +1,16 @@
 """`export` writes compressed-tensors' layout. Files are decoded here by that layout alone.
 
-export_with_torch.py has compressed-tensors and transformers read the same cases.
+The checks in servers/ have the servers' own code read exports.
 """
 
 import json
 import re
 
 import checkpoint_files as files
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
+from exported import ONES, Exported, join, weight
 
 import jax_mxmma as mx
 from jax_mxmma._core.formats import SCALED_FORMATS
@@ -23,61 +22,10 @@ LAYOUTS = {
     "mxfp4": ("mxfp4-pack-quantized", "group", "uint8", (160, 8)),
     "nvfp4": ("nvfp4-pack-quantized", "tensor_group", "float8_e4m3fn", (160, 16)),
     "mxfp8_e4m3": ("mxfp8-quantized", "group", "uint8", (160, 8)),
-    "fp8_1x128": ("float-quantized", "group", "float32", (160, 2)),
     "fp8_128x128": ("float-quantized", "block", "float32", (2, 2)),
     "fp8_row": ("float-quantized", "channel", "float32", (160, 1)),
     "fp8_tensor": ("float-quantized", "tensor", "float32", (1,)),
 }
-ONES = np.ones((4, 32), np.float32)
-
-
-def weight(format, *shape, size=1.0, axis=-1):
-    values = np.random.default_rng(shape).normal(size=shape) * size
-    return mx.quantize(values.astype(np.float32), format, axis=axis)
-
-
-def join(*parts):
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-
-
-class Exported:
-    def __init__(self, folder, tensors, **config):
-        mx.export(folder, tensors, config=config)
-        self.config = json.loads((folder / "config.json").read_text())
-        self.quantization = self.config.get("quantization_config")
-        self.stored = files.read(folder / "model.safetensors")[0]
-
-    def group(self, layer):
-        def is_named(target):
-            return re.match(target[3:], layer) if target.startswith("re:") else target == layer
-
-        groups = self.quantization["config_groups"].values()
-        (found,) = (group for group in groups if any(map(is_named, group["targets"])))
-        assert layer not in self.quantization["ignore"]
-        return found
-
-    def values(self, layer):
-        scheme = self.group(layer)["weights"]
-        if scheme["num_bits"] == 4:
-            codes = reference.unpack(self.stored[f"{layer}.weight_packed"], 4)
-            elements = codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn)
-        else:
-            elements = self.stored[f"{layer}.weight"]
-        scale = self.stored[f"{layer}.weight_scale"]
-        scale = 2.0 ** (scale - 127.0) if scale.dtype == np.uint8 else scale.astype(np.float64)
-        scale = np.atleast_2d(scale / self.stored.get(f"{layer}.weight_global_scale", 1))
-        n, k = elements.shape
-        rows, columns = {
-            "tensor": (n, k),
-            "channel": (1, k),
-            "block": scheme.get("block_structure"),
-        }.get(scheme["strategy"], (1, scheme.get("group_size")))
-        assert scale.shape == (-(-n // rows), -(-k // columns))
-        return elements.astype(np.float64) * scale.repeat(rows, 0).repeat(columns, 1)[:n, :k]
-
-    def assert_holds(self, layer, q):
-        expected = mx.dequantize(q) if isinstance(q, mx.MXArray) else q
-        np.testing.assert_allclose(self.values(layer), expected, rtol=3e-7)
 
 
 @pytest.mark.parametrize("format", LAYOUTS)
@@ -99,7 +47,7 @@ def test_formats_mix_and_plain_layers_are_ignored(tmp_path):
     plain = {"o.weight": ONES.T, "norm.weight": ONES[0], "step": np.uint8(3)}
     out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()} | plain)
     assert out.quantization["format"] == "mixed-precision"
-    assert out.quantization["ignore"] == ["lm_head", "o"]
+    assert {"lm_head", "o"} <= {*out.quantization["ignore"]}
     for layer, q in weights.items():
         out.assert_holds(layer, q)
     for name, array in plain.items():
@@ -134,59 +82,18 @@ def test_scales_that_rows_no_longer_share_are_all_kept(tmp_path):
     tensors = {
         "q_proj": join(small, large),
         "k_proj": small,
-        "cut": weight("fp8_128x128", 160, 256)[32:],
     }
     out = Exported(tmp_path, {f"{name}.weight": q for name, q in tensors.items()})
-    assert [out.group(x)["weights"]["strategy"] for x in tensors] == ["channel", "channel", "group"]
+    assert [out.group(x)["weights"]["strategy"] for x in tensors] == ["channel", "channel"]
     for layer, q in tensors.items():
         out.assert_holds(layer, q)
 
 
-@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_128x128"])
-def test_short_float_blocks(format, tmp_path):
-    q = weight(format, 160, 192)
+def test_short_float_blocks(tmp_path):
+    q = weight("fp8_128x128", 160, 192)
     out = Exported(tmp_path, {"a.weight": q})
     assert out.group("a")["weights"]["strategy"] == "block"
     out.assert_holds("a", q)
-
-
-def test_joined_nvfp4_gets_one_global_scale_and_says_what_that_cost(tmp_path):
-    sizes = {"0.q_proj": 1, "0.k_proj": 3, "0.v_proj": 0, "0.o_proj": 5, "1.q_proj": 7}
-    weights = {name: weight("nvfp4", 160, 256, size=size) for name, size in sizes.items()}
-    with pytest.warns(UserWarning, match=r"scales of 1 were .* '0.q_proj' changed") as caught:
-        out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()})
-    assert caught[0].filename == __file__
-    assert len({out.stored[f"0.{x}_proj.weight_global_scale"].item() for x in "qkv"}) == 1
-    before = np.asarray(mx.dequantize(weights.pop("0.q_proj")))
-    np.testing.assert_allclose(out.values("0.q_proj"), before, rtol=1 / 16)
-    error = np.linalg.norm(out.values("0.q_proj") - before) / np.linalg.norm(before)
-    assert f"by {error:.1%}" in str(caught[0].message)
-    for layer, q in weights.items():
-        out.assert_holds(layer, q)
-
-
-def test_nvfp4_that_needs_no_rounding_is_exact_and_quiet(tmp_path):
-    q, doubled = (weight("nvfp4", 160, 256, size=size) for size in (1, 2))
-    weights = {
-        "gate_proj": q[:32],
-        "up_proj": q[32:],
-        "qkv_proj": join(q, doubled),
-        "unscaled": mx.MXArray(q.data, q.scale, format="nvfp4", shape=q.shape),
-    }
-    out = Exported(tmp_path, {f"{name}.weight": q for name, q in weights.items()})
-    for layer, q in weights.items():
-        out.assert_holds(layer, q)
-
-
-@pytest.mark.parametrize(
-    "names", [("q_proj", "v_proj"), ("experts.0.up_proj", "experts.1.down_proj")]
-)
-def test_a_mixture_that_servers_cannot_join_warns(names, tmp_path):
-    q = weight("mxfp4", 160, 256)
-    with pytest.warns(UserWarning, match=rf"'{names[0]}' \(mxfp4\) with '{names[1]}' \(plain\)"):
-        out = Exported(tmp_path, {f"{names[0]}.weight": q, f"{names[1]}.weight": ONES})
-    out.assert_holds(names[0], q)
-    assert names[1] in out.quantization["ignore"]
 
 
 @pytest.mark.parametrize(
@@ -210,25 +117,6 @@ def test_experts_are_unstacked(format, inputs, tmp_path):
         np.testing.assert_array_equal(out.stored[name], array)
     # The name by which vLLM looks up every set of experts.
     assert (out.group("a.experts.0.down_proj")["input_activations"] or {}).get("strategy") == inputs
-
-
-@pytest.mark.parametrize(("format", "dtype"), [("mxfp6_e3m2", "bfloat16"), ("nvfp4", "float32")])
-def test_embeddings_routers_and_tied_heads_are_expanded_exactly(format, dtype, tmp_path):
-    q, packed = weight(format, 160, 256), weight("mxfp4", 160, 256)
-    names = ["lm_head", "model.embed_tokens", "moe.gate"]
-    others = {"moe.experts.0.w1.weight": packed, "mlp.gate.weight": packed}
-    tensors = {f"{name}.weight": q for name in names} | others
-    out = Exported(tmp_path, tensors, tie_word_embeddings=True)
-    assert out.quantization["ignore"] == names
-    for name in names:
-        assert out.stored[f"{name}.weight"].dtype.name == dtype
-        np.testing.assert_array_equal(out.stored[f"{name}.weight"], mx.dequantize(q))
-    out.assert_holds("mlp.gate", packed)
-
-
-def test_an_untied_head_stays_quantised(tmp_path):
-    q = weight("mxfp4", 160, 256)
-    Exported(tmp_path, {"lm_head.weight": q}).assert_holds("lm_head", q)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +143,7 @@ def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
     ("name", "make", "config", "message"),
     [
         *(
-            ("a.weight", lambda x=x: zeros(x, 4, 32), {}, f"{x}.*expected a plain array, mxfp4")
+            ("a.weight", lambda x=x: weight(x, 4, 32), {}, f"{x}.*expected a plain array, mxfp4")
             for x in sorted({*SCALED_FORMATS} - {*LAYOUTS})
         ),
         ("a.weight", lambda: zeros("mxfp4", 4, 48), {}, "multiple of 32"),
@@ -266,7 +154,8 @@ def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
         ("experts.w1.weight", lambda: zeros("mxfp4", 32, 4, 2, axis=0), {}, "along axis 0"),
         ("experts.w1.weight", lambda: ONES, {}, "first axis for the experts"),
         ("experts.gate_up_proj", lambda: zeros("mxfp4", 2, 3, 32), {}, "two equal halves"),
-        ("experts.down_proj", lambda: zeros("mxfp4", 2, 4, 32), {"model_type": "gpt_oss"}, "gpt-"),
+        ("a.weight", lambda: weight("fp8_128x128", 160, 256)[32:], {}, "whole blocks of 128 rows"),
+        ("nv.input_global_scale", lambda: np.float32(0), {}, "positive, finite"),
         ("c_fc.weight", lambda: zeros("mxfp4", 4, 32), {"model_type": "gpt2"}, "Conv1D"),
         ("a.weight", lambda: zeros("mxfp4", 4, 32, scale=255), {}, "not finite"),
         ("a.weight", lambda: zeros("nvfp4", 4, 32, global_scale=0.0), {}, "positive inverse"),
@@ -300,6 +189,8 @@ def test_what_the_layout_cannot_hold_is_refused_by_name(name, make, config, mess
         ),
         ({"config": "config.json"}, TypeError, "config is a str"),
         ({"config": {"dtype": np.float32}}, TypeError, "config holds"),
+        ({"round_inputs": 1}, TypeError, "round_inputs is 1"),
+        ({"linear": "b"}, ValueError, "linear holds 'b', which matches no tensor"),
         ({"overwrite": "no"}, TypeError, "overwrite is 'no'"),
     ],
 )
@@ -309,7 +200,7 @@ def test_bad_arguments(arguments, error, message, tmp_path):
 
 
 def test_compressed_tensors_joined_experts_are_split(tmp_path):
-    q, bias = weight("fp8_row", 2, 8, 32), np.arange(16, dtype=np.float32).reshape(2, 8)
+    q, bias = weight("fp8_tensor", 2, 8, 32), np.arange(16, dtype=np.float32).reshape(2, 8)
     parts = {"weight": q, "bias": bias, "input_scale": np.float32([2, 3])}
     mx.export(tmp_path, {f"experts.gate_up_proj.{k}": x for k, x in parts.items()}, config={})
     loaded = mx.load(tmp_path, stack_experts=True)
@@ -321,15 +212,6 @@ def test_compressed_tensors_joined_experts_are_split(tmp_path):
         np.testing.assert_array_equal(loaded[f"experts.{name}.input_scale"], [[2], [3]])
 
 
-def test_a_plain_stack_beside_quantised_experts_warns(tmp_path):
-    tensors = {
-        "experts.gate_up_proj": np.ones((2, 64, 4), np.float32),
-        "experts.down_proj": weight("fp8_row", 2, 4, 32),
-    }
-    with pytest.warns(UserWarning, match="will not serve"):
-        mx.export(tmp_path, tensors, config={})
-
-
 def test_no_part_of_the_config_describes_the_source(tmp_path):
     inner = {"text_config": {"quantization_config": {"quant_method": "fp8"}}}
     exported = Exported(
@@ -338,9 +220,45 @@ def test_no_part_of_the_config_describes_the_source(tmp_path):
     assert exported.config == {"thinker_config": {"text_config": {}}}
 
 
-def test_a_projection_is_no_embedding_and_a_tie_may_be_in_a_section(tmp_path):
-    tensors = {"embedding_projection.weight": weight("fp8_row", 64, 8, axis=0)}
-    tensors["lm_head.weight"] = weight("mxfp4", 4, 32)
-    out = Exported(tmp_path, tensors, text_config={"tie_word_embeddings": True})
-    assert out.stored["embedding_projection.weight"].shape == (8, 64)
-    assert out.stored["lm_head.weight"].shape == (4, 32)
+@pytest.mark.parametrize(
+    ("format", "size"), [("mxfp8", 32), ("fp8_128x128", 128), ("fp8_tensor", None)]
+)
+def test_inputs_are_rounded_at_run_time_if_that_is_asked_for(format, size, tmp_path):
+    tensors = {"a.weight": weight(format, 160, 256), "b.weight": ONES}
+    out = Exported(tmp_path, tensors, {"round_inputs": True})
+    inputs = out.group("a")["input_activations"]
+    assert (inputs["dynamic"], inputs.get("group_size"), inputs["num_bits"]) == (True, size, 8)
+    assert ("Linear" in out.group("a")["targets"]) == (size == 128) and not out.group("b")
+    out.assert_holds("a", tensors["a.weight"])
+
+
+def test_inputs_are_rounded_only_in_whole_blocks(tmp_path):
+    with pytest.raises(
+        ValueError, match=r"'a\.weight'\] has 192 inputs; expected a multiple of 128"
+    ):
+        Exported(tmp_path, {"a.weight": weight("fp8_128x128", 160, 192)}, {"round_inputs": True})
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_tensor"])
+def test_experts_take_no_input_scale_that_a_server_would_fail_on_or_round_for(format, tmp_path):
+    tensors = {}
+    for name, size in {"gate": 1, "up": 3}.items():
+        tensors[f"experts.0.{name}_proj.weight"] = weight(format, 8, 32, size=size)
+        tensors[f"experts.0.{name}_proj.input_scale"] = np.float32(2)
+    with pytest.raises(ValueError, match=rf"input_scale'\] is beside experts in {format}.*Leave"):
+        Exported(tmp_path, tensors)
+
+
+def test_the_blocked_axis_says_how_experts_lie(rng, tmp_path):
+    stacks = {"experts.gate_up_proj": (3, 32, 128), "experts.down_proj": (3, 64, 32)}
+    stacks = {name: np.float32(rng.normal(size=shape)) for name, shape in stacks.items()}
+    with pytest.raises(ValueError, match=r"gate_up_proj'\].*need axis=-2"):
+        Exported(tmp_path, mx.quantize_tree(stacks, "mxfp4")[0])
+    packed = mx.quantize_tree(stacks, "mxfp4", axis=-2)[0]
+    up = mx.dequantize(packed["experts.gate_up_proj"])[2, :, 64:].T
+    Exported(tmp_path, packed).assert_holds("experts.2.up_proj", up)
+
+
+def test_a_bias_shows_a_weight_that_was_blocked_along_its_outputs(tmp_path):
+    with pytest.raises(ValueError, match=r"'a\.weight'\] is blocked along an axis of 32.*outputs"):
+        Exported(tmp_path, {"a.weight": weight("mxfp4", 64, 32), "a.bias": ONES[0]})

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_mxmma as mx
 from jax_mxmma._ops import rounding_error
@@ -111,3 +112,69 @@ def test_errors_are_measured_a_panel_at_a_time(axis, monkeypatch):
     )
     assert report["0"].max_error == np.abs(error).max()
     assert max(temporaries) < 8 * 4 << 17
+
+
+def test_by_default_what_servers_keep_plain_is_left_alone():
+    w, stack = np.ones((8, 32), np.float32), np.ones((4, 8, 32), np.float32)
+    chosen = {"layers.0.mlp.gate.weight": w, "layers.1.mlp.experts.down_proj": stack}
+    chosen |= {"layers.0.ensemble_fc.weight": w, "layers.0.embed_proj.weight": w}
+    plain = {"tok_embeddings.weight": w, "output.weight": w, "projector.linear_1.weight": w}
+    plain |= {"layers.1.mlp.gate.weight": w, "layers.1.mlp.chooser.weight": w[:4]}
+    plain |= {"layers.2.router.proj.weight": w, "layers.0.relative_attention_bias.weight": w}
+    assert mx.quantize_tree(chosen | plain, "mxfp4")[1].keys() == chosen.keys()
+    assert len(mx.quantize_tree(chosen | plain, "mxfp4", match="*")[1]) == len(chosen | plain)
+    # A second call still knows the router by its experts, and Flax's names are not servers'.
+    once = mx.quantize_tree(chosen | plain, "mxfp4", match="*.experts.*")[0]
+    assert mx.quantize_tree(once, "mxfp4")[1].keys().isdisjoint(plain)
+    assert len(mx.quantize_tree({"embed": {"embedding": w}}, "mxfp4")[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("axis", "dtype", "scale_rule"),
+    [(-1, "bfloat16", "floor"), (1, "float16", "rceil"), (-1, "float32", "search")],
+)
+def test_nvfp4_matrices_of_a_module_share_a_power_of_two(rng, axis, dtype, scale_rule):
+    sizes = {"a.q": [1, 9], "a.k": [0.3, 20], "a.v": [0, 0.01], "b.q": [100, 100]}
+    tree = {
+        f"{name}.kernel": jnp.asarray(rng.normal(size=(2, 21, 40)) * np.c_[size][:, None], dtype)
+        for name, size in sizes.items()
+    }
+    packed, report = mx.quantize_tree(tree, "nvfp4", axis=axis, scale_rule=scale_rule)
+    for name, q in packed.items():
+        peaks = [np.abs(np.float64(x)).max((1, 2)) for n, x in tree.items() if n[0] == name[0]]
+        expected = 2 ** np.ceil(np.log2(np.max(peaks, 0) / (6 * 448)))
+        assert (np.asarray(q.global_scale) == expected[:, None, None]).all()
+        same = mx.quantize(tree[name], "nvfp4", axis=axis, scale=(q.scale, q.global_scale))
+        np.testing.assert_array_equal(mx.dequantize(q), mx.dequantize(same))
+        alone = mx.quantize_tree(tree[name], "nvfp4", axis=axis, scale_rule=scale_rule)[1][""]
+        assert q.dtype == dtype and report[name].relative_error < 1.1 * alone.relative_error
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_matrix_far_below_its_neighbours_keeps_its_precision(rng, wrap):
+    sizes = {"huge": 1e30, "tiny": 1e-30, "lower": 1e25, "nan": 1e30}
+    tree = {name: np.float32(rng.normal(size=(9, 32)) * size) for name, size in sizes.items()}
+    tree["nan"][0, :2] = np.nan, np.inf
+    packed = wrap(lambda tree: mx.quantize_tree(tree, "nvfp4")[0])(tree)
+    assert np.isnan(mx.dequantize(packed["nan"])[0, :16]).all()
+    for name, w in tree.items():
+        error = np.float64(mx.dequantize(packed[name])[1:]) - w[1:]
+        assert np.linalg.norm(error) < 0.12 * np.linalg.norm(np.float64(w[1:]))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_global_scales_are_shared_across_shards_and_devices(rng, axis_type):
+    tree = {name: files.varied(rng, 64, 128) for name in "abc"}
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,))
+    rows, columns = (NamedSharding(mesh, PartitionSpec(*x)) for x in (["x"], [None, "x"]))
+    placed = jax.device_put(tree, {"a": rows, "b": columns, "c": jax.devices()[1]})
+    actual, expected = (mx.quantize_tree(x, "nvfp4")[0] for x in (placed, tree))
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    assert actual["a"].data_bits.sharding.shard_shape((64, 64)) == (32, 64)
+
+
+def test_bad_arguments_are_named_for_nvfp4_too(tree):
+    with pytest.raises(ValueError, match=r"(?s)axis 2 is out of bounds.*while quantising"):
+        mx.quantize_tree(tree, "nvfp4", axis=2)
+    with pytest.raises(ValueError, match="scale_rule is 'up'"):
+        mx.quantize_tree(tree, "nvfp4", scale_rule="up")

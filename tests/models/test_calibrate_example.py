@@ -58,11 +58,12 @@ def test_a_folder_is_calibrated_exported_and_scored(run, rng, tmp_path):
     divergence = dict(re.findall(r"^(\w+) +[\d.]+ +([\d.]+)$", output, re.MULTILINE))
     assert float(divergence["nothing"]) == 0
     # The logits have unit variance, so a uniform guess would give about 0.5.
-    assert 0 < float(divergence["projections"]) < float(divergence["everything"]) < 0.1
-    assert len(re.findall(r" 256 +mxfp4 +gptq ", output)) == len(matrices)
+    assert 0 < float(divergence["projections"]) < 0.1
+    assert len(re.findall(r" 256 +mxfp4 +gptq ", output)) == len(PROJECTIONS)
     exported = mx.load(folder)
     assert {name for name, x in exported.items() if isinstance(x, mx.MXArray)} == {*PROJECTIONS}
     assert exported.keys() == weights.keys() and (folder / "tokenizer.json").exists()
+    np.testing.assert_array_equal(exported[matrices[-1]], weights[matrices[-1]])
 
 
 @pytest.mark.parametrize("option", ["--length=0", "--texts=absent.txt", "--method=awq"])

@@ -38,8 +38,8 @@ def export(
         other files, such as the tokenizer's, stay.
       linear: Names or patterns of weights that servers build as linear layers of their own, where
         their names leave that in doubt. An error says when this is needed.
-      round_inputs: Whether servers are to round the inputs of `mxfp8_e4m3` and `fp8_128x128`
-        layers to FP8 at run time. That changes the results, and SGLang takes these in no other way.
+      round_inputs: Whether servers are to round the inputs of 8-bit layers to FP8 at run time.
+        That changes the results. SGLang takes `mxfp8_e4m3` and `fp8_128x128` in no other way.
 
     Raises:
       ValueError: Servers would misread one of `tensors`. Nothing has been written.

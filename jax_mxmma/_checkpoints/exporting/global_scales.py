@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jax_mxmma._backends.xla.packing import MANTISSA_MASK
 from jax_mxmma._checkpoints.exporting import joined
 from jax_mxmma._core.formats import E4M3
 from jax_mxmma._ops.mxarray import MXArray, changed, parts_of
 
+# The bits of a block of sixteen elements, but for their signs.
 _MAGNITUDES = np.uint64(0x7777777777777777)
 
 
@@ -20,8 +22,10 @@ def share(matrices: Mapping[str, MXArray], sets: list[list[str]]) -> dict[str, M
         if layers[0] in matrices and matrices[layers[0]].global_scale_bits is not None:
             modules[joined.split(layers[0])[0]].append(layers)
     for module in modules.values():
-        if whole := _under_one({x: matrices[x] for layers in module for x in layers}):
-            result |= whole
+        whole = {x: matrices[x] for layers in module for x in layers}
+        fractions = {q.global_scale_bits[0, 0] & MANTISSA_MASK for q in whole.values()}
+        if len(fractions) == 1 and (moved := _under_one(whole)):
+            result |= moved
             continue
         for layers in module:
             if not (part := _under_one({x: matrices[x] for x in layers})):

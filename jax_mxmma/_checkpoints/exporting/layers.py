@@ -29,7 +29,7 @@ class ServedLayers(NamedTuple):
 def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -> ServedLayers:
     """Where a head is quantised, `config` comes to say that it is not tied."""
     roles = find_roles({name: x.shape for name, x in tensors.items() if x.ndim >= 2})
-    roles = {name: role for name, role in roles.items() if role == "head" or name not in linear}
+    roles = {name: role for name, role in roles.items() if name not in linear}
     sections = [config, *(x for x in config.values() if isinstance(x, dict))]
     _check_roles(tensors, roles, sections, linear)
 
@@ -55,7 +55,7 @@ def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -
         plain[name] = plain[name].ravel()  # A scalar is stored as `[1]`.
     matrices = {n.removesuffix(".weight"): x for n, x in found.items() if isinstance(x, MXArray)}
     roles = {name.removesuffix(".weight"): role for name, role in roles.items()}
-    if any(roles.get(layer) == "head" and layer not in alone for layer in matrices):
+    if any(role == "head" and layer in matrices for layer, role in roles.items()):
         # Some models are tied unless their config says otherwise.
         for section in (config, config.get("text_config") or {}):
             section["tie_word_embeddings"] = False
@@ -85,26 +85,25 @@ def _check_roles(
     unseen = [size for x in sections if (size := x.get("vocab_size"))]
     unseen = [size for size in unseen if not any(size in table.shape for table in tables)]
     for name, tensor in tensors.items():
-        role = roles.get(name)
-        if name in linear:
+        if not isinstance(tensor, MXArray) or name in linear:
             continue
-        if isinstance(tensor, MXArray):
-            if not role and not is_repeated(name) and any(x in tensor.shape for x in unseen):
-                role = "embedding"
-            if role in ("embedding", "router"):
-                raise ValueError(
-                    f"tensors[{name!r}] is {tensor}, and seems to be "
-                    f"{'a router' if role == 'router' else 'an embedding'}, which servers keep "
-                    "plain; expected the array from before it was quantised, or failing that "
-                    f"dequantize's. If it is an ordinary linear layer, pass linear={name!r}"
-                )
+        role = roles.get(name)
+        if not role and unseen and not is_repeated(name) and any(x in tensor.shape for x in unseen):
+            role = "embedding"
+        if role in ("embedding", "router"):
+            raise ValueError(
+                f"tensors[{name!r}] is {tensor}, and seems to be "
+                f"{'a router' if role == 'router' else 'an embedding'}, which servers keep plain; "
+                "expected the array from before it was quantised, or failing that dequantize's. "
+                f"If it is an ordinary linear layer, pass linear={name!r}"
+            )
 
     for name in (name for name, role in roles.items() if is_tied and role == "head"):
         head = tensors[name]
         is_same = not isinstance(head, MXArray) and (
             not tables or any(np.array_equal(head, table) for table in tables)
         )
-        if not is_same and name not in linear:
+        if not is_same:
             raise ValueError(
                 f"tensors[{name!r}] differs from the embedding, but config has "
                 "tie_word_embeddings; expected that to be False, or the head to be left out. If "

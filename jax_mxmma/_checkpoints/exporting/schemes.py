@@ -19,6 +19,8 @@ _INPUT_SCALES = {
     "fp8_row": "input_scale",
     "fp8_tensor": "input_scale",
 }
+# What a format is written as when its inputs are rounded at run time.
+_ROUNDED = {x: x for x in ("mxfp8_e4m3", "fp8_128x128", "fp8_row")} | {"fp8_tensor": "fp8_row"}
 
 
 class Scheme(NamedTuple):
@@ -61,9 +63,9 @@ def choose(
             _check_input_scales(kernel, input_scales)
         if scheme != PLAIN:
             scheme = _fitted(scheme, [{x: matrices[x] for x in layers} for layers in kernel])
-        if round_inputs and scheme in (Scheme("mxfp8_e4m3"), Scheme("fp8_128x128")):
+        if round_inputs and scheme.inputs == "plain" and scheme.format in _ROUNDED:
             _check_whole_blocks({layer: matrices[layer] for layer in given})
-            scheme = Scheme(scheme.format, "dynamic")
+            scheme = Scheme(_ROUNDED[scheme.format], "dynamic")
         chosen |= dict.fromkeys(given, scheme)
     return chosen
 
@@ -111,7 +113,7 @@ def _fitted(scheme: Scheme, kernel: list[dict[str, MXArray]]) -> Scheme:
 
 def _check_whole_blocks(matrices: Mapping[str, MXArray]) -> None:
     for layer, q in matrices.items():
-        if q.shape[-1] % (block := format_of(q).block):
+        if q.shape[-1] % (block := format_of(q).block or 1):
             raise ValueError(
                 f"tensors['{layer}.weight'] has {q.shape[-1]} inputs; expected a multiple of "
                 f"{block}, since round_inputs is true. Use fp8_row for this layer"

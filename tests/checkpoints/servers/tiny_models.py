@@ -46,6 +46,8 @@ CONFIGS = {
     "mixtral": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "minimax_m2": TEXT | MINIMAX | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "deepseek_v3": TEXT | ROUTED | LATENT | {"n_routed_experts": 4, "first_k_dense_replace": 1},
+    "llama4_text": TEXT
+    | {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size_mlp": 256},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4},
 }
 DENSE, MULTIMODAL = ("llama", "qwen3"), ("gemma3", "mistral3")
@@ -95,7 +97,7 @@ def export(folder, kind, tensors, **options):
 
 def save_expanded(folder, kind, tensors):
     """What the user measured, as a plain model that `export` had no part in."""
-    folder.mkdir()
+    folder.mkdir(parents=True)
     values = {n: mx.dequantize(x) if isinstance(x, mx.MXArray) else x for n, x in tensors.items()}
     values = {name: torch.from_dlpack(x.astype("float32")).clone() for name, x in values.items()}
     safetensors.torch.save_file(values, folder / "model.safetensors", {"format": "pt"})
