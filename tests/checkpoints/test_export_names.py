@@ -75,6 +75,19 @@ def test_experts_and_routers_are_found_under_another_module(experts, tmp_path):
         assert any(x.startswith("re:") and "experts" in x for x in first["targets"])
 
 
+def test_a_module_is_found_inside_a_new_one(tmp_path):
+    formats = block("layers.0", MLP, "fp8_tensor") | {"layers.0.experts.0.w1": "mxfp4"}
+    check(tmp_path, formats, {"layers.0.moe.experts.0.gate_proj": "mxfp4"})
+
+
+def test_experts_outside_the_blocks_are_no_blocks(tmp_path):
+    check(tmp_path, block("layers.0", MLP, None) | {"mtp.experts.0.up_proj": "mxfp4"}, {})
+
+
+def test_a_quantised_head_may_lie_in_a_plain_block(tmp_path):
+    check(tmp_path, block("mtp.0", MLP, None) | {"mtp.0.lm_head": "mxfp4"}, {})
+
+
 def test_a_head_with_no_tensor_stays_plain(tmp_path):
     check(tmp_path, block("h.0", MLP, "mxfp4"), dict.fromkeys(["lm_head", "output_projection"]))
 

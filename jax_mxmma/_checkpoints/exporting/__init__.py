@@ -58,6 +58,7 @@ def export(
     checking.check_arrays(tensors)
     alone = select(tensors, linear, "linear", "tensor")
 
+    quantization: dict[str, Any] | None
     if gpt_oss.is_wanted(tensors, model):
         stored, quantization = gpt_oss.lay_out(tensors, model)
     else:

@@ -102,7 +102,8 @@ def _describe(
         else:
             found[layers[layer]].append(layer)
     linear = [each for each in sets if each[0] in layers and each[0] not in roles]
-    for scheme, pattern in targets.find_patterns(layers, roles, linear):
+    singular = {layer for layer in roles if layers[layer] == PLAIN}
+    for scheme, pattern in targets.find_patterns(layers, singular, linear):
         found[scheme].append(f"re:{pattern}")
     if usual := _usual_scheme({layers[each[0]] for each in linear}, "head" in roles.values()):
         found[usual].append("Linear")

@@ -28,7 +28,7 @@ def find_patterns(
     """Regular expressions for `layers`.
 
     Args:
-      singular: the layers that go by their last words, wherever they lie.
+      singular: the plain layers that go by their last words, wherever they lie.
       sets: the linear layers, in the sets that servers may join.
     """
     layers = _unstored(layers, sets) | dict(layers)
@@ -47,8 +47,10 @@ def find_patterns(
         stack: {scheme for paths in blocks.values() for scheme in paths.values()}
         for stack, blocks in stacks.items()
     }
+    # The numbers of experts outside any block would pass for those of blocks.
+    schemes |= {words: {layers[".".join(words)]} for words, _ in rest if words[-1] == "experts"}
     for stack, blocks in stacks.items():
-        rivals = [x for x in stacks if x != stack and len(schemes[x] | schemes[stack]) > 1]
+        rivals = [x for x in schemes if x != stack and len(schemes[x] | schemes[stack]) > 1]
         start, numbers = _stack_pattern(stack, rivals), collections.defaultdict(list)
         for number, paths in blocks.items():
             for scheme, path in _by_paths(paths).items():
@@ -59,7 +61,7 @@ def find_patterns(
 
 def _unstored(layers: Mapping[str, Scheme], sets: list[list[str]]) -> dict[str, Scheme]:
     """The schemes of names that servers have and no tensor does. A last `*` is any other name."""
-    below, joins = collections.defaultdict(set), {}
+    below, joins = collections.defaultdict(set), dict[str, Scheme]()
     for each in sorted(sets, key=len):
         module, scheme = joined.split(each[0])[0], layers[each[0]]
         if each[1:]:
@@ -73,10 +75,13 @@ def _unstored(layers: Mapping[str, Scheme], sets: list[list[str]]) -> dict[str, 
 
 def _by_endings(layers: list[tuple[_Words, str]], every: _Paths) -> Iterator[tuple[Scheme, str]]:
     """Finds each of `layers` by the fewest last words that no layer of another scheme has."""
-    schemes, found = collections.defaultdict(set), collections.defaultdict(dict[str, None])
+    schemes = collections.defaultdict(set)
+    found: dict[tuple[Scheme, str], dict[str, None]] = collections.defaultdict(dict)
+    last_words = {words[-1] for words, _ in layers}
     for words, scheme in every.items():
-        for at in range(len(words)):
-            schemes[words[at:]].add(scheme)
+        if words[-1] in last_words:
+            for at in range(len(words)):
+                schemes[words[at:]].add(scheme)
     for words, start in layers:
         endings = (words[at:] for at in reversed(range(len(words))))
         ending = next((x for x in endings if len(schemes[x]) == 1 and not x[0].isdigit()), None)
@@ -107,7 +112,7 @@ def _by_paths(paths: _Paths) -> dict[Scheme, str]:
             options[scheme].append("$")
         elif words != ("*",):
             children[words[0]][words[1:]] = scheme
-            for word in filter(str.isidentifier, words[1:]):
+            for word in filter(str.isidentifier, words):
                 by_word[word].add(scheme)
 
     alike = collections.defaultdict(list)

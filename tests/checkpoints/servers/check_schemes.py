@@ -15,7 +15,12 @@ KINDS = tiny.DENSE + tiny.MULTIMODAL + tiny.EXPERTS
 ROUNDED = ("mxfp8", "fp8_128x128")
 CASES = [(kind, format, False) for kind in KINDS for format in (*tiny.FORMATS, "mixed")]
 CASES += [(kind, format, True) for kind in KINDS for format in (*ROUNDED, "fp8_row")]
-CASES += [("gpt_oss", "mxfp4", False)]
+CASES += [(kind, "last_experts", False) for kind in tiny.EXPERTS]
+CASES += [
+    ("gpt_oss", "mxfp4", False),
+    ("gemma4_text", "fp8_row", False),
+    ("gemma4_text", "nvfp4", False),
+]
 # A stored layer that is part of each layer which servers join or rename.
 PARTS = {
     "qkv_proj": ["q_proj"],
@@ -48,7 +53,9 @@ def root(tmp_path_factory):
 def place(name):
     """A layer's tower, and its name from the block's number on, less what servers change."""
     name = re.sub(r"\.(weight|routed_experts)$", "", name)
-    name = re.sub(r"\.(mlp|block_sparse_moe|feed_forward|self_attn|attn|attention)\.", ".", name)
+    name = re.sub(
+        r"\.(moe|mlp|block_sparse_moe|feed_forward|self_attn|attn|attention)\.", ".", name
+    )
     name = name.replace("experts._shared_experts._layer.", "").replace(
         "shared_experts", "shared_expert"
     )
@@ -70,7 +77,9 @@ def sglang_refuses(kind, format, round_inputs):
     has_experts = kind in tiny.EXPERTS
     if format in ROUNDED:
         return not round_inputs or (has_experts and format == "mxfp8")
-    return (has_experts and format == "mxfp4") or (kind == "deepseek_v3" and format != "fp8_row")
+    if kind == "deepseek_v3":
+        return format not in ("fp8_row", "last_experts")
+    return has_experts and format == "mxfp4"
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))

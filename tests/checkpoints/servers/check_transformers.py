@@ -59,5 +59,10 @@ def test_experts_that_are_linear_layers(format, tmp_path):
     assert distances(tmp_path, "llama4_text", tensors)[0] < limit
 
 
+def test_experts_that_it_expects_stacked_are_reported_missing(tmp_path):
+    with pytest.raises(AssertionError, match="missing_keys"):
+        distances(tmp_path, "gemma4_text", tiny.quantized("gemma4_text", "fp8_row"))
+
+
 def test_gpt_oss(tmp_path):
     assert distances(tmp_path, "gpt_oss", tiny.quantized("gpt_oss", "mxfp4"))[0] < 1e-6

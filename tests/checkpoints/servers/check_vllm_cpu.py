@@ -1,4 +1,4 @@
-"""vLLM's CPU build serves an export. On most CPUs its only kernel is for FP8 with rounded inputs."""
+"""vLLM's CPU build serves an export in FP8 with rounded inputs, for which any CPU has a kernel."""
 
 import numpy as np
 import pytest

@@ -25,6 +25,7 @@ LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_he
 LATENT |= {"qk_rope_head_dim": 64, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1}
 LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 MINIMAX = {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
+GEMMA4 = {"enable_moe_block": True, "top_k_experts": 4, "hidden_size_per_layer_input": 0}
 # Every token goes to every expert, so that a small error cannot change a route.
 CONFIGS = {
     "llama": TEXT,
@@ -48,6 +49,7 @@ CONFIGS = {
     "deepseek_v3": TEXT | ROUTED | LATENT | {"n_routed_experts": 4, "first_k_dense_replace": 1},
     "llama4_text": TEXT
     | {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size_mlp": 256},
+    "gemma4_text": TEXT | GEMMA4 | {"num_experts": 4, "moe_intermediate_size": 128},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 4},
 }
 DENSE, MULTIMODAL = ("llama", "qwen3"), ("gemma3", "mistral3")
@@ -84,6 +86,8 @@ def quantized(kind, format):
     tensors, _ = checkpoint(kind)
     if kind == "gpt_oss":
         return mx.quantize_tree(tensors, format, match="*.experts.*_proj", axis=-2)[0]
+    if format == "last_experts":
+        return mx.quantize_tree(tensors, "nvfp4", match="*.1.*.experts.*")[0]
     if format != "mixed":
         return mx.quantize_tree(tensors, format)[0]
     packed = mx.quantize_tree(tensors, "nvfp4", match="*.0.self_attn.*")[0]
