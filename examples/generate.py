@@ -65,7 +65,7 @@ def parse_arguments():
 
 def quantize_through_file(weights, format, arguments):
     """Every matrix is a linear layer; the embedding table is the output layer too."""
-    quantized, _ = mx.quantize_tree(weights, format, scale_rule=arguments.scale_rule)
+    quantized, _ = mx.quantize_tree(weights, format, match="*", scale_rule=arguments.scale_rule)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.save or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

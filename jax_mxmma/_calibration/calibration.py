@@ -20,6 +20,7 @@ from jax_mxmma._calibration.selection import Selection
 from jax_mxmma._calibration.weight import quantize_weight
 from jax_mxmma._core.messages import one_of
 from jax_mxmma._interpreter.copies import rebuild
+from jax_mxmma._ops.global_scales import choose_bounds, may_be_joined
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.tree import Match
 from jax_mxmma._serving.quantized import quantized
@@ -83,17 +84,34 @@ def quantize_model(
             total = len(batches) if isinstance(batches, Sized) else None
             _record(fn, params, selection, recorder, bar(every, "Calibrating", total, unit="batch"))
 
+        bounds = _choose_bounds(selection, method)
         total = sum(math.prod(x.matrices.shape) for x in weights.values())
         with bar(None, "Quantising", total, unit="weight", unit_scale=True) as done:
             for name, (positions, matrices, own) in weights.items():
                 moments = recorder.moments.pop(name, [])
                 with _noting(f"while quantising {name!r}"):
                     q, report[name] = quantize_weight(
-                        leaves[positions[0]], matrices, own, method, moments, done.update
+                        leaves[positions[0]],
+                        matrices,
+                        own,
+                        method,
+                        moments,
+                        done.update,
+                        bounds.get(name),
                     )
                 for i in positions:
                     leaves[i] = q
     return rebuild(params, leaves), report
+
+
+def _choose_bounds(selection: Selection, method: str) -> dict[str, Any]:
+    """The global scales that the NVFP4 matrices of each module share."""
+    arrays, axes = {}, {}
+    for name, (positions, matrices, format) in selection.weights.items():
+        if format.has_global_scale:
+            arrays[name] = selection.leaves[positions[0]].reshape(matrices.joined_shape)
+            axes[name] = matrices.blocked[0]
+    return {} if method == "nearest" and not may_be_joined(arrays) else choose_bounds(arrays, axes)
 
 
 def _record(

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mxmma._backends.xla import packing, scaling, searching
+from jax_mxmma._backends.xla import scaling, searching
 from jax_mxmma._calibration import gptq
-from jax_mxmma._core.formats import WHOLE, Format
+from jax_mxmma._core.formats import F32, WHOLE, Format
 from jax_mxmma._core.problem import round_up
+from jax_mxmma._ops.global_scales import quantize_under
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 
@@ -20,17 +21,25 @@ _SEARCH_ELEMENTS = 1 << 22
 _GPTQ_ROWS = {"cpu": 256}
 _GPTQ_ROWS_ELSEWHERE = 1 << 14
 # What a block's scale may grow by in a search, at the least.
-_HEADROOM = 1.5
+_HEADROOM = 2
 
 
-def by_search(rows: jax.Array, format: Format, importance: np.ndarray | None) -> MXArray:
-    return _array(rows, *_search(rows, format, importance))
+def by_search(
+    rows: jax.Array, format: Format, importance: np.ndarray | None, bound: np.ndarray | None
+) -> MXArray:
+    return _array(rows, *_search(rows, format, importance, bound))
 
 
-def by_gptq(rows: jax.Array, format: Format, moments: np.ndarray) -> MXArray:
+def by_gptq(
+    rows: jax.Array, format: Format, moments: np.ndarray, bound: np.ndarray | None
+) -> MXArray:
     """`rows` must be finite, and `moments` positive definite."""
     is_settled = gptq.is_settled(format)
-    start = _search(rows, format, np.diag(moments))[1] if is_settled else _start(rows, format)
+    start = (
+        _search(rows, format, np.diag(moments), bound)[1]
+        if is_settled
+        else _start(rows, format, bound)
+    )
     feedback = gptq.factor(moments, format)
     if not jnp.isfinite(feedback.cost).all():
         raise FloatingPointError("the inputs' second moments could not be factored in float32")
@@ -40,13 +49,13 @@ def by_gptq(rows: jax.Array, format: Format, moments: np.ndarray) -> MXArray:
 
 
 def _search(
-    rows: jax.Array, format: Format, importance: np.ndarray | None
+    rows: jax.Array, format: Format, importance: np.ndarray | None, bound: np.ndarray | None
 ) -> tuple[jax.Array, scaling.BlockScales]:
     size = len(rows)
     if format.block_rows != WHOLE:
         size = round_up(max(_SEARCH_ELEMENTS // rows.shape[1], 1), format.block_rows)
     weights = np.ones(rows.shape[1], np.float32) if importance is None else importance
-    return _by_panels(_search_panel, size, rows, _start(rows, format), weights[None])
+    return _by_panels(_search_panel, size, rows, _start(rows, format, bound), weights[None])
 
 
 @jax.jit
@@ -57,20 +66,13 @@ def _search_panel(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _start(rows: jax.Array, format: Format) -> scaling.BlockScales:
-    """The `floor` rule's scales, but with a global scale that is a power of two.
-
-    `export` can then give joined matrices the same one without rounding them again.
-    """
-    q = quantize(rows, format.name)
-    if q.global_scale_bits is None:
-        return scaling.of(format, q.scale_bits)
-    bits = packing.magnitude_bits(q.global_scale * _HEADROOM) + packing.MANTISSA_MASK
-    power = packing.from_bits(bits & ~packing.MANTISSA_MASK)
-    wanted = q.scale.astype(jnp.float32) * (q.global_scale / power)
-    least = float(jnp.finfo(q.scale.dtype).smallest_subnormal)
-    scale = jnp.where(wanted > 0, jnp.maximum(wanted, least), wanted).astype(q.scale.dtype)
-    return scaling.of(format, scale, power)
+def _start(rows: jax.Array, format: Format, bound: np.ndarray | None) -> scaling.BlockScales:
+    """The `floor` rule's scales, under the global scale of the module's `bound` if there is one."""
+    if not format.has_global_scale:
+        return scaling.of(format, quantize(rows, format.name).scale_bits)
+    assert bound is not None
+    q = quantize_under(rows, jnp.minimum(bound * _HEADROOM, F32.largest), -1, "floor")
+    return scaling.of(format, q.scale_bits, q.global_scale_bits)
 
 
 def _by_panels(

@@ -13,6 +13,7 @@ from jax_mxmma._calibration.moments import InputMoments
 from jax_mxmma._calibration.report import WeightReport
 from jax_mxmma._calibration.survey import Matrices
 from jax_mxmma._core.formats import Format
+from jax_mxmma._ops.global_scales import quantize_under
 from jax_mxmma._ops.mxarray import MXArray, parts_of, split_blocked
 from jax_mxmma._ops.quantize import dequantize, quantize
 from jax_mxmma._ops.rounding_error import measure_errors
@@ -39,14 +40,23 @@ def quantize_weight(
     method: str,
     moments: Sequence[InputMoments],
     advance: Callable[[int], Any],
+    bound: np.ndarray | None,
 ) -> tuple[MXArray, WeightReport]:
-    """`advance` is told how many elements were done. A table that is looked up has no `moments`."""
+    """`advance` is told how many elements were done. A table that is looked up has no `moments`.
+
+    `bound` is that of `choose_bounds`, in a format with global scales.
+    """
     joined, output_error = np.asarray(leaf).reshape(matrices.joined_shape), math.nan
     if method == "nearest":
-        q = quantize(joined, format.name, axis=matrices.blocked[0])
+        axis = matrices.blocked[0]
+        q = (
+            quantize(joined, format.name, axis=axis)
+            if bound is None
+            else quantize_under(joined, bound, axis, "floor")
+        )
         advance(leaf.size)
     else:
-        q, output_error = _fit(np.asarray(leaf), matrices, format, moments, advance)
+        q, output_error = _fit(np.asarray(leaf), matrices, format, moments, advance, bound)
         if not any(x.has_products and x.count for x in moments):
             method = "search"
     errors = measure_errors(joined, q)
@@ -68,14 +78,19 @@ def _fit(
     format: Format,
     moments: Sequence[InputMoments],
     advance: Callable[[int], Any],
+    bound: np.ndarray | None,
 ) -> tuple[MXArray, float]:
     others = matrices.stack + matrices.rows
     stack = leaf.transpose(others + matrices.blocked)
     parts, outputs = [], np.zeros(2)
+    if bound is not None:
+        by_row = np.broadcast_to(bound[..., 0], matrices.sizes(tuple(sorted(others))))
+        bound = by_row.transpose([sorted(others).index(axis) for axis in others])
     for i, index in enumerate(np.ndindex(matrices.sizes(matrices.stack))):
         rows = stack[index].reshape(-1, matrices.length)
         seen = moments[i] if moments and moments[i].count else None
-        q, sums = _fit_matrix(rows, format, seen, matrices.is_looked_up)
+        own = None if bound is None else bound[index].max().reshape(1, 1)
+        q, sums = _fit_matrix(rows, format, seen, matrices.is_looked_up, own)
         parts.append(jax.tree.map(np.asarray, parts_of(q)))
         outputs += sums
         advance(rows.size)
@@ -91,23 +106,27 @@ def _fit(
 
 
 def _fit_matrix(
-    rows: np.ndarray, format: Format, seen: InputMoments | None, is_looked_up: bool
+    rows: np.ndarray,
+    format: Format,
+    seen: InputMoments | None,
+    is_looked_up: bool,
+    bound: np.ndarray | None,
 ) -> tuple[MXArray, np.ndarray]:
     """The quantised matrix; and the summed squares of its outputs' errors, and of its outputs."""
     if seen is None:
-        return fitting.by_search(jnp.asarray(rows), format, None), np.zeros(2)
+        return fitting.by_search(jnp.asarray(rows), format, None, bound), np.zeros(2)
     squares = seen.mean_squares()
     median = np.median(squares[squares > 0])
     even = _PRIOR_INPUTS / seen.distinct + _LOOKUP_DAMPING * is_looked_up
     if not seen.has_products:
-        q = fitting.by_search(jnp.asarray(rows), format, squares + even * median)
+        q = fitting.by_search(jnp.asarray(rows), format, squares + even * median, bound)
         return q, seen.distinct * np.sum(_sample(rows, q) ** 2 * squares, (1, 2))
     moments = seen.mean_products()
     even += _LEAST_DAMPING + _CHANCE_DAMPING * len(squares) / seen.distinct
     for level in _damping_levels(median):
         damping = even * level + _OWN_DAMPING * squares
         np.fill_diagonal(moments, squares + damping)
-        q = fitting.by_gptq(jnp.asarray(rows), format, moments)
+        q = fitting.by_gptq(jnp.asarray(rows), format, moments, bound)
         sample = _sample(rows, q)
         if _is_near(sample, format):
             break

@@ -64,7 +64,7 @@ def test_a_small_llama_has_the_cpus_logits_on_nvidias_kernels(monkeypatch, rng, 
     shapes = {f"model.layers.{i}.{name}.weight": x for i in range(2) for name, x in shapes.items()}
     shapes |= {llama.EMBEDDING: (50, 64), llama.GAIN: (64,)}
     weights = {name: rng.standard_normal(shape, "f") / 4 for name, shape in shapes.items()}
-    weights, _ = mx.quantize_tree(weights, "mxfp4")
+    weights, _ = mx.quantize_tree(weights, "mxfp4", match="*")
     config = llama.Config(64, 2, 2, 1, 64, 1e-5, 1e4, 0)
     model, prompt = llama.Model(config, weights, None, implementation), rng.integers(0, 50, 30, "i")
     assert "agree with the CPU's" in generate.compare_with_the_cpu(model, weights, prompt, [3, 4])

@@ -48,7 +48,7 @@ def moments_of(monkeypatch):
     def run(fn, w, *batches):
         found = []
 
-        def spy(leaf, matrices, format, method, moments, advance):
+        def spy(leaf, matrices, format, method, moments, *_):
             for x in moments:
                 found.append(
                     (x.count, x.count and x.mean_products() * x.distinct / matrices.length)
@@ -137,7 +137,7 @@ def test_gptq_is_the_published_recurrence(rng):
     """With an inverse, and for each block the best of three exponents."""
     w, x = np.float32(rng.normal(size=(N, K))), correlated(rng, 200)
     moments = np.float32(x.T @ x / 200 + 0.05 * np.eye(K))
-    q = fitting.by_gptq(jnp.asarray(w), SCALED_FORMATS["mxfp4"], moments)
+    q = fitting.by_gptq(jnp.asarray(w), SCALED_FORMATS["mxfp4"], moments, None)
 
     blocks = sorted(np.arange(K).reshape(-1, 32), key=lambda x: -np.diag(moments)[x].max())
     order = np.concatenate([x[np.argsort(-np.diag(moments)[x])] for x in blocks])
@@ -289,10 +289,19 @@ def test_the_report_says_why_arrays_were_left_alone(rng):
         assert report.left_alone[name].startswith(reason) and rounded[name] is params[name]
 
 
-def test_nvfp4_matrices_that_a_server_joins_export_exactly(rng, tmp_path):
-    weights = {f"mlp.{x}_proj.weight": normal(rng, N, K) * y for x, y in (("gate", 1), ("up", 5))}
+@pytest.mark.parametrize("method", ["nearest", "search", "gptq"])
+def test_nvfp4_matrices_that_a_server_joins_export_exactly(method, rng, tmp_path):
+    # Rows fade away, so that block scales reach E4M3's subnormals.
+    sizes = {
+        x: np.geomspace(y, y * 1e-6, N, dtype="f")[:, None] for x, y in (("gate", 1), ("up", 37))
+    }
+    weights = {f"mlp.{x}_proj.weight": normal(rng, N, K) * y for x, y in sizes.items()}
     rounded, _ = mx.quantize_model(
-        lambda p, x: [x @ w.T for w in p.values()], weights, [correlated(rng, 50)], "nvfp4"
+        lambda p, x: [x @ w.T for w in p.values()],
+        weights,
+        [correlated(rng, 50)],
+        "nvfp4",
+        method=method,
     )
     mx.export(tmp_path / "model", rounded, config={})
     jax.tree.map(
