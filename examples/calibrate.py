@@ -124,9 +124,9 @@ def main():
     sequences = write(config, weights, arguments.sequences, arguments.length)
     batches = np.array_split(sequences, -(-len(sequences) // BATCH))
     forward = jax.vmap(functools.partial(llama.forward, config), (None, 0))
-    # Servers keep the embedding plain, so rounding it would save nothing.
-    formats = {llama.EMBEDDING: None, "*": arguments.format}
-    packed, report = mx.quantize_model(forward, weights, batches, formats, method=arguments.method)
+    packed, report = mx.quantize_model(
+        forward, weights, batches, arguments.format, method=arguments.method
+    )
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     print(f"{report}\n\nThat took {seconds:.0f} s, and {cpu_seconds:.0f} s of CPU time.")
 

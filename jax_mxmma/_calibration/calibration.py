@@ -7,6 +7,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from types import EllipsisType
 from typing import Any, TypeVar
 
 import jax
@@ -35,7 +36,7 @@ def quantize_model(
     batches: Iterable[Any],
     format: str | Mapping[str, str | None],
     *,
-    match: Match = "*",
+    match: Match | EllipsisType = ...,
     method: str = "search",
     progress: bool = True,
 ) -> tuple[_Params, ModelReport]:

@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jax_mxmma._interpreter.handler import Site
 from jax_mxmma._interpreter.views import View
 from jax_mxmma._ops.mxarray import MXArray, split_blocked
 from jax_mxmma._ops.quantize import quantize
-from jax_mxmma._ops.tree import Match, find_weights, matching, named_leaves
+from jax_mxmma._ops.tree import Match, find_weights, kept_plain, matching, named_leaves
 from jax_mxmma._serving.serving import WIDE_DTYPES, Serving
 
 Formats = str | Mapping[str, str | None]
@@ -41,17 +42,18 @@ class Selection:
       left_alone: the reason for each other array.
     """
 
-    def __init__(self, params: Any, format: Formats, match: Match) -> None:
+    def __init__(self, params: Any, format: Formats, match: Match | EllipsisType) -> None:
         self._params, (self._names, self.leaves, _) = params, named_leaves(params)
         # What modules share is one weight, and goes by its first name.
         self._owners = jax.tree.leaves(rebuild(params, self._names))
         found = find_weights("params", self._names, self.leaves)
         self._positions = {x: i for x, i in found.items() if self._owners[i] == x}
-        match = match if callable(match) or isinstance(match, str) else _listed(match)
+        self._plain, match = (kept_plain(params), "*") if match is ... else (set(), match)
+        patterns = _listed(match)
         arrays = {name: self.leaves[i] for name, i in self._positions.items()}
-        self._formats, self._reasons = _choose_formats(arrays, format, match)
+        self._formats, self._reasons = _choose_formats(arrays, format, patterns)
         self._named = {*(format if isinstance(format, Mapping) else ())}
-        self._named |= {*([match] if isinstance(match, str) else () if callable(match) else match)}
+        self._named |= {*(() if callable(patterns) else patterns)}
         self.weights: dict[str, SelectedWeight] = {}
         self.may_mask = False
 
@@ -82,7 +84,9 @@ class Selection:
             leaf = naming.Leaf(name, held.get(paths[i]))
             if name not in self._formats:
                 continue
-            if name not in self._named and (doubt := leaf.why_exact or survey.doubts.get(name)):
+            doubt = leaf.why_exact or survey.doubts.get(name)
+            doubt = "servers keep it plain" if name in self._plain else doubt
+            if doubt and name not in self._named:
                 self._reasons[name] = doubt + _WAY_ROUND
             else:
                 tied[id(self.leaves[i]), self._formats[name]].append(leaf)
@@ -150,8 +154,10 @@ def _shapes(matrices: Matrices, format: Format, dtype: np.dtype[Any]) -> MXArray
 
 
 def _listed(match: Any) -> Any:
-    """Patterns that can be read twice. `matching` refuses anything else."""
-    return [*match] if isinstance(match, Iterable) else match
+    """Patterns that can be read twice. Anything else is left for `matching`."""
+    if callable(match) or not isinstance(match, Iterable):
+        return match
+    return [match] if isinstance(match, str) else [*match]
 
 
 def _choose_formats(

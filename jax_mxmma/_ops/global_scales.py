@@ -19,7 +19,7 @@ from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS
 from jax_mxmma._core.layer_names import module_of
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.quantize import _assemble, _like, _rows, _sharded_like
+from jax_mxmma._ops.quantize import as_rows, assemble, sharded_like, standing_for
 from jax_mxmma._rules import sharding, two_passes
 
 _NVFP4 = SCALED_FORMATS["nvfp4"]
@@ -66,13 +66,13 @@ def quantize_under(x: jax.Array, bound: jax.Array, axis: int, scale_rule: str) -
         rounding = Rounding(_NVFP4, "floor" if scale_rule == "search" else scale_rule)
         matrices, direction = _matrices(x, axis)
         parts = two_passes.rounded_under(matrices, bound, direction, rounding).parts
-        q = _like(x, axis, _NVFP4, parts)
+        q = standing_for(x, axis, _NVFP4, parts)
         if scale_rule != "search":
             return q
         start = scaling.of(_NVFP4, q.scale_bits, q.global_scale_bits)
-        return _assemble(x, axis, searching.search(_rows(x, axis), start, None), None)
+        return assemble(x, axis, searching.search(as_rows(x, axis), start, None), None)
 
-    return _sharded_like(run, x, bound)
+    return sharded_like(run, x, bound)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -97,7 +97,7 @@ def _mean(x: jax.Array, axis: int) -> jax.Array:
 
 def _matrices(x: jax.Array, axis: int) -> tuple[jax.Array, str]:
     """`x` as the kernels take it, and the direction of its blocks there."""
-    return (x, "columns") if axis == x.ndim - 2 else (_rows(x, axis), "rows")
+    return (x, "columns") if axis == x.ndim - 2 else (as_rows(x, axis), "rows")
 
 
 def _on_host(x: jax.Array) -> jax.Array | np.ndarray:

@@ -151,11 +151,11 @@ def _search(
 ) -> MXArray:
     def run(x: jax.Array, importance: jax.Array | None) -> MXArray:
         q = _quantize(x, None, Rounding(format), axis, implementation)
-        weights = None if importance is None else _rows(lax.stop_gradient(importance), axis)
+        weights = None if importance is None else as_rows(lax.stop_gradient(importance), axis)
         start = _block_scales((q.scale_bits, q.global_scale_bits), format)
-        return _assemble(x, axis, searching.search(_rows(x, axis), start, weights), None)
+        return assemble(x, axis, searching.search(as_rows(x, axis), start, weights), None)
 
-    return _sharded_like(run, refuse_gradient(x), importance)
+    return sharded_like(run, refuse_gradient(x), importance)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
@@ -163,12 +163,12 @@ def _round_under(
     x: jax.Array, given: _Scales, key: jax.Array | None, format: Format, axis: int
 ) -> MXArray:
     def run(x: jax.Array, given: _Scales, key: jax.Array | None) -> MXArray:
-        return _assemble(x, axis, _block_scales(given, format), key)
+        return assemble(x, axis, _block_scales(given, format), key)
 
-    return _sharded_like(run, refuse_gradient(x), given, key)
+    return sharded_like(run, refuse_gradient(x), given, key)
 
 
-def _rows(x: jax.Array, axis: int) -> jax.Array:
+def as_rows(x: jax.Array, axis: int) -> jax.Array:
     return jnp.atleast_2d(jnp.moveaxis(x, axis, -1))
 
 
@@ -176,14 +176,16 @@ def _block_scales(given: _Scales, format: Format) -> scaling.BlockScales:
     return scaling.of(format, *jax.tree.map(jnp.atleast_2d, given))
 
 
-def _assemble(
+def assemble(
     x: jax.Array, axis: int, chosen: scaling.BlockScales, key: jax.Array | None
 ) -> MXArray:
-    data, chosen = searching.round_under(_rows(x, axis), chosen, key)
-    return _like(x, axis, chosen.format, {"data": data} | chosen.parts)
+    data, chosen = searching.round_under(as_rows(x, axis), chosen, key)
+    return standing_for(x, axis, chosen.format, {"data": data} | chosen.parts)
 
 
-def _like(x: jax.Array, axis: int, format: Format, parts: Mapping[str, jax.Array]) -> MXArray:
+def standing_for(
+    x: jax.Array, axis: int, format: Format, parts: Mapping[str, jax.Array]
+) -> MXArray:
     """The array that stands for `x`, from the parts of its rows, which may have more padding."""
     rows, length = x.shape[:axis] + x.shape[axis + 1 :], format.stored_length(x.shape[axis])
     sizes = {part.name: part.columns(length) for part in format.parts}
@@ -191,7 +193,7 @@ def _like(x: jax.Array, axis: int, format: Format, parts: Mapping[str, jax.Array
     return MXArray(**cut, format=format.name, shape=x.shape, axis=axis, dtype=x.dtype)
 
 
-def _sharded_like(run: Callable[..., MXArray], x: jax.Array, *others: Any) -> MXArray:
+def sharded_like(run: Callable[..., MXArray], x: jax.Array, *others: Any) -> MXArray:
     """`run(x, *others)`, whose result is split over Explicit mesh axes as `x` is."""
 
     def out_specs(mesh: AbstractMesh) -> Any:
@@ -217,11 +219,11 @@ def _quantize(
         if axis == x.ndim - 2:
             _, q = rounded(x, None, rounding, implementation, columns_seeds=seeds)
         else:
-            q, _ = rounded(_rows(x, axis), rounding, None, implementation, rows_seeds=seeds)
+            q, _ = rounded(as_rows(x, axis), rounding, None, implementation, rows_seeds=seeds)
         assert q is not None
-        return _like(x, axis, format, q.parts)
+        return standing_for(x, axis, format, q.parts)
 
-    return _sharded_like(run, x, key)
+    return sharded_like(run, x, key)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)

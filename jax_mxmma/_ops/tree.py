@@ -84,8 +84,8 @@ def quantize_tree(
       tree: Any pytree.
       format: As for `quantize`, like `scale_rule`.
       match: Names or patterns such as `"*.mlp.*"`, each of which must match a weight; or a
-        function of a weight's name and value. The default is every weight, but for those under
-        Hugging Face names that servers keep plain: embeddings, heads, routers and projectors.
+        function of a weight's name and value. The default is every weight, but for those in a
+        flat mapping of Hugging Face names that servers keep plain, such as embeddings and routers.
       axis: The axis that products contract: -1 for `[out, in]` weights, -2 for Flax's kernels.
 
     Returns:
@@ -95,13 +95,7 @@ def quantize_tree(
     names, leaves, structure = named_leaves(tree)
     positions = find_weights("tree", names, leaves)
     weights = {name: leaves[position] for name, position in positions.items()}
-    if match is ...:
-        # Experts that are quantised already still show where their router is.
-        arrays = {name: x for name, x in zip(names, leaves, strict=True) if isinstance(x, MXArray)}
-        plain = find_plain({name: x.shape for name, x in (arrays | weights).items()})
-        chosen = matching(weights, "*") - plain
-    else:
-        chosen = matching(weights, match)
+    chosen = matching(weights, "*") - kept_plain(tree) if match is ... else matching(weights, match)
     weights = {name: weight for name, weight in weights.items() if name in chosen}
 
     bounds = {}
@@ -154,6 +148,15 @@ def find_weights(argument: str, names: list[str], leaves: list[Any]) -> dict[str
         if _is_weight(leaf) and positions.setdefault(name, position) != position:
             raise ValueError(f"{argument} has two weights named {name!r}")
     return positions
+
+
+def kept_plain(tree: Any) -> set[str]:
+    """The weights that servers keep plain, if `tree` is a flat mapping such as `export` takes."""
+    items = tree.items() if isinstance(tree, Mapping) else ()
+    # Experts that are quantised already still show where their router is.
+    return find_plain(
+        {str(n): x.shape for n, x in items if _is_weight(x) or isinstance(x, MXArray)}
+    )
 
 
 def matching(weights: Mapping[str, Any], match: Match, argument: str = "match") -> set[str]:

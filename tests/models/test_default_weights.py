@@ -126,6 +126,20 @@ def test_a_setting_that_meets_no_product_raises(rng):
             mx.quantized(jax.jit(jnp.dot), a_format="mxfp4")(x, w)
 
 
+def test_a_model_under_hugging_faces_names_exports_as_it_was_calibrated(rng, tmp_path):
+    def fn(p, ids):
+        table, up = p.values()
+        return table[ids] @ up.T @ table.T
+
+    names = "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"
+    params = {name: normal(rng, K, K) for name in names}
+    packed, report = fitted(fn, params, jnp.arange(4))
+    assert [*report] == [names[1]] and "servers keep it plain" in report.left_alone[names[0]]
+    mx.export(tmp_path, packed, config={})
+    assert_close(mx.load(tmp_path), packed, 0)
+    assert len(fitted(fn, params, jnp.arange(4), match="*")[1]) == 2
+
+
 def test_a_tied_array_is_quantised_once(rng):
     def fn(p, ids):
         return jnp.tanh(p["embedding"][ids] @ p["blocks"][1]["w"]) @ p["head"].T

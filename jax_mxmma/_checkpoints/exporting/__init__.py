@@ -25,8 +25,8 @@ def export(
 ) -> None:
     """Writes a Hugging Face model folder for servers to load, and rounds nothing.
 
-    The layout is compressed-tensors', or for gpt-oss its own. The folder has a config.json only
-    while it is whole.
+    The layout is compressed-tensors', or for gpt-oss its own. Whenever it is stopped, the folder
+    holds the old model or the new one.
 
     Args:
       folder: A new or empty folder.
