@@ -131,6 +131,8 @@ def test_saving_and_calibrating(rng, row, tmp_path):
     )
     errors = [np.linalg.norm(x @ (mx.dequantize(q) - w)) for q in tensors.values()]
     assert errors[1] < errors[0]
+    tensors |= mx.quantize_tree({"mlp.up.weight": w.T}, row.name)[0]
+    assert {q.format for q in tensors.values()} == {row.name}
     mx.save(tmp_path / "q", tensors)
     jax.tree.map(np.testing.assert_array_equal, mx.load(tmp_path / "q"), tensors)
 

@@ -107,12 +107,16 @@ def quantize_model(
 
 def _choose_bounds(selection: Selection, method: str) -> dict[str, Any]:
     """The global scales that the NVFP4 matrices of each module share."""
-    arrays, axes = {}, {}
-    for name, (positions, matrices, format) in selection.weights.items():
-        if format.has_global_scale:
-            arrays[name] = selection.leaves[positions[0]].reshape(matrices.joined_shape)
-            axes[name] = matrices.blocked[0]
-    return {} if method == "nearest" and not may_be_joined(arrays) else choose_bounds(arrays, axes)
+    bounds: dict[str, Any] = {}
+    for format in {x.format for x in selection.weights.values() if x.format.has_global_scale}:
+        own = {name: x for name, x in selection.weights.items() if x.format == format}
+        if method != "nearest" or may_be_joined(own):
+            arrays = {
+                name: x.matrices.joined(selection.leaves[x.positions[0]]) for name, x in own.items()
+            }
+            axes = {name: x.matrices.blocked[0] for name, x in own.items()}
+            bounds |= choose_bounds(arrays, axes, format)
+    return bounds
 
 
 def _record(

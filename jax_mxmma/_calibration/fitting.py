@@ -71,7 +71,7 @@ def _start(rows: jax.Array, format: Format, bound: np.ndarray | None) -> scaling
     if not format.has_global_scale:
         return scaling.of(format, quantize(rows, format.name).scale_bits)
     assert bound is not None
-    q = quantize_under(rows, jnp.minimum(bound * _HEADROOM, F32.largest), -1, "floor")
+    q = quantize_under(rows, jnp.minimum(bound * _HEADROOM, F32.largest), format, -1, "floor")
     return scaling.of(format, q.scale_bits, q.global_scale_bits)
 
 

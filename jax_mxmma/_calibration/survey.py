@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.handler import Handler, Site
@@ -49,6 +50,10 @@ class Matrices:
     def joined_shape(self) -> Shape:
         """With one axis in the place of the blocked ones."""
         return (*self.shape[: self.blocked[0]], self.length, *self.shape[self.blocked[-1] + 1 :])
+
+    def joined(self, x: Any) -> Any:
+        """`x` in that shape. NumPy reshapes it with no copy, and whatever its sharding."""
+        return x if len(self.blocked) == 1 else np.asarray(x).reshape(self.joined_shape)
 
     def sizes(self, axes: tuple[int, ...]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)

@@ -52,7 +52,7 @@ def quantize_weight(
         q = (
             quantize(joined, format.name, axis=axis)
             if bound is None
-            else quantize_under(joined, bound, axis, "floor")
+            else quantize_under(joined, bound, format, axis, "floor")
         )
         advance(leaf.size)
     else:

@@ -1,4 +1,4 @@
-"""NVFP4 under one global scale for all the matrices of a module, which servers may then join.
+"""Quantising under one global scale for all the matrices of a module, which servers may then join.
 
 It is a power of two, so it inverts exactly, and block scales can move under another unrounded.
 A matrix's bound is the largest value that its global scale allows.
@@ -15,15 +15,13 @@ from jax.core import Tracer
 from jax.sharding import PartitionSpec
 
 from jax_mxmma._backends.xla import packing, scaling, searching
-from jax_mxmma._core.formats import E2M1, E4M3, F32, SCALED_FORMATS
+from jax_mxmma._core.formats import F32, Format
 from jax_mxmma._core.layer_names import module_of
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import as_rows, assemble, sharded_like, standing_for
 from jax_mxmma._rules import sharding, two_passes
 
-_NVFP4 = SCALED_FORMATS["nvfp4"]
-_UNIT_BOUND = E2M1.largest * E4M3.largest
 # A matrix whose own bound is within this share of its module's always takes the module's.
 _NEAR = 2.0**-4
 # Below this share of the bound, typical blocks have subnormal scales with too few bits.
@@ -35,12 +33,16 @@ def may_be_joined(names: Collection[str]) -> bool:
     return len(names) > 1 or any(map(module_of, names))
 
 
-def choose_bounds(weights: Mapping[str, Any], axes: Mapping[str, int]) -> dict[str, Any]:
+def choose_bounds(
+    weights: Mapping[str, Any], axes: Mapping[str, int], format: Format
+) -> dict[str, Any]:
     """A bound for each matrix of each weight, as `[..., 1, 1]`, given their blocked axes.
 
     A matrix keeps its own where that of its module would cost it precision.
     """
-    bounds = {name: _on_host(_own_bound(x, axes[name] % x.ndim)) for name, x in weights.items()}
+    bounds = {
+        name: _on_host(_own_bound(x, axes[name] % x.ndim, format)) for name, x in weights.items()
+    }
     keys = {name: (module_of(name), own.shape) for name, own in bounds.items()}
     largest: dict[object, Any] = {}
     for name, own in bounds.items():
@@ -57,31 +59,35 @@ def choose_bounds(weights: Mapping[str, Any], axes: Mapping[str, int]) -> dict[s
     return bounds
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def quantize_under(x: jax.Array, bound: jax.Array, axis: int, scale_rule: str) -> MXArray:
-    """`quantize` to NVFP4, under the global scales of `bound`."""
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def quantize_under(
+    x: jax.Array, bound: jax.Array, format: Format, axis: int, scale_rule: str
+) -> MXArray:
+    """`quantize`, under the global scales of `bound`."""
     axis %= x.ndim
 
     def run(x: jax.Array, bound: jax.Array) -> MXArray:
-        rounding = Rounding(_NVFP4, "floor" if scale_rule == "search" else scale_rule)
+        rounding = Rounding(format, "floor" if scale_rule == "search" else scale_rule)
         matrices, direction = _matrices(x, axis)
         parts = two_passes.rounded_under(matrices, bound, direction, rounding).parts
-        q = standing_for(x, axis, _NVFP4, parts)
+        q = standing_for(x, axis, format, parts)
         if scale_rule != "search":
             return q
-        start = scaling.of(_NVFP4, q.scale_bits, q.global_scale_bits)
+        start = scaling.of(format, q.scale_bits, q.global_scale_bits)
         return assemble(x, axis, searching.search(as_rows(x, axis), start, None), None)
 
     return sharded_like(run, x, bound)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _own_bound(x: jax.Array, axis: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _own_bound(x: jax.Array, axis: int, format: Format) -> jax.Array:
+    unit = format.element.largest * format.parts[1].element.largest
+
     def run(x: jax.Array) -> jax.Array:
-        peak = two_passes.peak_of(*_matrices(x, axis), Rounding(_NVFP4))
-        least = jnp.maximum(peak / _UNIT_BOUND, 2.0**-126)
+        peak = two_passes.peak_of(*_matrices(x, axis), Rounding(format))
+        least = jnp.maximum(peak / unit, 2.0**-126)
         bits = packing.magnitude_bits(least) + packing.MANTISSA_MASK
-        bound = packing.from_bits(bits & ~packing.MANTISSA_MASK) * _UNIT_BOUND
+        bound = packing.from_bits(bits & ~packing.MANTISSA_MASK) * unit
         return jnp.where(peak > 0, jnp.minimum(bound, F32.largest), 0)
 
     return sharding.follow_explicit_axes(run, (x,), lambda _: PartitionSpec())

@@ -103,7 +103,9 @@ def dequantize(q: MXArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}; expected a floating-point type")
     check_leaves("q", q)
-    return _dequantize(join_blocked(q), jnp.dtype(dtype)).reshape(q.shape)
+    joined = join_blocked(q)
+    values = _dequantize(joined, jnp.dtype(dtype))
+    return values if joined is q else values.reshape(q.shape)
 
 
 def _read_importance(importance: object, x: jax.Array, axis: int) -> jax.Array:
@@ -231,8 +233,7 @@ def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
         format, k = format_of(q), q.shape[q.axis]
         data = packing.pad_last(q.data_bits, format.columns(round_up(k, format.run)))
-        factors = decoding.factor_blocks(data, q.scale_bits, format, q.global_scale_bits)
-        values = packing.merge_last(packing.ldexp(*factors))[..., :k]
+        values = decoding.values(data, q.scale_bits, format, q.global_scale_bits)[..., :k]
         if jnp.finfo(dtype).maxexp >= jnp.finfo(q.dtype).maxexp and dtype.itemsize < 4:
             # No input lay beyond this type's range, so only rounding can have led there.
             limit, size = float(jnp.finfo(dtype).max), jnp.abs(values)

@@ -91,7 +91,7 @@ def quantize_tree(
     Returns:
       The tree with an `MXArray` in place of each matching weight, and the report.
     """
-    has_global_scale = scaled_format(format).has_global_scale
+    found = scaled_format(format)
     names, leaves, structure = named_leaves(tree)
     positions = find_weights("tree", names, leaves)
     weights = {name: leaves[position] for name, position in positions.items()}
@@ -99,16 +99,16 @@ def quantize_tree(
     weights = {name: weight for name, weight in weights.items() if name in chosen}
 
     bounds = {}
-    if has_global_scale and may_be_joined(weights):
+    if found.has_global_scale and may_be_joined(weights):
         for name, weight in {(x.dtype, x.ndim): (n, x) for n, x in weights.items()}.values():
             with _naming(name):
                 _check(weight, axis, scale_rule)
-        bounds = choose_bounds(weights, dict.fromkeys(weights, axis))
+        bounds = choose_bounds(weights, dict.fromkeys(weights, axis), found)
     report = TreeReport()
     for name, weight in weights.items():
         with _naming(name):
             if bounds:
-                packed = quantize_under(weight, bounds[name], axis, scale_rule)
+                packed = quantize_under(weight, bounds[name], found, axis, scale_rule)
             else:
                 packed = quantize(weight, format, axis=axis, scale_rule=scale_rule)
         leaves[positions[name]] = packed

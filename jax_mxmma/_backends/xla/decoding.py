@@ -8,21 +8,25 @@ from jax_mxmma._backends.xla import packing, scaling
 from jax_mxmma._core.formats import Format
 
 
-def factor_blocks(
-    data: jax.Array, scale: jax.Array, format: Format, global_scale: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
+def factor_blocks(data: jax.Array, scale: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `runs * 2**exponents`, since their product may be beyond float32."""
-    runs = packing.split_last(packing.decode(data, format.element).astype(jnp.float32), format.run)
-    return scaling.of(format, scale, global_scale).apply(runs)
+    return scaling.of(format, scale).apply(_runs(data, format))
 
 
-def values(data: jax.Array, scale: jax.Array | None, format: Format) -> jax.Array:
+def values(
+    data: jax.Array, scale: jax.Array | None, format: Format, global_scale: jax.Array | None = None
+) -> jax.Array:
     """The values of a scaled or plain operand, in float32."""
     if scale is not None:
-        return packing.merge_last(packing.ldexp(*factor_blocks(data, scale, format)))
+        scales = scaling.of(format, scale, global_scale)
+        return packing.merge_last(scales.values(_runs(data, format)))
     # Retyping has no derivative, so it is for raw bytes alone.
     data = packing.decode(data, format.element) if data.dtype == jnp.uint8 else data
     return data.astype(jnp.float32)
+
+
+def _runs(data: jax.Array, format: Format) -> jax.Array:
+    return packing.split_last(packing.decode(data, format.element).astype(jnp.float32), format.run)
 
 
 def unfused(x: jax.Array) -> jax.Array:

@@ -62,6 +62,9 @@ class BlockScales(abc.ABC):
         fractions, exponents = jnp.frexp(self.spread(self.floats, pieces))
         return pieces * fractions, exponents
 
+    def values(self, pieces: jax.Array) -> jax.Array:
+        return packing.ldexp(*self.apply(pieces))
+
     @property
     def element(self) -> Element:
         return self.format.parts[1].element
@@ -183,6 +186,14 @@ class FloatScales(BlockScales):
         chosen = cls(rounding.format, wanted.astype(scale.dtype).view(scale.bits_dtype))
         # A scale that is narrower than float32 rounds up, so that no element saturates.
         return chosen.with_bits(jnp.where(peaks > 0, chosen.bits + (chosen.floats < wanted), 0))
+
+    def values(self, pieces: jax.Array) -> jax.Array:
+        if self.format.block != WHOLE:
+            return super().values(pieces)
+        # Two products are quicker. XLA would take a subnormal scale for zero, so that is lifted.
+        lift = jnp.where(packing.magnitude_bits(self.floats) > packing.MANTISSA_MASK, 0, 64)
+        lifted, back = packing.ldexp(self.floats, lift), packing.power_of_two(-lift)
+        return pieces * lifted[..., None] * back[..., None]
 
     @property
     def neighbours(self) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jax_mxmma._core.formats import F32, Format, Scaling
 
 # Inputs that never fired still count for something, so that their blocks get a sensible scale.
 _LEAST_IMPORTANCE = 1e-12
+_HUGE = F32.largest / 4
 
 
 def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) -> BlockScales:
@@ -55,11 +56,19 @@ def _kept_finite(blocks: jax.Array, scales: BlockScales) -> jax.Array:
     """Clamps values that could round up past float32's largest, to the last element short of it."""
     if scales.format.scaling is Scaling.POWER_OF_TWO:
         return blocks  # Their `remove` does it.
-    element, unit = scales.format.element, jnp.abs(scales.units)[..., None]
-    near = packing.nearest(packing.divide(jnp.float32(F32.largest), unit), element)
-    limit = jnp.where(jnp.isfinite(near * unit), near, packing.preceding(near, element)) * unit
-    is_beyond = jnp.abs(blocks) > jnp.maximum(limit, F32.largest / 4)
-    return jnp.where(is_beyond, jnp.copysign(limit, blocks), blocks)
+
+    def clamped() -> jax.Array:
+        element, unit = scales.format.element, jnp.abs(scales.units)[..., None]
+        near = packing.nearest(packing.divide(jnp.float32(F32.largest), unit), element)
+        limit = jnp.where(jnp.isfinite(near * unit), near, packing.preceding(near, element)) * unit
+        return jnp.where(
+            jnp.abs(blocks) > jnp.maximum(limit, _HUGE), jnp.copysign(limit, blocks), blocks
+        )
+
+    # This is seldom needed, and makes the rounding ten times slower on a CPU.
+    # The zeros make both branches vary alike under `shard_map`.
+    blocks = jnp.where(jnp.zeros_like(scales.units, bool)[..., None], 0, blocks)
+    return lax.cond(jnp.any(jnp.abs(blocks) > _HUGE), clamped, lambda: blocks)
 
 
 def _blocks_of(rows: jax.Array, format: Format) -> jax.Array:
