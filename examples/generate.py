@@ -140,7 +140,8 @@ def main():
             weights = quantize_through_file(original, name, arguments)
         else:
             weights = {key: weight.astype(name) for key, weight in original.items()}
-        model = llama.Model(config, weights, arguments.a_format, arguments.implementation)
+        a_format = arguments.a_format if name in FORMATS else None
+        model = llama.Model(config, weights, a_format, arguments.implementation)
         replies[name], rate = generate(model, prompt, arguments.tokens)
         perplexity = model.perplexity(text)
         megabytes = sum(weight.nbytes for weight in weights.values()) / 1e6

@@ -47,10 +47,8 @@ class ModelRunner:
 
     def trace(self, batch: Any) -> bool:
         """Also says whether the function may mask out some of `batch`."""
-        arguments = self._arguments(batch)
-        own, others = (len(jax.tree.leaves(x)) for x in arguments[:2])
-        jaxpr = self._jitted.trace(*arguments).jaxpr
-        return masks.may_mask(jaxpr, [masks.PARAMS] * own + [masks.BATCH] * others)
+        jaxpr = self._jitted.trace(*self._arguments(batch)).jaxpr
+        return masks.may_mask(jaxpr, len(jax.tree.leaves(self._arrays)))
 
     def run(self, batch: Any) -> None:
         self._jitted(*self._arguments(batch))

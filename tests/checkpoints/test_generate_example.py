@@ -16,6 +16,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    try:
+        huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
     def run(*options):
         monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", ["generate.py", *options])
@@ -26,10 +31,6 @@ def run(monkeypatch, capsys):
 
 
 def test_smollm2_runs_from_its_saved_weights(run, tmp_path):
-    try:
-        huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
     output = run(
         *("--formats=mxfp4", "--prompt=What is the capital of France?", "--tokens=8"),
         *("--text-tokens=32", "--simulate", f"--save={tmp_path / 'new'}"),
@@ -48,6 +49,13 @@ def test_smollm2_runs_from_its_saved_weights(run, tmp_path):
 
     saved = mx.load(tmp_path / "new" / "mxfp4.safetensors")
     assert [w.format for w in saved.values() if w.ndim == 2] == ["mxfp4"] * (30 * 7 + 1)
+
+
+def test_an_a_format_leaves_the_unquantised_rows_alone(run):
+    output = run("--formats=mxfp4", "--a-format=mxint8", "--tokens=2", "--text-tokens=32")
+    (exact,), (rounded,) = (re.findall(rf"^{x} .*", output, re.M) for x in ("float32", "mxfp4"))
+    assert float(exact.split()[-1]) == pytest.approx(46.9275, rel=1e-4)
+    assert len({*rounded.split()[-2:]}) == 2
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,10 @@ def test_padding_that_repeats_counts_once(rng):
     padded = np.concatenate([x, np.tile(x[:1], (400, 1))])
     few, many = (expanded(fitted(lambda w, x: x @ w, w, each)[0]) for each in (x, padded))
     np.testing.assert_array_equal(few, many)
+
+
+def test_a_residual_costs_no_backward_pass(rng):
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda *_: pytest.fail("it was differentiated"))
+    _, report = fitted(lambda w, x: x + double(x @ w), normal(rng, K, K), normal(rng, 5, K))
+    assert report[""].inputs == 5
