@@ -56,7 +56,7 @@ def find_roles(shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
 
 def find_plain(shapes: Mapping[str, Sequence[int]]) -> set[str]:
     """The weights that servers may keep plain: those with a role, and those outside the blocks."""
-    roles = find_roles(shapes)
+    roles = find_roles(shapes) | {x: "bias" for x in shapes if experts_of(x) and x.endswith("bias")}
     if "embedding" not in roles.values() or not any(map(is_repeated, shapes)):
         return {*roles}
     # In a language model these are few, such as the projector of images.

@@ -35,7 +35,7 @@ def test_a_checkpoint_comes_back_byte_for_byte(is_transposed, rng, tmp_path):
 @pytest.mark.parametrize(
     ("name", "tensor", "model_type", "message"),
     [
-        (DOWN, weight("nvfp4", 2, 64, 32), "gpt_oss", "expected a plain array, mxfp4"),
+        (DOWN, weight("nvfp4", 2, 64, 32), "gpt_oss", "expected a plain array or mxfp4"),
         (DOWN, weight("mxfp4", 2, 32, 64), "gpt_oss", "its bias shows to be the outputs"),
         (GATE_UP, ONES[None], "gpt_oss", "is plain; expected every experts"),
         ("q_proj.weight", weight("mxfp4", 4, 32), "gpt_oss", "all else plain"),

@@ -88,6 +88,14 @@ def test_a_quantised_head_may_lie_in_a_plain_block(tmp_path):
     check(tmp_path, block("mtp.0", MLP, None) | {"mtp.0.lm_head": "mxfp4"}, {})
 
 
+def test_no_target_is_a_block_a_norm_or_an_activation(tmp_path):
+    tensors = {f"layers.0.{x}.weight": WEIGHTS["mxfp4"] for x in ATTENTION + MLP}
+    out = Exported(tmp_path, tensors | {"layers.0.input_layernorm.weight": np.ones(32, "f4")})
+    assert out.group("model.layers.0.mlp.gate_up_proj")
+    for path in ("", ".mlp", ".self_attn", ".input_layernorm", ".mlp.act_fn", ".mlp.dropout"):
+        assert out.group(f"model.layers.0{path}") is None, path
+
+
 def test_a_head_with_no_tensor_stays_plain(tmp_path):
     check(tmp_path, block("h.0", MLP, "mxfp4"), dict.fromkeys(["lm_head", "output_projection"]))
 

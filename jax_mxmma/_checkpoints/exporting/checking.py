@@ -58,11 +58,11 @@ def check_bias(name: str, matrix: MXArray, bias: Any) -> None:
 def _complaint(q: MXArray, formats: Collection[str], is_stack: bool) -> str | None:
     format, shape = format_of(q), q.shape
     if q.format not in formats:
-        return f"a plain array, {either([*formats])}, which are the formats that servers take"
+        return f"{either(['a plain array', *formats])}, since servers take no other format here"
     if len(shape) != 2 + is_stack or q.axis < len(shape) - 2 or q.blocked_axes[1:] or 0 in shape:
         return (
             "a matrix, or under a name like 'mlp.experts.up_proj.weight' a stack of them along "
-            "axis 0, and not an empty one"
+            "axis 0, and not an empty one. Leave any other tensor plain, as `match` can"
         )
     if not format.has_float_scale and shape[q.axis] % format.block:
         return (

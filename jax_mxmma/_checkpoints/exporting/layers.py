@@ -64,7 +64,9 @@ def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -
 
 def _check_name(name: str, q: MXArray, is_stack: bool, model_type: object) -> None:
     if not is_stack and not name.endswith(".weight"):
-        expected = "a Hugging Face name, which ends in '.weight', or a plain array"
+        expected = (
+            "a Hugging Face name, which ends in '.weight', or a plain array, as `match` can leave"
+        )
     elif model_type in _CONV1D_MODELS and _CONV1D.fullmatch(name):
         expected = f"a plain array, since model_type {model_type!r} has Conv1D layers"
     else:

@@ -57,7 +57,8 @@ def lay_out(
     chosen = schemes.choose(model.matrices, model.plain, sets, round_inputs)
     for layer, q in global_scales.share(model.matrices, sets).items():
         stored.append(_store(layer, q, chosen[layer].format))
-    return stored, _describe(dict.fromkeys(sorted(others), PLAIN) | chosen, model.roles, sets)
+    every, guard = dict.fromkeys(sorted(others), PLAIN) | chosen, targets.guard(widths, model.plain)
+    return stored, _describe(every, model.roles, sets, guard)
 
 
 def _is_expert(name: str, x: np.ndarray) -> bool:
@@ -81,7 +82,7 @@ def _store(layer: str, q: MXArray, name: str) -> dict[str, np.ndarray]:
 
 
 def _describe(
-    chosen: Mapping[str, Scheme], roles: Mapping[str, str], sets: list[list[str]]
+    chosen: Mapping[str, Scheme], roles: Mapping[str, str], sets: list[list[str]], guard: str
 ) -> dict[str, Any]:
     """Layers are listed by name, which servers can translate, and then by pattern."""
     layers = {experts_of(layer) or layer: scheme for layer, scheme in chosen.items()}
@@ -98,13 +99,14 @@ def _describe(
         if layer in experts:
             # Servers ask for these three names, even where the checkpoint's are w1, w2 and w3.
             found[layers[layer]] += [f"{layer}.0.{name}_proj" for name in ("gate", "up", "down")]
-            found[layers[layer]].append(rf"re:{re.escape(layer)}\.")
+            own = "" if layers[layer] == PLAIN else guard
+            found[layers[layer]].append(rf"re:{own}{re.escape(layer)}\.")
         else:
             found[layers[layer]].append(layer)
     linear = [each for each in sets if each[0] in layers and each[0] not in roles]
     singular = {layer for layer in roles if layers[layer] == PLAIN}
     for scheme, pattern in targets.find_patterns(layers, singular, linear):
-        found[scheme].append(f"re:{pattern}")
+        found[scheme].append(f"re:{pattern}" if scheme == PLAIN else f"re:{guard}{pattern}")
     if usual := _usual_scheme({layers[each[0]] for each in linear}, "head" in roles.values()):
         found[usual].append("Linear")
 

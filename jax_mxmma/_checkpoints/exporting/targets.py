@@ -18,6 +18,8 @@ _Paths = Mapping[_Words, Scheme]
 
 _WORD = r"[^.\d][^.]*\."
 _END = r"(\.|$)"
+# Names of modules that a checkpoint does not show.
+_WITHOUT_TENSORS = (r"\d+", r"(\w*_)?act(ivation)?(_\w*)?", r"\w*drop\w*", r"rotary\w*")
 # Servers add and drop these words freely.
 _WRAPPERS = {"model", "language_model", "llm"}
 
@@ -57,6 +59,19 @@ def find_patterns(
                 numbers[scheme, path].append(number)
         for (scheme, path), found in numbers.items():
             yield scheme, start + _any_of(found) + path
+
+
+def guard(linear: Collection[str], plain: Iterable[str]) -> str:
+    """Starts a pattern, so that it passes over the modules that are known to be no linear layers.
+
+    compressed-tensors 0.17 raises if a target is a block, a norm or an activation.
+    """
+    modules = {*linear, *(name.rpartition(".")[0] for name in plain)}
+    words = {word for name in modules for word in name.split(".") if not word.isdigit()}
+    own = {name.rpartition(".")[2] for name in linear} | {joined.split(x)[1] for x in linear}
+    others = [*map(re.escape, sorted(words - own - {"", "experts"}))]
+    others += [x for x in _WITHOUT_TENSORS if not any(re.fullmatch(x, word) for word in own)]
+    return rf"(?!(.*\.)?({'|'.join(others)})$)"
 
 
 def _unstored(layers: Mapping[str, Scheme], sets: list[list[str]]) -> dict[str, Scheme]:
