@@ -22,6 +22,14 @@ FLOAT_SCALED = {
     "fp8_row": (None, 1),
     "fp8_tensor": (None, None),
 }
+# name: (element type, block or None, scale type, the part that says where zero lies)
+INTEGERS = {
+    f"{element}_{shape}{suffix}{'_offset' * (zero == 'offset')}": (element, block, scale, zero)
+    for element in ("int4", "uint4", "int8", "uint8")
+    for shape, block in {"1x32": 32, "1x64": 64, "1x128": 128, "row": None}.items()
+    for suffix, scale in {"": np.float32, "_bf16": md.bfloat16, "_f16": np.float16}.items()
+    for zero in (("zero_point", "offset") if element[0] == "u" else (None,))
+}
 PLAIN = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 QUANTISED = (*SCALED, *FLOAT_SCALED)
 RISING_PAIRS = np.array([0x4, 0x8, 0xC, 0x9, 0xD, 0xE], np.uint8)
@@ -133,6 +141,31 @@ def random_nvfp4(rng, shape):
     global_scale = rng.uniform(0.1, 10, (*shape[:-1], 1)).astype(np.float32)
     q = MXArray(*parts, global_scale, format="nvfp4", shape=shape)
     return q, decode("nvfp4", *parts)[..., : shape[-1]] * global_scale
+
+
+def random_integers(rng, name, shape):
+    """An array with any codes and a scale of either sign in every block, and its values."""
+    element, block, scale_type, zero = INTEGERS[name]
+    (*rows, k), bits = shape, int(element[-1])
+    blocks = (*rows, -(-k // block) if block else 1)
+    codes = random_plain(rng, element, shape)
+    scale = (rng.choice([-1, 1], blocks) * np.exp2(rng.uniform(-9, 1, blocks))).astype(scale_type)
+
+    def each(x):
+        return np.repeat(x.astype(np.float64), block or k, -1)[..., :k]
+
+    values, parts = codes.astype(np.float64) * each(scale), {}
+    if zero:
+        # GPTQ's first version can hold one more than the largest code.
+        points = rng.integers(0, min(1 << bits, 255) + 1, blocks, dtype=np.uint8)
+        # Half of the offsets all but cancel an element, as MLX's do.
+        places = points + rng.uniform(-1, 1, blocks) * rng.integers(0, 2, blocks)
+        offset = (-places * scale.astype(np.float64)).astype(scale_type)
+        parts = {zero: offset if zero == "offset" else points}
+        values += each(offset) if zero == "offset" else -each(points) * each(scale)
+    padded = np.pad(codes.view(np.uint8), [(0, 0)] * len(rows) + [(0, k % 2 * (bits == 4))])
+    family = "_".join(name.split("_")[:2])
+    return MXArray(pack(padded, bits), scale, format=family, shape=shape, **parts), values
 
 
 def assert_biased(out, a, b, bias, tolerance=1e-5):

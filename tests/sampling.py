@@ -10,6 +10,7 @@ CASES = {
     "test_epilogue.py": 2,
     "test_finite.py": 3,
     "test_new_format.py": 4,
+    "test_integer_formats.py": 3,
     "test_scale_range.py": 1,
     "test_float_scales.py": 2,
     "test_experts.py": 3,

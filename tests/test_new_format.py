@@ -79,7 +79,9 @@ def test_each_value_gets_the_nearest_element(rng, row, options):
     least = np.abs(candidates - x[..., None]).min(-1)
     assert (np.abs(values - x) <= least + 1e-6 * np.abs(x)).all()
     if options["scale_rule"] == "rceil":  # No value saturates, and no scale wastes much range.
-        reach = np.abs(x) / (units(row, q) * row.element.largest)
+        reach = x / units(row, q)
+        lowest = grid.min() if row.is_lopsided else -row.element.largest
+        reach = np.maximum(reach / row.element.largest, reach / lowest)
         assert reach.max() <= 1 + 1e-6 and reach.max(-1).max(-1).min() > 0.5
         again = mx.quantize(x, row.name, scale=(q.scale, q.global_scale))
         np.testing.assert_array_equal(again.data_bits, q.data_bits)
@@ -148,17 +150,17 @@ def test_the_kernels_decline_it(row):
 
 def test_no_backend_ignores_a_new_field():
     @dataclasses.dataclass(frozen=True)
-    class Offset(Format):
-        zero_point: int = 0
+    class Twisted(Format):
+        twist: int = 0
 
-    problem = Matmul(formats.FORMATS["float32"], Offset("new", I4, F16, 32, zero_point=8), F32)
+    problem = Matmul(formats.FORMATS["float32"], Twisted("new", I4, F16, 32, twist=8), F32)
     assert all(backend.lacks(problem) for backend in table.BACKENDS)
 
 
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ((formats.U4, F16, 32), "signed elements"),
+        ((formats.U4, F16, 32), "signed elements or a zero"),
         ((I4, I8, 32), "a float scale"),
         ((I4, F16, 48), "blocks of 8, 16, 32"),
         ((I4, F16, 32, -2), "a shift only"),

@@ -13,8 +13,8 @@ from jax_mxmma._calibration import gptq
 from jax_mxmma._core.formats import F32, WHOLE, Format
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._ops.global_scales import quantize_under
-from jax_mxmma._ops.mxarray import MXArray
-from jax_mxmma._ops.quantize import quantize
+from jax_mxmma._ops.mxarray import MXArray, parts_of
+from jax_mxmma._ops.quantize import quantize, standing_for
 
 _SEARCH_ELEMENTS = 1 << 22
 # On a CPU a run of this many rows stays in cache under every scale. Elsewhere launches cost most.
@@ -69,10 +69,10 @@ def _search_panel(
 def _start(rows: jax.Array, format: Format, bound: np.ndarray | None) -> scaling.BlockScales:
     """The `floor` rule's scales, under the global scale of the module's `bound` if there is one."""
     if not format.has_global_scale:
-        return scaling.of(format, quantize(rows, format.name).scale_bits)
+        return scaling.of(format, parts_of(quantize(rows, format.name)))
     assert bound is not None
     q = quantize_under(rows, jnp.minimum(bound * _HEADROOM, F32.largest), format, -1, "floor")
-    return scaling.of(format, q.scale_bits, q.global_scale_bits)
+    return scaling.of(format, parts_of(q))
 
 
 def _by_panels(
@@ -94,5 +94,4 @@ def _join_rows(*parts: jax.Array) -> np.ndarray:
 
 
 def _array(rows: jax.Array, data: jax.Array, chosen: scaling.BlockScales) -> MXArray:
-    name = chosen.format.name
-    return MXArray(data, chosen.bits, chosen.global_scale, format=name, shape=rows.shape)
+    return standing_for(rows, 1, chosen.format, {"data": data} | chosen.parts)

@@ -177,7 +177,9 @@ def _choose_formats(
     matched, chosen = matching(weights, match), dict[str, Format | None]()
     for pattern, own in rules.items():
         chosen = dict.fromkeys(matching(weights, [pattern], "format"), own) | chosen
-    formats = {name: own for name in matched if (own := chosen.get(name))}
+    formats = {
+        name: own.for_values(weights[name].dtype) for name in matched if (own := chosen.get(name))
+    }
     reasons = {
         name: "format gives it none" if name in matched else "match leaves it out"
         for name in weights.keys() - formats.keys()

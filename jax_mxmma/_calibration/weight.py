@@ -62,7 +62,7 @@ def quantize_weight(
     errors = measure_errors(joined, q)
     inputs = min((x.count for x in moments), default=0)
     report = WeightReport(
-        leaf.nbytes, q.nbytes, *errors, format.name, matrices.blocked, method, inputs, output_error
+        leaf.nbytes, q.nbytes, *errors, q.format, matrices.blocked, method, inputs, output_error
     )
     q = split_blocked(q, matrices.sizes(matrices.blocked))
     if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding):
@@ -145,7 +145,10 @@ def _is_near(sample: np.ndarray, format: Format) -> bool:
     To make up for a huge input, GPTQ can ruin the weights of the rest, and so every ordinary token.
     """
     errors, rows = sample
-    share = 2.0 ** -(min(format.element.mantissa_bits, 4) + 1)
+    element = format.element
+    # Most of a block lies well below its peak, where integers have few bits left.
+    bits = element.bits - 3 - (not format.block) if element.is_integer else element.mantissa_bits
+    share = 2.0 ** -(min(bits, 4) + 1)
     return bool(np.linalg.norm(errors) <= share * np.linalg.norm(rows))
 
 

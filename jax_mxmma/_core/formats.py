@@ -4,12 +4,15 @@ import dataclasses
 import enum
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from jax_mxmma._core.problem import K_MULTIPLE, Buffer, Settings, Shape, round_up
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Element:
     def largest(self) -> float:
         info = ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo
         return float(info(self.dtype).max)
+
+    @property
+    def smallest(self) -> float:
+        return -self.largest - self.is_integer if self.is_signed else 0.0
 
     @property
     def max_exponent(self) -> int:
@@ -134,6 +141,13 @@ def buffer_name(operand: str, part: str) -> str:
     return operand if part == "data" else f"{operand}_{part}"
 
 
+def parts_among(buffers: Mapping[str, T], operand: str, format: "Format") -> dict[str, T]:
+    """The parts of `operand` that a main loop reads, under their own names."""
+    return {
+        x.name: buffers[buffer_name(operand, x.name)] for x in format.parts if not x.is_optional
+    }
+
+
 GLOBAL_SCALE = Part("global_scale", F32, WHOLE, is_optional=True)
 
 
@@ -146,6 +160,8 @@ class Format(Settings):
     Attributes:
       block: how many elements of a row share a scale.
       block_rows: how many rows `quantize` gives the same scale. Each row still stores its own.
+      zero: what says where zero lies among a block's unsigned elements. A byte is a zero point, as
+        in `(element - zero_point) * scale`. A float is an offset, as in `element * scale + offset`.
     """
 
     name: str
@@ -154,10 +170,13 @@ class Format(Settings):
     block: int = 1
     shift: int = 0
     block_rows: int = 1
+    zero: Element | None = None
 
     def __post_init__(self) -> None:
         rules = {
-            "signed elements": self.element.is_signed,
+            "signed elements or a zero, not both": self.element.is_signed == (self.zero is None),
+            "a zero only beside a wide scale": self.has_float_scale or not self.zero,
+            "a zero that is a byte, or of the scale's type": self.zero in (None, U8, self.scale),
             "a float scale": self.scale and self.scale.bits >= 8 and not self.scale.is_integer,
             "blocks of 8, 16, 32, ...": self.block % 8 == 0 and self.block.bit_count() <= 1,
             "a shift only beside E8M0 scales": self.scale == E8M0 or not self.shift,
@@ -185,7 +204,28 @@ class Format(Settings):
         data = Part("data", self.element, 1)
         if self.scale is None:
             return (data,)
-        return data, Part("scale", self.scale, self.block), *[GLOBAL_SCALE] * self.has_global_scale
+        scale = Part("scale", self.scale, self.block)
+        if self.zero:
+            return (
+                data,
+                scale,
+                Part("offset" if self.has_offset else "zero_point", self.zero, self.block),
+            )
+        return data, scale, *[GLOBAL_SCALE] * self.has_global_scale
+
+    @property
+    def family(self) -> str:
+        """The name that users see. The rows of an integer family differ in their scales' types."""
+        return "_".join(self.name.split("_")[:2]) if self.name in VARIANTS else self.name
+
+    def with_scales(self, dtype: object, has_offset: bool = False) -> "Format":
+        """The row of an integer family for scales of `dtype`. Any other row is as it is."""
+        scale = next((x for x in (BF16, F16) if x.dtype == dtype), F32)
+        return VARIANTS.get(_variant_name(self.name, scale, has_offset), self)
+
+    def for_values(self, dtype: np.dtype[Any]) -> "Format":
+        """The row that values of `dtype` are rounded to. A row's one scale can afford float32."""
+        return self if self.block == WHOLE else self.with_scales(dtype)
 
     @property
     def is_packed(self) -> bool:
@@ -202,6 +242,16 @@ class Format(Settings):
     @property
     def has_global_scale(self) -> bool:
         return self.scaling is Scaling.TWO_LEVEL
+
+    @property
+    def has_offset(self) -> bool:
+        return self.zero in WIDE_FLOATS
+
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether a block's scale follows from its least and greatest values, not its magnitude."""
+        is_short = self.element.is_integer and self.is_packed
+        return self.has_float_scale and (is_short or self.zero is not None)
 
     @property
     def has_wide_range(self) -> bool:
@@ -237,7 +287,7 @@ class Format(Settings):
         """
         return 8 // math.gcd(8, self.element.bits) if self.has_float_scale else self.run
 
-    @property
+    @functools.cached_property
     def in_products(self) -> "Format":
         """The format as a product sees it, in which no rows share a scale.
 
@@ -246,7 +296,7 @@ class Format(Settings):
         plain = PLAIN_FORMATS.get(self.element.dtype.name)
         if self.block == WHOLE and self.scale == F32 and plain and not plain.is_plain_integer:
             return plain
-        own = dataclasses.replace(self, block=self.block or K_MULTIPLE, block_rows=1)
+        own = dataclasses.replace(self, block_rows=1)
         alike = (x for x in SCALED_FORMATS.values() if x.parts == own.parts and x.block_rows == 1)
         return self if own == self else next(alike, own)
 
@@ -270,6 +320,19 @@ class Format(Settings):
         return round_up(k, self.padding_unit)
 
 
+def _variant_name(family: str, scale: Element, has_offset: bool) -> str:
+    return family + f"_{scale}" * (scale != F32) + "_offset" * has_offset
+
+
+def _integer_rows(scale: Element, has_offset: bool) -> Iterator[Format]:
+    """Each integer with each block: `int4_1x32`, `uint8_row`, `uint4_1x64_f16_offset`, ..."""
+    for element in (U4, U8) if has_offset else (I4, U4, I8, U8):
+        zero = None if element.is_signed else scale if has_offset else U8
+        for block in (32, 64, 128, WHOLE):
+            family = f"{element.dtype.name}_{f'1x{block}' if block else 'row'}"
+            yield Format(_variant_name(family, scale, has_offset), element, scale, block, zero=zero)
+
+
 SCALED_FORMATS = {
     row.name: row
     for row in (
@@ -284,21 +347,30 @@ SCALED_FORMATS = {
         Format("fp8_128x128", E4M3, F32, 128, block_rows=128),
         Format("fp8_row", E4M3, F32, WHOLE),
         Format("fp8_tensor", E4M3, F32, WHOLE, block_rows=WHOLE),
+        *_integer_rows(F32, has_offset=False),
     )
 }
+INTEGER_FORMATS = {
+    row.name: row
+    for has_offset in (False, True)
+    for scale in WIDE_FLOATS
+    for row in _integer_rows(scale, has_offset)
+}
+# The integer rows with narrower scales than their family's own row has, or with offsets.
+VARIANTS = {name: row for name, row in INTEGER_FORMATS.items() if name not in SCALED_FORMATS}
 # Named after their dtypes: "float32", "bfloat16", "float8_e4m3fn", "uint4", ...
 PLAIN_FORMATS = {
     element.dtype.name: Format(element.dtype.name, element)
     for element in (F32, BF16, F16, E4M3, E5M2, I8, U8, I4, U4)
 }
-FORMATS = SCALED_FORMATS | PLAIN_FORMATS
+FORMATS = SCALED_FORMATS | VARIANTS | PLAIN_FORMATS
 ALIASES = {"mxfp8": "mxfp8_e4m3"}
 
 
 def scaled_format(name: object, argument: str = "format") -> Format:
     """Looks up a format that a user named in `argument`."""
-    found = SCALED_FORMATS.get(ALIASES.get(name, name)) if isinstance(name, str) else None
-    if found is None:
+    key = ALIASES.get(name, name) if isinstance(name, str) else ""
+    if (found := SCALED_FORMATS.get(key) or VARIANTS.get(key)) is None:
         known = ", ".join([*SCALED_FORMATS, *ALIASES])
         raise ValueError(f"{argument} is {name!r}; expected one of {known}")
     return found

@@ -57,7 +57,7 @@ class Buffer:
 
     def holds(self, x: Any) -> bool:
         """Bytes and scales may also come as unsigned bits, since XLA would copy to retype them."""
-        may_be_bits = self.dtype.itemsize == 1 or self.name.endswith("_scale")
+        may_be_bits = self.dtype.itemsize == 1 or self.name.endswith(("_scale", "_offset"))
         is_bits = may_be_bits and x.dtype == f"u{self.dtype.itemsize}"
         return x.shape == self.shape and (x.dtype == self.dtype or is_bits)
 

@@ -45,7 +45,7 @@ class Product(Problem):
         batch = broadcast_batches(*self._batches())
         self._require(batch is not None, "batches of one rank that broadcast")
         for format in (self.a, self.b):
-            self._require(format.block and format.block_rows == 1, "operands from `Operand.padded`")
+            self._require(format == format.in_products, "operands from `Operand.padded`")
 
     def _batches(self) -> list[Shape]:
         return [self.a_batch, self.b_batch]

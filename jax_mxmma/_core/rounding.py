@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -60,6 +60,16 @@ class Rounding(Settings):
     is_seeded: bool = False
     peak: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.format.has_offset:
+            raise ValueError(
+                f"format is {self.format}, whose offsets come only from checkpoints; expected "
+                f"{self.format.family}, which rounds to zero points"
+            )
+
+    def for_values(self, dtype: np.dtype[Any]) -> Self:
+        return dataclasses.replace(self, format=self.format.for_values(dtype))
+
     @property
     def needs_key(self) -> bool:
         has_signs = self.rotation is not None and self.rotation.sign_stream is not None
@@ -71,8 +81,13 @@ class Rounding(Settings):
         return self.format.run
 
     @property
-    def needs_peaks(self) -> bool:
+    def spans_lines(self) -> bool:
+        """Whether a scale depends on a whole line, or on more."""
         return self.format.has_global_scale or self.format.block == WHOLE
+
+    @property
+    def needs_peaks(self) -> bool:
+        return self.spans_lines and not self.format.is_lopsided
 
     @property
     def scale_carry(self) -> int:
@@ -207,10 +222,11 @@ class Quantize(_Pass):
                 yield dataclasses.replace(typed, dtype=part.bits_dtype)
 
     def pieces(self) -> dict[str, int]:
-        units = {"m": 1, "k": 1}
+        units, sizes = {"m": 1, "k": 1}, dict(zip("mk", self.shape[-2:], strict=True))
         for direction, rounding in self.roundings.items():
             across, along = tuple(_LABELS[direction])
             units[across] = max(units[across], rounding.format.block_rows)
             units[along] = max(units[along], rounding.format.block, K_MULTIPLE)
-        sizes = zip(units.items(), self.shape[-2:], strict=True)
-        return {label: pieces_of(size, unit) for (label, unit), size in sizes}
+            if rounding.spans_lines and not rounding.needs_peaks:
+                units[along] = max(units[along], sizes[along])
+        return {label: pieces_of(sizes[label], unit) for label, unit in units.items()}

@@ -18,7 +18,7 @@ from jax_mxmma._backends.xla import packing, scaling, searching
 from jax_mxmma._core.formats import F32, Format
 from jax_mxmma._core.layer_names import module_of
 from jax_mxmma._core.rounding import Rounding
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import MXArray, parts_of
 from jax_mxmma._ops.quantize import as_rows, assemble, sharded_like, standing_for
 from jax_mxmma._rules import sharding, two_passes
 
@@ -73,7 +73,7 @@ def quantize_under(
         q = standing_for(x, axis, format, parts)
         if scale_rule != "search":
             return q
-        start = scaling.of(format, q.scale_bits, q.global_scale_bits)
+        start = scaling.of(format, parts_of(q))
         return assemble(x, axis, searching.search(as_rows(x, axis), start, None), None)
 
     return sharded_like(run, x, bound)

@@ -13,14 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_mxmma._backends.xla import packing
-from jax_mxmma._core.formats import GLOBAL_SCALE, SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._core.formats import GLOBAL_SCALE, Format, scaled_format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops import array_sharding, checks, leaves
 from jax_mxmma._ops.blocking import Blocking
-
-# Each array has a leaf for each of these parts, which is None where it lacks the part.
-_PARTS = ("data", "scale", "global_scale")
-_LEAVES = tuple(f"{name}_bits" for name in _PARTS)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -29,13 +25,17 @@ class MXArray:
 
     Its leaves are `data_bits`, `scale_bits` and `global_scale_bits`. They are unsigned integers, so
     JAX moves them unchanged and never differentiates them. Each argument may also be such bits.
+    An unsigned integer format has `zero_point_bits` or `offset_bits` in the place of the last.
 
     Args:
       data: the elements, with the blocked axis last and padded with zeros to whole blocks. The
-        formats with float32 scales have no padding.
+        formats with wide scales have no padding.
       scale: one scale for each block, laid out like `data`. One that rows share is held repeated.
+        The integer formats keep it in its own type: float32, bfloat16 or float16.
       global_scale: for `nvfp4`, None or a float32 multiplier. It is held once for each row, as
         `[..., 1]`, so that it is sliced, scanned and sharded with the other two.
+      zero_point: for an unsigned format, a uint8 for each scale: `(data - zero_point) * scale`.
+      offset: or else a float of the scale's type for each: `data * scale + offset`.
       shape: that of the unquantised array.
       axis: the blocked axis, or several in a row.
       dtype: the float type that the array stands for.
@@ -60,25 +60,35 @@ class MXArray:
         shape: Sequence[int],
         axis: int | tuple[int, ...] = -1,
         dtype: DTypeLike = jnp.float32,
+        zero_point: Any = None,
+        offset: Any = None,
     ) -> None:
-        found, own_dtype = scaled_format(format), checks.result_element(dtype, name="dtype").dtype
+        found = scaled_format(format).with_scales(getattr(scale, "dtype", None), offset is not None)
+        own_dtype = checks.result_element(dtype, name="dtype").dtype
         shape, axis, inner = _join_axes(tuple(map(operator.index, shape)), axis)
         described = f"{found} of shape {shape} blocked along axis {axis}"
-        if global_scale is not None and GLOBAL_SCALE not in found.parts:
-            raise ValueError(f"global_scale was given; expected None for {found}")
+        given = {"data": data, "scale": scale, "global_scale": global_scale}
+        given |= {"zero_point": zero_point, "offset": offset}
+        for name in given.keys() - {part.name for part in found.parts}:
+            if given[name] is not None:
+                raise ValueError(f"{name} was given; expected None for {found}")
+        if found.zero and zero_point is None and offset is None:
+            raise ValueError(f"zero_point and offset are None; expected one of them for {found}")
         stored = (*shape[:axis], *shape[axis + 1 :], k := shape[axis])
         bits = {
-            part.name: leaves.read(part, x, found, stored, described)
-            for part, x in zip(found.parts, (data, scale, global_scale), strict=False)
-            if not (x is None and part.is_optional)
+            part.name: leaves.read(part, given[part.name], found, stored, described)
+            for part in found.parts
+            if not (given[part.name] is None and part.is_optional)
         }
         length = k if k % (found.block or found.padding_unit) else None
-        self._leaves = tuple(map(bits.get, _PARTS))
+        self._leaves = tuple(map(bits.get, _slots(found)))
         self._blocking = Blocking(found.name, length, axis - len(shape), inner, own_dtype)
 
     data_bits = property(lambda self: self._leaves[0])
     scale_bits = property(lambda self: self._leaves[1])
-    global_scale_bits = property(lambda self: self._leaves[2])
+    global_scale_bits = property(lambda self: parts_of(self).get("global_scale"))
+    zero_point_bits = zero_point = property(lambda self: parts_of(self).get("zero_point"))
+    offset_bits = property(lambda self: parts_of(self).get("offset"))
 
     @property
     def data(self) -> Any:
@@ -94,8 +104,12 @@ class MXArray:
         return leaves.typed(GLOBAL_SCALE, self.global_scale_bits)
 
     @property
+    def offset(self) -> Any:
+        return leaves.typed(format_of(self).parts[1], self.offset_bits)
+
+    @property
     def format(self) -> str:
-        return self._blocking.format
+        return format_of(self).family
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -188,9 +202,10 @@ class MXArray:
         return move_rows(lambda leaf: array_sharding.index(leaf, items), self)
 
     def __iter__(self) -> Iterator[jax.Array]:
-        if self.global_scale_bits is not None:
+        if self._leaves[2] is not None:
+            lost = _slots(format_of(self))[2].replace("_", " ")
             raise TypeError(
-                f"unpacking this {self.format} array would drop its global scale; pass it whole, "
+                f"unpacking this {self.format} array would drop its {lost}; pass it whole, "
                 "as in scaled_matmul(x, None, q, None) or x @ q.T"
             )
         data, length, part = self.data_bits, self._blocking.length, format_of(self).parts[0]
@@ -215,21 +230,23 @@ class MXArray:
         return f"MXArray({self.format}, shape={self.shape}, axis={axis}, dtype={self.dtype})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(zip(_LEAVES, self._leaves, strict=True), _static=self._blocking.encoded())
+        return dict(
+            zip(_leaf_names(self), self._leaves, strict=True), _static=self._blocking.encoded()
+        )
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._blocking = Blocking.decoded(state["_static"])
         if "data" in state:  # Before 0.2, leaves could be stored in their own types.
-            self._leaves = tuple(leaves.as_bits(state[name]) for name in _PARTS)
+            self._leaves = tuple(leaves.as_bits(state[name]) for name in _slots(format_of(self)))
         else:
-            self._leaves = tuple(state[name] for name in _LEAVES)
+            self._leaves = tuple(state[name] for name in _leaf_names(self))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Blocking]:
         return self._leaves, self._blocking.flattened(self._leaves[0])
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blocking]:
         own, blocking = self.tree_flatten()
-        return [*zip(map(jax.tree_util.GetAttrKey, _LEAVES), own, strict=True)], blocking
+        return [*zip(map(jax.tree_util.GetAttrKey, _leaf_names(self)), own, strict=True)], blocking
 
     @classmethod
     def tree_unflatten(cls, blocking: Blocking, children: Sequence[Any]) -> "MXArray":
@@ -253,18 +270,19 @@ AnyArray = jax.Array | MXArray
 
 
 def format_of(q: MXArray) -> Format:
-    return SCALED_FORMATS[q.format]
+    return scaled_format(q._blocking.format)
 
 
 def parts_of(q: MXArray) -> dict[str, Any]:
     """The leaves that `q` has, under the names of its format's parts."""
-    return {name: x for name, x in zip(_PARTS, q._leaves, strict=True) if x is not None}
+    named = zip(_slots(format_of(q)), q._leaves, strict=True)
+    return {name: x for name, x in named if x is not None}
 
 
 def changed(q: MXArray, parts: Mapping[str, Any] | None = None, **blocking: Any) -> MXArray:
     """A copy of `q` with other leaves, or with other fields in its `Blocking`."""
     new = object.__new__(MXArray)
-    new._leaves = q._leaves if parts is None else tuple(map(parts.get, _PARTS))
+    new._leaves = q._leaves if parts is None else tuple(map(parts.get, _slots(format_of(q))))
     new._blocking = q._blocking._replace(**blocking)
     return new
 
@@ -296,6 +314,15 @@ def check_leaves(name: str, q: MXArray) -> None:
     for part, leaf in zip(format.parts, q._leaves, strict=False):
         if not (leaf is None and part.is_optional):
             leaves.check(part, leaf, format, stored, described, [part.bits_dtype])
+
+
+def _slots(format: Format) -> tuple[str, str, str]:
+    """The part that each leaf holds. The last leaf is None where an array has only two."""
+    return "data", "scale", format.parts[2].name if format.zero else GLOBAL_SCALE.name
+
+
+def _leaf_names(q: MXArray) -> list[str]:
+    return [f"{name}_bits" for name in _slots(format_of(q))]
 
 
 def _join_axes(shape: Shape, axis: int | tuple[int, ...]) -> tuple[Shape, int, Shape]:

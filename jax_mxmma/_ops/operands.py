@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_mxmma._core.formats import (
-    E4M3,
     E8M0,
     PLAIN_FORMATS,
     SCALED_FORMATS,
@@ -110,7 +109,12 @@ def read(name: str, x: Any, scale: Any = None, format_name: object = None) -> Ar
         checks.dtype_in(name, data, _PLAIN_DTYPES, f", since {name}_scale is None")
         return Argument(Operand.plain(data), range(k, k + 1), Rounding(named) if named else None)
     scale = checks.array(f"{name}_scale", scale)
-    format = named or _infer_format(name, data, scale)
+    format = (named or _infer_format(name, data, scale)).with_scales(scale.dtype)
+    if format.zero:
+        raise TypeError(
+            f"{name} is a plain array; expected an MXArray, which holds the zero points or offsets "
+            f"of {format.family}"
+        )
     checks.dtype_in(name, data, _data_dtypes(format), f" for {format}")
     k = Operand(data, format).length
     if format.has_float_scale:
@@ -125,13 +129,13 @@ def read(name: str, x: Any, scale: Any = None, format_name: object = None) -> Ar
 def _read_quantised(name: str, q: MXArray, scale: object, named: Format | None) -> Argument:
     if scale is not None:
         raise TypeError(f"{name}_scale was given; expected None, since {name} is an MXArray")
-    if named not in (None, format := format_of(q)):
-        raise ValueError(f"{name}_format is {named}; expected None or {format}, as {name} is {q}")
+    if named and named.name not in (q.format, format_of(q).name):
+        raise ValueError(f"{name}_format is {named}; expected None or {q.format}, as {name} is {q}")
     if q.ndim < 2 or q.blocked_axes != (q.ndim - 1,):
         raise ValueError(f"{name} is {q}; expected at least 2 dimensions, blocked along the last")
     check_leaves(name, q)
     k = q.shape[-1]
-    return Argument(Operand(format=format, **parts_of(q)), range(k, k + 1))
+    return Argument(Operand(format=format_of(q), **parts_of(q)), range(k, k + 1))
 
 
 def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
@@ -140,8 +144,9 @@ def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
     checks.dtype_in(name, data, dtypes, f", since {name}_scale is not None")
     formats = [format for format in formats if data.dtype in _data_dtypes(format)]
     dtypes = [format.scale.dtype for format in formats if format.scale]
-    named = either([format.name for format in SCALED_FORMATS.values() if format.has_float_scale])
-    hint = f", unless {name}_format is {named}" if data.dtype == E4M3.dtype else ""
+    wide = (x for x in SCALED_FORMATS.values() if x.has_float_scale and not x.zero)
+    named = [x.name for x in wide if data.dtype in (x.storage_dtype, x.element.dtype)]
+    hint = f", unless {name}_format is {either(named)}" if named else ""
     checks.dtype_in(f"{name}_scale", scale, [*dtypes, np.uint8], f" for {data.dtype} data{hint}")
     scale_dtype = E8M0.dtype if scale.dtype == np.uint8 else scale.dtype
     formats = [format for format in formats if format.scale and format.scale.dtype == scale_dtype]

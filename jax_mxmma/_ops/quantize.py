@@ -20,13 +20,13 @@ from jax_mxmma._core.messages import one_of
 from jax_mxmma._core.problem import K_MULTIPLE, UnsupportedError, round_up
 from jax_mxmma._core.rounding import SCALE_RULES, Rounding
 from jax_mxmma._ops import checks
-from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, join_blocked
+from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, join_blocked, parts_of
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import refuse_gradient
 from jax_mxmma._rules.quantize import rounded
 
-# The bits of the scales, and of the global scales.
-_Scales = tuple[jax.Array, jax.Array | None]
+# The bits of an array's parts, but for its elements.
+_Scales = dict[str, jax.Array]
 
 
 def quantize(
@@ -48,18 +48,20 @@ def quantize(
     Args:
       x: a float32, bfloat16 or float16 array.
       format: `mxfp8_e4m3` (or `mxfp8`), `mxfp8_e5m2`, `mxfp6_e2m3`, `mxfp6_e3m2`, `mxfp4`,
-        `mxint8` or `nvfp4`; or, with float32 scales, `fp8_1x128`, `fp8_128x128`, `fp8_row` or
-        `fp8_tensor`.
+        `mxint8` or `nvfp4`; with float32 scales, `fp8_1x128`, `fp8_128x128`, `fp8_row` or
+        `fp8_tensor`; or `int4`, `uint4`, `int8` or `uint8` followed by `_1x32`, `_1x64`, `_1x128`
+        or `_row`. A group of integers gets a scale of the type of `x`, and a row a float32.
       axis: the axis that a product will contract.
       scale_rule: how a block's maximum becomes its scale: `floor` (the OCP rule), `ceil`, `rceil`
-        or `even`. Only `rceil` never saturates and wastes no range. Float32 scales ignore these.
+        or `even`. Only `rceil` never saturates and wastes no range. Wide scales ignore these.
         `search` tries several scales in any format, and keeps that with the least squared error.
       key: if given, elements round stochastically. Not with `search`.
       importance: for `search`, what each squared error is multiplied by, such as the mean square
         of the input that it meets. It is a vector along `axis`, or has the rank of `x` and
         broadcasts to it.
       scale: the scales to use, as `MXArray.scale` has them. For `nvfp4` it may be the pair
-        `(scale, global_scale)`; otherwise the global scale follows from `x` as usual.
+        `(scale, global_scale)`; otherwise the global scale follows from `x` as usual. For an
+        unsigned format it is the pair `(scale, zero_point)`.
       implementation: as in `scaled_matmul`. Each gives the same bits. `search` and `scale` have no
         kernels, and run as `"xla"`.
     """
@@ -69,7 +71,7 @@ def quantize(
     if not isinstance(axis, numbers.Integral):
         raise TypeError(f"axis is {axis!r}; expected an integer")
     checks.backend(implementation)
-    found, key = scaled_format(format), checks.random_key(key)
+    found, key = scaled_format(format).for_values(x.dtype), checks.random_key(key)
     axis = normalize_axis_index(axis, x.ndim, "axis")
     if importance is not None and scale_rule != "search":
         raise ValueError(f"importance was given with scale_rule {scale_rule!r}; expected 'search'")
@@ -89,10 +91,10 @@ def quantize(
         return _search(x, weights, found, axis, implementation)
     if scale_rule != "floor":
         raise ValueError(f"scale was given with scale_rule {scale_rule!r}; expected only one")
-    given = _read_scale(scale, x, found, axis)
+    found, given = _read_scale(scale, x, Rounding(scaled_format(format)).format, axis)
     if found.has_global_scale and not isinstance(scale, tuple):
-        usual = _quantize(x, None, Rounding(found), axis, implementation).global_scale_bits
-        given = given[0], usual
+        usual = _quantize(x, None, Rounding(found), axis, implementation)
+        given["global_scale"] = usual.global_scale_bits
     return _round_under(x, given, key, found, axis)
 
 
@@ -131,16 +133,23 @@ def _read_importance(importance: object, x: jax.Array, axis: int) -> jax.Array:
     return weights
 
 
-def _read_scale(scale: object, x: jax.Array, format: Format, axis: int) -> _Scales:
-    if isinstance(scale, tuple) and len(scale) != 2:
-        raise ValueError(f"scale has {len(scale)} parts; expected (scale, global_scale)")
-    scale, global_scale = scale if isinstance(scale, tuple) else (scale, None)
+def _read_scale(scale: object, x: jax.Array, format: Format, axis: int) -> tuple[Format, _Scales]:
+    """The scales, and the row of `format`'s family that has their type."""
+    second = "zero_point" if format.zero else "global_scale"
+    pair = scale if isinstance(scale, tuple) else (scale, None)
+    if len(pair) != 2 or (format.zero and pair[1] is None):
+        count = len(scale) if isinstance(scale, tuple) else 1
+        raise ValueError(f"scale has {count} parts; expected (scale, {second})")
     rows = x.shape[:axis] + x.shape[axis + 1 :]
     shape = (*rows, format.columns(format.stored_length(x.shape[axis])))
     # The constructor knows the forms that scales take, and what to say of any other.
-    data, scale = jnp.zeros(shape, jnp.uint8), checks.array("scale", scale)
-    q = MXArray(data, scale, global_scale, format=format.name, shape=x.shape, axis=axis)
-    return q.scale_bits, q.global_scale_bits
+    parts = {
+        "data": jnp.zeros(shape, jnp.uint8),
+        "scale": checks.array("scale", pair[0]),
+        second: pair[1],
+    }
+    q = MXArray(**parts, format=format.name, shape=x.shape, axis=axis)
+    return format_of(q), {name: x for name, x in parts_of(q).items() if name != "data"}
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
@@ -154,7 +163,7 @@ def _search(
     def run(x: jax.Array, importance: jax.Array | None) -> MXArray:
         q = _quantize(x, None, Rounding(format), axis, implementation)
         weights = None if importance is None else as_rows(lax.stop_gradient(importance), axis)
-        start = _block_scales((q.scale_bits, q.global_scale_bits), format)
+        start = _block_scales(parts_of(q), format)
         return assemble(x, axis, searching.search(as_rows(x, axis), start, weights), None)
 
     return sharded_like(run, refuse_gradient(x), importance)
@@ -175,7 +184,7 @@ def as_rows(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _block_scales(given: _Scales, format: Format) -> scaling.BlockScales:
-    return scaling.of(format, *jax.tree.map(jnp.atleast_2d, given))
+    return scaling.of(format, jax.tree.map(jnp.atleast_2d, given))
 
 
 def assemble(
@@ -233,7 +242,7 @@ def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
         format, k = format_of(q), q.shape[q.axis]
         data = packing.pad_last(q.data_bits, format.columns(round_up(k, format.run)))
-        values = decoding.values(data, q.scale_bits, format, q.global_scale_bits)[..., :k]
+        values = decoding.values(parts_of(q) | {"data": data}, format)[..., :k]
         if jnp.finfo(dtype).maxexp >= jnp.finfo(q.dtype).maxexp and dtype.itemsize < 4:
             # No input lay beyond this type's range, so only rounding can have led there.
             limit, size = float(jnp.finfo(dtype).max), jnp.abs(values)

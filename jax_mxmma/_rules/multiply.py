@@ -120,6 +120,9 @@ def multiply(
         if isinstance(routing, Sizes):
             a = dataclasses.replace(a, data=live_rows(a.data, roundings[0], groups, len(b.data)))
         left, right = factor(a, roundings[0], key), factor(b, roundings[1], key)
+        if k % K_MULTIPLE and a.format.zero and b.format.zero:
+            # The padding of unsigned elements is not zero, and here it would meet more of its kind.
+            left = Factor(Operand.plain(left.operand.values()[..., :k]), is_stored=True)
         return straight_through(left, right, options, bias, groups)
 
     def out_spec(mesh: AbstractMesh) -> PartitionSpec:

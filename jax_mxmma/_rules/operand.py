@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends.xla import decoding, packing
-from jax_mxmma._core.formats import PLAIN_FORMATS, WHOLE, Format, buffer_name
+from jax_mxmma._core.formats import PLAIN_FORMATS, Format, buffer_name, parts_among
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 NO_GRADIENT = (
@@ -37,6 +37,8 @@ class Operand:
     scale: jax.Array | None = None
     global_scale: jax.Array | None = None
     index: jax.Array | None = None
+    zero_point: jax.Array | None = None
+    offset: jax.Array | None = None
 
     @classmethod
     def plain(cls, data: jax.Array) -> "Operand":
@@ -64,11 +66,11 @@ class Operand:
 
     def values(self) -> jax.Array:
         """What a dense operand stands for, in float32."""
-        values = decoding.values(self.data, self.scale, self.format)
+        values = decoding.values(parts_among(self.buffers("x"), "x", self.format), self.format)
         return values if self.global_scale is None else values * self.global_scale.view(jnp.float32)
 
     def padded(self, k: int | None = None) -> "Operand":
-        """The operand as a problem takes it: `k` elements and then zeros, whatever was stored."""
+        """The operand as a problem takes it: `k` elements, and then always codes of 0."""
         k = self.length if k is None else k
         format, whole = self.format, round_up(k, K_MULTIPLE)
         data = self.data if self.length == k else packing.zero_from(self.data, k, format.element)
@@ -79,11 +81,12 @@ class Operand:
         seen = format.in_products
         if seen.scale is None:
             return Operand(data, seen, global_scale=self.scale)
-        if format.block == WHOLE:
-            scale = jnp.repeat(self.scale, seen.blocks(whole), -1)
-        else:
-            scale = packing.pad_last(self.scale, seen.blocks(whole))
-        return dataclasses.replace(self, data=data, format=seen, scale=scale)
+        scales = {
+            x.name: packing.pad_last(self.parts[x.name], x.columns(whole))
+            for x in seen.parts[1:]
+            if not x.is_optional
+        }
+        return dataclasses.replace(self, data=data, format=seen, **scales)
 
 
 _PARTS = [field.name for field in dataclasses.fields(Operand) if field.name != "format"]

@@ -43,6 +43,7 @@ def rounded(
     """
     if not rows and not columns:
         return None, None
+    rows, columns = (each and each.for_values(x.dtype) for each in (rows, columns))
     given = {name: x for name, x in randomness.items() if x is not None} | {"x": refuse_gradient(x)}
     problem = Quantize(PLAIN_FORMATS[x.dtype.name].element, x.shape, rows, columns)
     given = {name: x for name, x in given.items() if name in problem.inputs}

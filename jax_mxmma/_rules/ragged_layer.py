@@ -81,7 +81,7 @@ class RaggedLayer(Layer):
         pair, exponents = [], []
         for values, treatment in zip((g, x), both, strict=True):
             values = grouped.aligned_rows(values, source)
-            if isinstance(treatment, Rounding) and treatment.needs_peaks:
+            if isinstance(treatment, Rounding) and treatment.spans_lines:
                 values, exponent = _levelled(values, spans)
                 exponents.append(exponent)
                 treatment = _with_levelled_peak(treatment)

@@ -60,7 +60,7 @@ class Serving(Handler):
 
     def type_of(self, w: View) -> Any:
         q = self._argument(w)
-        kind = jax.typeof(q.data_bits), q.format, q.shape, q.blocked_axes, w.dtype
+        kind = jax.typeof(q.data_bits), format_of(q), q.shape, q.blocked_axes, w.dtype
         if kind not in self._types:  # A model has many weights, and few kinds of them.
             traced = jax.make_jaxpr(dequantize, static_argnums=1)(q, w.dtype)
             self._types[kind] = traced.out_avals[0]

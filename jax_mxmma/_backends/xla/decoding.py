@@ -1,5 +1,7 @@
 """The values of blocks, and 2:4 selection, in plain JAX operations."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,18 +10,16 @@ from jax_mxmma._backends.xla import packing, scaling
 from jax_mxmma._core.formats import Format
 
 
-def factor_blocks(data: jax.Array, scale: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
+def factor_blocks(parts: Mapping[str, jax.Array], format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `runs * 2**exponents`, since their product may be beyond float32."""
-    return scaling.of(format, scale).apply(_runs(data, format))
+    return scaling.of(format, parts).apply(_runs(parts["data"], format))
 
 
-def values(
-    data: jax.Array, scale: jax.Array | None, format: Format, global_scale: jax.Array | None = None
-) -> jax.Array:
+def values(parts: Mapping[str, jax.Array], format: Format) -> jax.Array:
     """The values of a scaled or plain operand, in float32."""
-    if scale is not None:
-        scales = scaling.of(format, scale, global_scale)
-        return packing.merge_last(scales.values(_runs(data, format)))
+    data = parts["data"]
+    if format.scale:
+        return packing.merge_last(scaling.of(format, parts).values(_runs(data, format)))
     # Retyping has no derivative, so it is for raw bytes alone.
     data = packing.decode(data, format.element) if data.dtype == jnp.uint8 else data
     return data.astype(jnp.float32)

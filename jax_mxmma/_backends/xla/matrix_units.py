@@ -16,7 +16,16 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, grouped, packing, products, scaling
-from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, PLAIN_FORMATS, U8, Format, Scaling
+from jax_mxmma._core.formats import (
+    BF16,
+    E8M0_BIAS,
+    E8M0_NAN,
+    PLAIN_FORMATS,
+    U8,
+    Format,
+    Scaling,
+    parts_among,
+)
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 
 # Weights are expanded this many at a time, which is 512 MiB for each term.
@@ -91,12 +100,12 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
 
 def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
     """An operand's terms. They are right unless it has an extreme scale."""
+    parts = parts_among(buffers, name, format)
     if format.scale:
-        parts = buffers[name], buffers[f"{name}_scale"]
-        blocks, exponents = decoding.factor_blocks(*parts, format)
+        blocks, exponents = decoding.factor_blocks(parts, format)
         values = packing.merge_last(blocks * packing.power_of_two(jnp.clip(exponents, -127, 127)))
     else:
-        values = decoding.values(buffers[name], None, format)
+        values = decoding.values(parts, format)
     if (scale := buffers.get(f"{name}_global_scale")) is not None:
         values *= _split(scale.view(jnp.float32))[0]
     if (index := buffers.get(f"{name}_index")) is not None:
@@ -150,7 +159,7 @@ def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
 
 def _has_extreme_scale(buffers: Arrays, name: str, format: Format) -> jax.Array:
     """The scale of a block of zeros does not count."""
-    scales = scaling.of(format, buffers[f"{name}_scale"])
+    scales = scaling.of(format, parts_among(buffers, name, format))
     if format.scaling is Scaling.POWER_OF_TWO:
         size, exponent = format.row_bytes(format.block), scales.bits.astype(jnp.int32) - E8M0_BIAS
         data = packing.pad_last(buffers[name].view(jnp.uint8), exponent.shape[-1] * size)

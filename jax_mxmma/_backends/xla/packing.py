@@ -77,8 +77,7 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
     Rounds to nearest even, or away from zero where the fraction of a step exceeds `threshold`.
     """
     negative = lax.bitcast_convert_type(x, jnp.int32) < 0
-    smallest = -element.largest - 1 if element.is_integer else -element.largest
-    magnitude = jnp.abs(jnp.clip(x, smallest, element.largest))
+    magnitude = jnp.abs(jnp.clip(x, element.smallest, element.largest))
     exponent = (magnitude_bits(magnitude) >> MANTISSA_BITS) - EXPONENT_BIAS
     exponent = jnp.clip(exponent, element.min_exponent, element.max_exponent)
     steps = magnitude * power_of_two(element.mantissa_bits - exponent)
@@ -97,7 +96,7 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
 
 def nearest(x: jax.Array, element: Element) -> jax.Array:
     """The values of `encode`'s codes, in far fewer operations than decoding those."""
-    x = jnp.clip(x, -element.largest - element.is_integer, element.largest)
+    x = jnp.clip(x, element.smallest, element.largest)
     step = _step_exponent(magnitude_bits(x), element)
     steps = lax.round(x * power_of_two(-step), lax.RoundingMethod.TO_NEAREST_EVEN)
     return steps * power_of_two(step)

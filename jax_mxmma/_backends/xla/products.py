@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import decoding, packing, segments
-from jax_mxmma._core.formats import Format
+from jax_mxmma._core.formats import Format, parts_among
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import (
@@ -91,7 +91,7 @@ def across_panels(
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
         panel = _panel(problem, buffers, start, rows)
-        a, b = panel["a"], decoding.values(panel["b"], panel.get("b_scale"), problem.b)
+        a, b = panel["a"], decoding.values(parts_among(panel, "b", problem.b), problem.b)
         if (scale := panel.get("b_global_scale")) is not None:
             share, rest = split(scale.view(jnp.float32))
             a, b = a * rest.mT, b * share
@@ -156,13 +156,14 @@ def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:
     """An operand as `rows * 2**shift`, so that extreme scales cancel outside the float sum."""
+    parts = parts_among(buffers, name, format)
     if format.element.bits <= 8 and not format.has_wide_range:
-        rows = decoding.values(buffers[name], buffers.get(f"{name}_scale"), format)
+        rows = decoding.values(parts, format)
         return rows, jnp.zeros((1,) * rows.ndim, jnp.int32)
     if format.scale:
-        blocks, exponents = decoding.factor_blocks(buffers[name], buffers[f"{name}_scale"], format)
+        blocks, exponents = decoding.factor_blocks(parts, format)
     else:
-        blocks = decoding.values(buffers[name], None, format)[..., None, :]
+        blocks = decoding.values(parts, format)[..., None, :]
         exponents = jnp.int32(0)
     largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
     peaks = (largest >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS + exponents

@@ -34,7 +34,7 @@ def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Array
         runs, largest = _runs(buffers, direction, rounding)
         found = buffers.get(f"{direction}_peaks")
         overall = None if found is None else jnp.max(found, -1, keepdims=True)
-        scales = scaling.by_rule(rounding, largest, overall)
+        scales = scaling.by_rule(rounding, runs, largest, overall)
         data = elements_under(scales, runs, _thresholds(buffers, direction, rounding, runs.shape))
         parts = {"data": data} | scales.parts
         outputs |= {buffer_name(direction, name): part for name, part in parts.items()}

@@ -5,7 +5,8 @@ Rows come as `[..., N, pieces, size]`, where a piece is a whole block or an equa
 
 import abc
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import jax
@@ -15,11 +16,13 @@ import numpy as np
 
 from jax_mxmma._backends.xla import packing
 from jax_mxmma._backends.xla.packing import INFINITY_BITS, MANTISSA_BITS, divide
-from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, WHOLE, Element, Format, Scaling
+from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, WHOLE, Element, Format
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._core.rounding import Rounding
 
 _SMALLEST_NORMAL = 2.0**-126
+# How many multiples of an integer block's scale a search tries.
+_FACTORS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +32,13 @@ class BlockScales(abc.ABC):
     Attributes:
       bits: those of each block's scale, unsigned, as `[..., N, blocks]`.
       global_scale: float32 `[..., N, 1]`, if there is one.
+      zero: the bits of each block's zero point or offset, if the elements are unsigned.
     """
 
     format: Format = dataclasses.field(metadata={"static": True})
     bits: jax.Array
     global_scale: jax.Array | None = None
+    zero: jax.Array | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(cls)
@@ -80,6 +85,13 @@ class BlockScales(abc.ABC):
         return self.floats if self.global_scale is None else self.floats * self.global_scale
 
     @property
+    def origins(self) -> jax.Array:
+        """The element that stands for 0 in each block, as a float."""
+        return (
+            jnp.zeros_like(self.bits, jnp.float32) if self.zero is None else jnp.float32(self.zero)
+        )
+
+    @property
     def least(self) -> int:
         """The bits of the smallest scale that a block which is not all zeros gets."""
         smallest = float(ml_dtypes.finfo(self.element.dtype).smallest_subnormal)
@@ -88,6 +100,8 @@ class BlockScales(abc.ABC):
     @property
     def parts(self) -> dict[str, jax.Array]:
         """The bits of the operand's parts that these are."""
+        if self.zero is not None:
+            return {"scale": self.bits, self.format.parts[2].name: self.zero}
         if self.global_scale is None:
             return {"scale": self.bits}
         return {"scale": self.bits, "global_scale": self.global_scale.view(jnp.uint32)}
@@ -106,7 +120,7 @@ class BlockScales(abc.ABC):
 
     def over(self, other: Self) -> jax.Array:
         """How many times `other` each scale is, for scales that were stepped from `other`."""
-        return jnp.where(other.floats > 0, self.floats / other.floats, 1)
+        return jnp.where(jnp.abs(other.floats) > 0, self.floats / other.floats, 1)
 
     def spread(self, x: jax.Array, pieces: jax.Array) -> jax.Array:
         """Lines a value for each block up with the elements of `pieces`."""
@@ -180,12 +194,16 @@ class FloatScales(BlockScales):
 
     @classmethod
     def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
-        element, scale = rounding.format.parts[0].element, rounding.format.parts[1]
-        wanted = divide(peaks, jnp.float32(element.largest))
-        wanted = jnp.clip(wanted, _SMALLEST_NORMAL, scale.element.largest)
-        chosen = cls(rounding.format, wanted.astype(scale.dtype).view(scale.bits_dtype))
-        # A scale that is narrower than float32 rounds up, so that no element saturates.
-        return chosen.with_bits(jnp.where(peaks > 0, chosen.bits + (chosen.floats < wanted), 0))
+        wanted = divide(peaks, jnp.float32(rounding.format.element.largest))
+        return cls.at_least(rounding.format, wanted, peaks > 0)
+
+    @classmethod
+    def at_least(cls, format: Format, wanted: jax.Array, is_used: jax.Array) -> Self:
+        """A narrow scale rounds up, so that no element saturates. One that cannot becomes NaN."""
+        scale, wanted = format.parts[1], jnp.maximum(wanted, _SMALLEST_NORMAL)
+        chosen = cls(format, wanted.astype(scale.dtype).view(scale.bits_dtype))
+        chosen = chosen.with_bits(jnp.where(is_used, chosen.bits + (chosen.floats < wanted), 0))
+        return chosen.with_nan(wanted > scale.element.largest)
 
     def values(self, pieces: jax.Array) -> jax.Array:
         if self.format.block != WHOLE:
@@ -201,34 +219,123 @@ class FloatScales(BlockScales):
         return tuple(step << self.element.mantissa_bits - 3 for step in range(8))
 
 
-KINDS: dict[Scaling | None, type[BlockScales]] = {
-    Scaling.POWER_OF_TWO: PowersOfTwo,
-    Scaling.TWO_LEVEL: TwoLevelScales,
-    Scaling.FLOAT: FloatScales,
-}
+class IntegerScales(FloatScales):
+    """Wide floats of either sign for integers. Unsigned ones have a zero point or an offset too."""
+
+    @classmethod
+    def spanning(cls, format: Format, below: jax.Array, above: jax.Array) -> Self:
+        """The least scales that reach so far below zero, and so far above."""
+        top, is_used = jnp.float32(format.element.largest), (below > 0) | (above > 0)
+        if format.zero:
+            chosen = cls.at_least(format, divide(below, top) + divide(above, top), is_used)
+            return chosen.with_zeros(jnp.round(divide(below, chosen.floats)))
+        # There is one more negative element, so the sign gives that side to the largest magnitude.
+        far, near = jnp.maximum(below, above), jnp.minimum(below, above)
+        chosen = cls.at_least(format, jnp.maximum(divide(far, top + 1), divide(near, top)), is_used)
+        sign = (above > below).astype(chosen.bits.dtype) << chosen.element.bits - 1
+        return chosen.with_bits(chosen.bits | sign)
+
+    def with_zeros(self, origins: jax.Array) -> Self:
+        zero = jnp.clip(jnp.nan_to_num(origins), 0, self.format.element.largest).astype(jnp.uint8)
+        return dataclasses.replace(self, zero=zero)
+
+    def remove(self, pieces: jax.Array) -> jax.Array:
+        # No value may round up past float32's largest.
+        size = jnp.abs(self.floats)
+        most = jnp.floor(divide(jnp.float32(F32.largest), size))
+        most = self.spread(jnp.where(jnp.isinf(most * size), most - 1, most), pieces)
+        units = jnp.clip(super().remove(pieces), -most, most)
+        return units if self.zero is None else units + self.spread(self.origins, pieces)
+
+    def apply(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        sizes = functools.reduce(jnp.maximum, map(packing.magnitude_bits, self._coefficients))
+        exponents = jnp.maximum(sizes >> MANTISSA_BITS, 1) - packing.EXPONENT_BIAS
+        lowered = (packing.ldexp(x, -exponents) for x in self._coefficients)
+        return self._affine(pieces, *lowered), self.spread(exponents, pieces)
+
+    def values(self, pieces: jax.Array) -> jax.Array:
+        if not self.format.has_wide_range:
+            return self._affine(pieces, *self._coefficients)
+        values, exponents = self.apply(pieces)
+        return values * packing.power_of_two(jnp.minimum(exponents, packing.EXPONENT_BIAS))
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        """Each is a factor, and for unsigned elements one of the two nearest zero points."""
+        return tuple(range(1 + _FACTORS * (1 if self.zero is None else 2)))
+
+    def stepped(self, step: jax.Array | int) -> Self:
+        # Clipping pays most where the elements are few, and where many values share them.
+        spare = (2 if self.format.block == WHOLE else 1) / (self.format.element.largest + 1)
+        spare *= 1 if self.zero is None else 2
+        factors = np.linspace(1 - 2.6 * spare, 1 + 0.4 * spare, _FACTORS, dtype=np.float32)
+        factor = jnp.asarray(factors)[(step - 1) % _FACTORS]
+        scale = self.format.parts[1]
+        moved = self.with_bits((self.floats * factor).astype(scale.dtype).view(scale.bits_dtype))
+        moves = (step > 0) & (jnp.abs(moved.floats) > 0) & jnp.isfinite(moved.floats)
+        moved = self.with_bits(jnp.where(moves, moved.bits, self.bits))
+        if self.zero is None:
+            return moved
+        middle = self.format.element.largest / 2
+        origins = jnp.floor(middle + (self.origins - middle) / factor) + (step > _FACTORS)
+        return moved.with_zeros(jnp.where(moves, origins, self.origins))
+
+    @property
+    def _coefficients(self) -> list[jax.Array]:
+        """Each block's scale, and its offset if it has one."""
+        if self.zero is None or not self.format.has_offset:
+            return [self.floats]
+        return [self.floats, self.with_bits(self.zero).floats]
+
+    def _affine(
+        self, pieces: jax.Array, scale: jax.Array, offset: jax.Array | None = None
+    ) -> jax.Array:
+        scale = self.spread(scale, pieces)
+        if offset is None:
+            return (pieces - self.spread(self.origins, pieces)) * scale
+        # The offset may cancel a product, so that must be exact. It is, with a part of the scale.
+        coarse = packing.from_bits(scale.view(jnp.int32) & -(1 << self.format.element.bits))
+        values = pieces * coarse + self.spread(offset, pieces)
+        return values + pieces * (scale - coarse) if self.element == F32 else values
 
 
-def of(format: Format, scale: jax.Array, global_scale: jax.Array | None = None) -> BlockScales:
-    """Each part may come in its own type, or as bits."""
-    global_scale = None if global_scale is None else global_scale.view(jnp.float32)
-    return KINDS[format.scaling](format, scale.view(format.parts[1].bits_dtype), global_scale)
+def kind_of(format: Format) -> type[BlockScales]:
+    if format.has_float_scale:
+        return IntegerScales if format.element.is_integer else FloatScales
+    return TwoLevelScales if format.has_global_scale else PowersOfTwo
 
 
-def by_rule(rounding: Rounding, largest: jax.Array, overall: jax.Array | None) -> BlockScales:
-    """The scales of runs whose largest magnitudes have the bits `largest`, `[..., N, runs]`.
+def of(format: Format, parts: Mapping[str, jax.Array]) -> BlockScales:
+    """The scales among an operand's `parts`, each of which may be in its own type, or bits."""
+    bits = {x.name: parts[x.name].view(x.bits_dtype) for x in format.parts[1:] if x.name in parts}
+    global_scale = bits["global_scale"].view(jnp.float32) if "global_scale" in bits else None
+    zero = bits[format.parts[2].name] if format.zero else None
+    return kind_of(format)(format, bits["scale"], global_scale, zero)
+
+
+def by_rule(
+    rounding: Rounding, runs: jax.Array, largest: jax.Array, overall: jax.Array | None
+) -> BlockScales:
+    """The scales of `runs`, whose largest magnitudes have the bits `largest`, `[..., N, runs]`.
 
     `overall` is the result of the first pass, `[..., 1]`, where the format needs one.
     """
     format = rounding.format
-    if format.block == WHOLE:
-        assert overall is not None
+
+    def of_blocks(x: jax.Array) -> jax.Array:
+        size = format.block // format.run or x.shape[-1]
+        return across_rows(jnp.max, _pooled(jnp.max, x, size), format)
+
+    if format.block == WHOLE and overall is not None:
         largest = jnp.broadcast_to(packing.magnitude_bits(overall), (*largest.shape[:-1], 1))
     else:
-        largest = _pooled(jnp.max, largest, format.block // format.run)
-        largest = across_rows(jnp.max, largest, format)
+        largest = of_blocks(largest)
     is_lost = largest >= INFINITY_BITS
+    if format.is_lopsided:
+        sides = (jnp.where(is_lost, 0, of_blocks(jnp.max(x, -1, initial=0))) for x in (-runs, runs))
+        return IntegerScales.spanning(format, *sides).with_nan(is_lost)
     peaks = packing.from_bits(jnp.where(is_lost, 0, largest))
-    return KINDS[format.scaling].choose(rounding, peaks, overall).with_nan(is_lost)
+    return kind_of(format).choose(rounding, peaks, overall).with_nan(is_lost)
 
 
 def across_rows(reduce: Callable[..., jax.Array], x: jax.Array, format: Format) -> jax.Array:

@@ -8,8 +8,8 @@ from jax import lax
 from jax_mxmma._backends.xla import packing
 from jax_mxmma._backends.xla.decoding import unfused
 from jax_mxmma._backends.xla.quantizing import elements_under
-from jax_mxmma._backends.xla.scaling import BlockScales, across_rows
-from jax_mxmma._core.formats import F32, Format, Scaling
+from jax_mxmma._backends.xla.scaling import BlockScales, IntegerScales, PowersOfTwo, across_rows
+from jax_mxmma._core.formats import F32, Format
 
 # Inputs that never fired still count for something, so that their blocks get a sensible scale.
 _LEAST_IMPORTANCE = 1e-12
@@ -21,6 +21,7 @@ def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) ->
     format = start.format
     # In these units no square overflows or vanishes.
     units = start.remove(_blocks_of(rows, format))
+    units = units if start.zero is None else units - start.origins[..., None]
     weights: jax.Array | float = 1.0
     if importance is not None:
         most = jnp.max(importance, (-2, -1), keepdims=True, initial=0)
@@ -28,8 +29,9 @@ def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) ->
         weights = _blocks_of(shares, format)
 
     def attempt(best: tuple[jax.Array, jax.Array], step: jax.Array) -> tuple[object, None]:
-        ratio = start.stepped(step).over(start)[..., None]
-        missed = units - ratio * packing.nearest(units * (1 / ratio), format.element)
+        tried = start.stepped(step)
+        ratio, origins = tried.over(start)[..., None], tried.origins[..., None]
+        missed = units - ratio * steps_from(origins, units * (1 / ratio), format)
         error = across_rows(jnp.sum, jnp.sum(weights * missed * missed, -1), format)
         is_better = error < best[0]
         return (jnp.where(is_better, error, best[0]), jnp.where(is_better, step, best[1])), None
@@ -39,6 +41,13 @@ def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) ->
     worst = jnp.full_like(like, jnp.inf), jnp.zeros_like(like, jnp.int32)
     (_, steps), _ = lax.scan(attempt, worst, np.int32(start.neighbours))  # type: ignore
     return start.stepped(steps)
+
+
+def steps_from(origins: jax.Array, x: jax.Array, format: Format) -> jax.Array:
+    """The nearest to `x` of the elements less `origins`."""
+    if not format.zero:
+        return packing.nearest(x, format.element)
+    return packing.nearest(x + origins, format.element) - origins
 
 
 def round_under(
@@ -54,7 +63,7 @@ def round_under(
 
 def _kept_finite(blocks: jax.Array, scales: BlockScales) -> jax.Array:
     """Clamps values that could round up past float32's largest, to the last element short of it."""
-    if scales.format.scaling is Scaling.POWER_OF_TWO:
+    if isinstance(scales, PowersOfTwo | IntegerScales):
         return blocks  # Their `remove` does it.
 
     def clamped() -> jax.Array:
