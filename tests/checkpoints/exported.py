@@ -23,6 +23,13 @@ def join(*parts):
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
+def unpack_words(words, bits, length):
+    """The signed integers in each row of int32, which stores them plus half of their range."""
+    assert words.dtype == np.int32 and words.shape[1] == -(-length * bits // 32)
+    codes = (words[..., None] >> np.arange(0, 32, bits)) % 2**bits
+    return codes.reshape(len(words), -1)[:, :length] - 2 ** (bits - 1)
+
+
 class Exported:
     def __init__(self, folder, tensors, options=None, **config):
         mx.export(folder, tensors, config=config, **options or {})
@@ -45,7 +52,14 @@ class Exported:
 
     def values(self, layer):
         scheme = self.group(layer)["weights"]
-        if scheme["num_bits"] == 4:
+        zero = 0
+        if self.group(layer)["format"] == "pack-quantized":
+            bits, (n, k) = scheme["num_bits"], self.stored[f"{layer}.weight_shape"]
+            elements = unpack_words(self.stored[f"{layer}.weight_packed"], bits, k)
+            if not scheme["symmetric"]:
+                zero = unpack_words(self.stored[f"{layer}.weight_zero_point"].T, bits, n).T
+                zero = zero.repeat(scheme.get("group_size", k), 1)
+        elif scheme["num_bits"] == 4:
             codes = reference.unpack(self.stored[f"{layer}.weight_packed"], 4)
             elements = codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn)
         else:
@@ -60,7 +74,8 @@ class Exported:
             "block": scheme.get("block_structure"),
         }.get(scheme["strategy"], (1, scheme.get("group_size")))
         assert scale.shape == (-(-n // rows), -(-k // columns))
-        return elements.astype(np.float64) * scale.repeat(rows, 0).repeat(columns, 1)[:n, :k]
+        elements = elements.astype(np.float64) - zero
+        return elements * scale.repeat(rows, 0).repeat(columns, 1)[:n, :k]
 
     def assert_holds(self, layer, q):
         expected = mx.dequantize(q) if isinstance(q, mx.MXArray) else q

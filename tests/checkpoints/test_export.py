@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from exported import ONES, Exported, join, weight
+from reference import INTEGERS
 
 import jax_mxmma as mx
 from jax_mxmma._core.formats import SCALED_FORMATS
@@ -144,7 +145,7 @@ def zeros(format, *shape, axis=-1, scale=0, global_scale=None):
     [
         *(
             ("a.weight", lambda x=x: weight(x, 4, 32), {}, f"{x}.*expected a plain array, mxfp4")
-            for x in sorted({*SCALED_FORMATS} - {*LAYOUTS})
+            for x in sorted({*SCALED_FORMATS} - {*LAYOUTS, *INTEGERS})
         ),
         ("a.weight", lambda: zeros("mxfp4", 4, 48), {}, "multiple of 32"),
         ("a.kernel", lambda: zeros("mxfp4", 4, 32), {}, "ends in '.weight'"),

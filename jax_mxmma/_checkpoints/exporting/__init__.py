@@ -31,15 +31,16 @@ def export(
     Args:
       folder: A new or empty folder.
       tensors: The model's tensors under their Hugging Face names. Each `MXArray` is in `mxfp4`,
-        `nvfp4`, `mxfp8_e4m3`, `fp8_tensor`, `fp8_row` or `fp8_128x128`, and its blocked axis is
-        the layer's input. Embeddings and routers are plain.
+        `nvfp4`, `mxfp8_e4m3`, `fp8_tensor`, `fp8_row`, `fp8_128x128` or an integer format, and its
+        blocked axis is the layer's input. Embeddings and routers are plain.
       config: The model's config.json, as a dictionary. Its `quantization_config` is replaced.
       overwrite: Whether to replace the config and weights of a folder that is not empty. Its
         other files, such as the tokenizer's, stay.
       linear: Names or patterns of weights that servers build as linear layers of their own, where
         their names leave that in doubt. An error says when this is needed.
-      round_inputs: Whether servers are to round the inputs of 8-bit layers to FP8 at run time.
-        That changes the results. SGLang takes `mxfp8_e4m3` and `fp8_128x128` in no other way.
+      round_inputs: Whether servers are to round the inputs of FP8 layers to FP8 at run time, and
+        those of `int8_row` layers to INT8. That changes the results. SGLang takes `mxfp8_e4m3` and
+        `fp8_128x128` in no other way.
 
     Raises:
       ValueError: Servers would misread one of `tensors`. Nothing has been written.

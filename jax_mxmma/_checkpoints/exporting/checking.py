@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_mxmma._checkpoints.arguments import check_item
+from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.messages import either
 from jax_mxmma._ops.mxarray import MXArray, changed, format_of, parts_of
 
@@ -58,16 +59,19 @@ def check_bias(name: str, matrix: MXArray, bias: Any) -> None:
 def _complaint(q: MXArray, formats: Collection[str], is_stack: bool) -> str | None:
     format, shape = format_of(q), q.shape
     if q.format not in formats:
-        return f"{either(['a plain array', *formats])}, since servers take no other format here"
+        names = dict.fromkeys("an integer format" if x in INTEGER_FORMATS else x for x in formats)
+        return f"{either(['a plain array', *names])}, since servers take no other format here"
     if len(shape) != 2 + is_stack or q.axis < len(shape) - 2 or q.blocked_axes[1:] or 0 in shape:
         return (
             "a matrix, or under a name like 'mlp.experts.up_proj.weight' a stack of them along "
             "axis 0, and not an empty one. Leave any other tensor plain, as `match` can"
         )
-    if not format.has_float_scale and shape[q.axis] % format.block:
+    is_integer = q.format in INTEGER_FORMATS
+    if (is_integer or not format.has_float_scale) and shape[q.axis] % (format.block or 1):
         return (
             f"its blocked axis to be a multiple of {format.block}, since servers have no short "
             "blocks in this format. Leave this layer plain"
+            + ", or quantise it in smaller blocks or by row" * is_integer
         )
     return None
 

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting import global_scales, joined, schemes, targets
+from jax_mxmma._checkpoints.exporting import global_scales, integers, joined, schemes, targets
 from jax_mxmma._checkpoints.exporting.layers import ServedLayers
 from jax_mxmma._checkpoints.exporting.schemes import PLAIN, Scheme
-from jax_mxmma._core.formats import E8M0, SCALED_FORMATS, WHOLE
+from jax_mxmma._core.formats import E8M0, INTEGER_FORMATS, SCALED_FORMATS, WHOLE
 from jax_mxmma._core.layer_names import experts_of
 from jax_mxmma._ops.mxarray import MXArray
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _TENSOR = {"strategy": "tensor"}
-# Each format's name there, and what shares a scale.
-_WEIGHTS: dict[str, tuple[str, dict[str, Any]]] = {
+_TOKEN = {"strategy": "token", "dynamic": True}
+_PACKED_INTEGERS = "pack-quantized"
+# Each float format's name there, and what shares a scale.
+_FLOATS: dict[str, tuple[str, dict[str, Any]]] = {
     "mxfp4": ("mxfp4-pack-quantized", _MX),
     "nvfp4": ("nvfp4-pack-quantized", _NV),
     "mxfp8_e4m3": ("mxfp8-quantized", _MX),
@@ -32,7 +34,8 @@ _INPUTS: dict[Scheme, dict[str, Any]] = {
     Scheme("fp8_tensor", "calibrated"): _TENSOR,
     Scheme("mxfp8_e4m3", "dynamic"): _MX | {"dynamic": True},
     Scheme("fp8_128x128", "dynamic"): {"strategy": "group", "group_size": 128, "dynamic": True},
-    Scheme("fp8_row", "dynamic"): {"strategy": "token", "dynamic": True},
+    Scheme("fp8_row", "dynamic"): _TOKEN,
+    Scheme("int8_row", "dynamic"): _TOKEN,
 }
 
 
@@ -56,7 +59,7 @@ def lay_out(
     sets = joined.find_sets(widths, model.alone | model.roles.keys())
     chosen = schemes.choose(model.matrices, model.plain, sets, round_inputs)
     for layer, q in global_scales.share(model.matrices, sets).items():
-        stored.append(_store(layer, q, chosen[layer].format))
+        stored.append(_store(layer, q, chosen[layer]))
     every, guard = dict.fromkeys(sorted(others), PLAIN) | chosen, targets.guard(widths, model.plain)
     return stored, _describe(every, model.roles, sets, guard)
 
@@ -69,13 +72,25 @@ def _is_expert(name: str, x: np.ndarray) -> bool:
     return x.ndim == 3 or (is_numbered and x.ndim == 2 and name.endswith(".weight"))
 
 
-def _store(layer: str, q: MXArray, name: str) -> dict[str, np.ndarray]:
-    format = SCALED_FORMATS[name]
+def _declared(scheme: Scheme) -> tuple[str, dict[str, Any]]:
+    """The name of a scheme's layout, and what shares a scale."""
+    if scheme.format not in INTEGER_FORMATS:
+        return _FLOATS[scheme.format]
+    format = INTEGER_FORMATS[scheme.format]
+    name = _PACKED_INTEGERS if scheme.inputs == "plain" else "int-quantized"
+    if format.block == WHOLE:
+        return name, {"strategy": "channel"}
+    return name, {"strategy": "group", "group_size": format.block}
+
+
+def _store(layer: str, q: MXArray, scheme: Scheme) -> dict[str, np.ndarray]:
+    format = SCALED_FORMATS[scheme.format]
     scale = q.scale[0] if format.block_rows == WHOLE else q.scale[:: format.block_rows]
-    parts = {
-        "weight_packed" if format.is_packed else "weight": q.data,
-        "weight_scale": scale.view(np.uint8) if format.scale == E8M0 else scale,
-    }
+    parts = {"weight_scale": scale.view(np.uint8) if format.scale == E8M0 else scale}
+    if _declared(scheme)[0] == _PACKED_INTEGERS:
+        parts |= integers.pack(layer, q)
+    else:
+        parts["weight_packed" if format.is_packed else "weight"] = q.data
     if format.has_global_scale:
         parts["weight_global_scale"] = 1 / q.global_scale[0]
     return {f"{layer}.{name}": part for name, part in parts.items()}
@@ -111,7 +126,7 @@ def _describe(
         found[usual].append("Linear")
 
     ignored = found.pop(PLAIN, [])
-    formats = {_WEIGHTS[scheme.format][0] for scheme in found}
+    formats = {_declared(scheme)[0] for scheme in found}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -131,9 +146,14 @@ def _usual_scheme(used: set[Scheme], has_head: bool) -> Scheme | None:
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    name, weights = _WEIGHTS[scheme.format]
-    bits = SCALED_FORMATS[scheme.format].element.bits
-    element = {"type": "float", "num_bits": bits, "symmetric": True, "dynamic": False}
+    name, weights = _declared(scheme)
+    format = SCALED_FORMATS[scheme.format]
+    element = {
+        "type": "int" if scheme.format in INTEGER_FORMATS else "float",
+        "num_bits": format.element.bits,
+        "symmetric": format.zero is None,
+        "dynamic": False,
+    }
     return {
         "format": name,
         "targets": targets,

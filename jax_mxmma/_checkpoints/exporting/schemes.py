@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mxmma._checkpoints.exporting import joined
+from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.layer_names import experts_of
 from jax_mxmma._ops.mxarray import MXArray, format_of
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp8_e4m3", "fp8_128x128", "fp8_row", "fp8_tensor")
-INPUT_SCALE = re.compile(r"(.*)[._](input_(?:global_)?scale)")
+FORMATS += tuple(dict.fromkeys(x.family for x in INTEGER_FORMATS.values()))
+INPUT_SCALE = re.compile(r"(.*)[._](input_(?:(?:global_)?scale|zero_point))")
 # The tensor beside a weight that holds its input's calibrated scale.
 _INPUT_SCALES = {
     "nvfp4": "input_global_scale",
@@ -20,7 +22,8 @@ _INPUT_SCALES = {
     "fp8_tensor": "input_scale",
 }
 # What a format is written as when its inputs are rounded at run time.
-_ROUNDED = {x: x for x in ("mxfp8_e4m3", "fp8_128x128", "fp8_row")} | {"fp8_tensor": "fp8_row"}
+_ROUNDED = {x: x for x in ("mxfp8_e4m3", "fp8_128x128", "fp8_row", "int8_row")}
+_ROUNDED["fp8_tensor"] = "fp8_row"
 
 
 class Scheme(NamedTuple):

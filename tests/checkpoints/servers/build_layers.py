@@ -1,8 +1,9 @@
 """Has vLLM or SGLang build models from exports and load their weights, with no GPU.
 
 Usage: `python build_layers.py {vllm,sglang} FOLDER...`. Each folder gets a `SERVER.json`, with the
-scheme of each layer and the parameters that no tensor filled, or else the server's error. GPU
-libraries are stubs, and no kernel is chosen or run.
+scheme of each layer and the parameters that no tensor filled, or else the server's error; and a
+`SERVER.parameters`, with those of the integer layers. GPU libraries are stubs, and no kernel is
+chosen or run.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ import safetensors.torch
 import torch
 
 STUBS = ("torchvision", "sgl_kernel", "flashinfer", "tvm_ffi", "torchaudio", "numba", "aiter")
-KERNEL_CHOICE = re.compile(r"init_\w+_linear_kernel|select_\w+_moe_backend")
+KERNEL_CHOICE = re.compile(r"init_\w+_linear_kernel|select_\w+_moe_backend|choose_mp_linear_kernel")
 # No weight or scale of the tiny models has this in all its bytes.
 UNFILLED = 0x7F
 
@@ -46,6 +47,7 @@ def vllm_model(folder, meeting):
     vllm.platforms._current_platform = CpuPlatform()
     CpuPlatform.check_and_update_config = mock.Mock()
     from vllm import config, distributed
+    from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
     from vllm.model_executor.layers.quantization import compressed_tensors
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.model_executor.models import registry
@@ -58,7 +60,9 @@ def vllm_model(folder, meeting):
         importlib.import_module(module.name)
     for module in [x for name, x in sys.modules.items() if name.startswith("vllm.model_executor")]:
         for name in filter(KERNEL_CHOICE.fullmatch, [*vars(module)]):
-            choice = mock.MagicMock() if "kernel" in name else (mock.MagicMock(), mock.MagicMock())
+            choice = mock.MagicMock(__name__="stub")
+            if "kernel" not in name:
+                choice = WNA16MoEBackend.MARLIN if "wna16" in name else mock.MagicMock(), choice
             setattr(module, name, mock.Mock(return_value=choice))
 
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32}
@@ -97,16 +101,19 @@ def is_unfilled(x):
     return (x.reshape(-1, 1).view(torch.uint8) == UNFILLED).all(1).float().mean() > 0.1
 
 
-def describe(model, folder):
+def describe(server, model, folder):
     for x in model.parameters():
         x.data.reshape(-1).view(torch.uint8).fill_(UNFILLED)
     model.load_weights(safetensors.torch.load_file(folder / "model.safetensors").items())
-    schemes, unfilled = {}, []
+    schemes, unfilled, integers = {}, [], {}
     for name, layer in model.named_modules():
         own = dict(layer.named_parameters(name, recurse=False))
         if getattr(layer, "quant_method", None) and any(x.ndim > 1 for x in own.values()):
             schemes[name] = type(getattr(layer, "scheme", None) or layer.quant_method).__name__
             unfilled += [part for part, x in own.items() if is_unfilled(x.data)]
+            if any(x.dtype in (torch.int32, torch.int8) for x in own.values()):
+                integers |= {part: x.data.contiguous().clone() for part, x in own.items()}
+    safetensors.torch.save_file(integers, folder / f"{server}.parameters")
     return {"schemes": schemes, "unfilled": unfilled}
 
 
@@ -118,7 +125,7 @@ def main(server, *folders):
         for folder in map(Path, folders):
             try:
                 with build(folder, Path(scratch, "meeting").as_uri()) as model:
-                    result = describe(model, folder)
+                    result = describe(server, model, folder)
             except Exception:
                 result = {"error": traceback.format_exc()}
             (folder / f"{server}.json").write_text(json.dumps(result))

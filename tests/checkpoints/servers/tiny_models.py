@@ -13,6 +13,12 @@ import transformers
 import jax_mxmma as mx
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp8", "fp8_128x128", "fp8_row", "fp8_tensor")
+# About half of int4's scales are negative. Those of whole rows are float32, and the rest bfloat16.
+INTEGERS = ("int4_1x32", "uint4_1x128", "int4_row", "uint4_row")
+INTEGERS += ("int8_1x128", "uint8_1x64", "int8_row")
+# The format of the first block's attention, and that of the rest.
+MIXTURES = {"mixed": ("nvfp4", "fp8_row"), "mixed_integers": ("uint4_1x64", "int4_1x128")}
+INTEGER_CASES = (*INTEGERS, "float16_scales", "mixed_integers")
 TOKENS = [2, 17, 101, 33, 250, 8, 64, 199]
 
 TEXT = {"vocab_size": 384, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -82,16 +88,20 @@ def checkpoint(kind):
 
 
 def quantized(kind, format):
-    """The default choice of weights in one format; or in `mixed` ones, with some left plain."""
+    """The default choice of weights in one format; or in a mixture, with some left plain."""
     tensors, _ = checkpoint(kind)
     if kind == "gpt_oss":
         return mx.quantize_tree(tensors, format, match="*.experts.*_proj", axis=-2)[0]
     if format == "last_experts":
         return mx.quantize_tree(tensors, "nvfp4", match="*.1.*.experts.*")[0]
-    if format != "mixed":
+    if format == "float16_scales":
+        halves = {name: x.astype("float16") if x.ndim > 1 else x for name, x in tensors.items()}
+        packed = mx.quantize_tree(halves, "int4_1x64")[0]
+        return tensors | {name: x for name, x in packed.items() if isinstance(x, mx.MXArray)}
+    if format not in MIXTURES:
         return mx.quantize_tree(tensors, format)[0]
-    packed = mx.quantize_tree(tensors, "nvfp4", match="*.0.self_attn.*")[0]
-    packed = mx.quantize_tree(packed, "fp8_row")[0]
+    packed = mx.quantize_tree(tensors, MIXTURES[format][0], match="*.0.self_attn.*")[0]
+    packed = mx.quantize_tree(packed, MIXTURES[format][1])[0]
     return packed | {name: x for name, x in tensors.items() if LEFT_PLAIN.search(name)}
 
 
