@@ -14,10 +14,11 @@ from jax_mxmma._ops import leaves
 SWIZZLE_ROWS, SWIZZLE_COLUMNS, _INTERLEAVE = 128, 4, 4
 
 
-def quantized(
-    format: Format, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
-) -> Pending:
-    """Checks the parts of a weight in `MXArray`'s layout, with its blocks along the last axis."""
+def quantized(format: Format, data: Tensor, scale: Tensor, third: Tensor | None = None) -> Pending:
+    """Checks the parts of a weight in `MXArray`'s layout, with its blocks along the last axis.
+
+    `third` is the global scale, or else the zero points or offsets of a format that has them.
+    """
     data, scale = (
         _typed(x, part.dtype, format) for x, part in zip((data, scale), format.parts, strict=False)
     )
@@ -33,12 +34,11 @@ def quantized(
     if padding := format.row_bytes(format.stored_length(k)) - row_bytes:
         widths = [(0, 0)] * len(rows) + [(0, padding)]
         data = data.converted((*rows, row_bytes + padding), lambda array: np.pad(array, widths))
-    if global_scale and not format.has_global_scale:
-        raise global_scale.error(
-            f"belongs to an unsupported scheme; {format.name} has no such scale"
-        )
-    multiplier = [] if global_scale is None else [for_each_row(global_scale, data)]
-    parts = zip(format.parts, (data, scale, *multiplier), strict=False)
+    if third and not format.zero:
+        if not format.has_global_scale:
+            raise third.error(f"belongs to an unsupported scheme; {format.name} has no such scale")
+        third = for_each_row(third, data)
+    parts = zip(format.parts, filter(None, (data, scale, third)), strict=False)
     bits = tuple(tensor.viewed(part.bits_dtype) for part, tensor in parts)
     return Pending(bits, (*rows, k), format)
 

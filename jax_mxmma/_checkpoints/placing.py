@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jax_mxmma._checkpoints.tensors import Pending, Tensor
+from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops.mxarray import MXArray
 
@@ -34,7 +35,8 @@ def reader(name: str, item: Pending, choose: Choose | None) -> Callable[[], MXAr
 @functools.lru_cache(256)
 def _outline(format: str, shape: Shape, axis: int | Shape, dtype: str, *leaves: Any) -> MXArray:
     make = functools.partial(MXArray, format=format, shape=shape, axis=axis, dtype=dtype)
-    return jax.eval_shape(make, *leaves)
+    names = (part.name for part in scaled_format(format).parts)
+    return jax.eval_shape(make, **dict(zip(names, leaves, strict=False)))
 
 
 def _shardings(name: str, outline: Any, sharding: object) -> list[Any]:

@@ -23,13 +23,15 @@ from jax_mxmma._checkpoints.tensors import (
     plain,
 )
 from jax_mxmma._core.files import check_replaceable, replacing
-from jax_mxmma._core.formats import U8, scaled_format
+from jax_mxmma._core.formats import INTEGER_FORMATS, U8, scaled_format
 from jax_mxmma._ops.mxarray import MXArray, format_of, parts_of
 
 KEY = "jax_mxmma"
-# Version 2 adds the formats with float32 scales, and 3 several blocked axes. A file gets the
-# earliest that can hold it.
-VERSIONS = (1, 2, 3)
+# Version 2 adds the FP8 formats with float32 scales, 3 several blocked axes, and 4 the integer
+# formats. A file gets the earliest that can hold it.
+VERSIONS = (1, 2, 3, 4)
+# The parts that a weight has only where its description says so.
+_FURTHER_PARTS = ("global_scale", "zero_point", "offset")
 
 # Types that safetensors lacks or packs. They are stored as NumPy holds them, a byte an element.
 _NARROW_DTYPES = {
@@ -73,6 +75,8 @@ def save(
 
 
 def _version(q: MXArray) -> int:
+    if q.format in INTEGER_FORMATS:
+        return 4
     return 3 if len(q.blocked_axes) > 1 else 2 if format_of(q).has_float_scale else 1
 
 
@@ -93,8 +97,8 @@ def _flatten(
             "shape": tensor.shape,
             "axis": tensor.blocked_axes if len(tensor.blocked_axes) > 1 else tensor.axis,
             "float_type": tensor.dtype.name,
-            "global_scale": "global_scale" in bits,
-        }
+            "global_scale": False,  # Earlier releases need this key.
+        } | {part: True for part in _FURTHER_PARTS if part in bits}
     if tensor.dtype.name in _NARROW_DTYPES:
         return {name: np.asarray(tensor).view(np.uint8)}, {"dtype": tensor.dtype.name}
     if tensor.dtype.name not in [dtype.name for dtype in DTYPES.values()]:
@@ -115,7 +119,8 @@ def entries(shard: Shard) -> Iterator[Entry]:
             if "dtype" in description:
                 suffixes = [""]
             else:
-                suffixes = [".data", ".scale"] + [".global_scale"] * description["global_scale"]
+                further = filter(description.get, _FURTHER_PARTS)
+                suffixes = [f".{part}" for part in ("data", "scale", *further)]
             for part in (name + suffix for suffix in suffixes):
                 if part not in rest:
                     raise CheckpointError(f"{shard.file}: tensor {part!r} is missing")
@@ -127,12 +132,21 @@ def entries(shard: Shard) -> Iterator[Entry]:
 def _check(description: dict[str, Any], first: Tensor, *scales: Tensor) -> Pending:
     with interpreting(first.file, f"the metadata of tensor {first}"):
         if scales:
-            format, shape = scaled_format(description["format"]), tuple(description["shape"])
-            axis = description["axis"]
-            axis = tuple(axis) if isinstance(axis, list) else axis
-            weight = quantized(format, first, *scales)
-            return weight._replace(shape=shape, axis=axis, dtype=description.get("float_type"))
+            return _weight(description, first, *scales)
         dtype = _NARROW_DTYPES[description["dtype"]]
     if first.dtype != U8.dtype:
         raise first.error(f"has the wrong type for {dtype.name}; expected uint8")
     return as_array(first.viewed(dtype))
+
+
+def _weight(description: dict[str, Any], data: Tensor, scale: Tensor, *further: Tensor) -> Pending:
+    """The scales' type tells the rows of an integer family apart."""
+    family = scaled_format(description["format"])
+    format = family.with_scales(scale.dtype, bool(description.get("offset")))
+    found = [f"{x.name.rpartition('.')[2]} in {x.dtype}" for x in further]
+    expected = [f"{x.name} in {x.dtype}" for x in format.parts[2:] if further or not x.is_optional]
+    if found != expected:
+        raise data.error(f"has {found} beside its scales; expected {expected} for {format}")
+    axis = tuple(axis) if isinstance(axis := description["axis"], list) else axis
+    shape, dtype = tuple(description["shape"]), description.get("float_type")
+    return quantized(format, data, scale, *further)._replace(shape=shape, axis=axis, dtype=dtype)

@@ -1,4 +1,4 @@
-"""`save` and Orbax keep every bit, and the first version of our layout stays readable."""
+"""`save` and Orbax keep every bit, and every version of our layout stays readable."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import safetensors.numpy
 from checkpoint_files import DATA
 
 import jax_mxmma as mx
-from jax_mxmma._core.formats import SCALED_FORMATS
+from jax_mxmma._core.formats import FORMATS, SCALED_FORMATS
 
 VERSION_1 = {name for name, format in SCALED_FORMATS.items() if not format.has_float_scale}
 
@@ -27,12 +27,10 @@ def noise(rng, dtype, *shape):
 
 
 def random_weight(rng, name, shape, axis=-1):
-    format, rows = SCALED_FORMATS[name], list(shape)
-    k = rows.pop(axis)
-    data = noise(rng, np.uint8, *rows, format.row_bytes(format.stored_length(k)))
-    multiplier = rng.random((*rows, 1), np.float32) if format.has_global_scale else None
-    scale = noise(rng, format.scale.dtype, *rows, format.blocks(k))
-    return mx.MXArray(data, scale, multiplier, format=name, shape=shape, axis=axis)
+    format, rows = FORMATS[name], list(shape)
+    k = format.stored_length(rows.pop(axis))
+    parts = {x.name: noise(rng, x.bits_dtype, *rows, x.columns(k)) for x in format.parts}
+    return mx.MXArray(**parts, format=name, shape=shape, axis=axis)
 
 
 def round_trip(tensors, folder):
@@ -40,7 +38,7 @@ def round_trip(tensors, folder):
     return mx.load(folder / "saved.safetensors")
 
 
-@pytest.mark.parametrize("format", SCALED_FORMATS)
+@pytest.mark.parametrize("format", [*reference.QUANTISED, *reference.INTEGERS])
 def test_weights_round_trip(format, tmp_path):
     rng = np.random.default_rng(0)
     layouts = [((3, 100), -1), ((2, 33, 5), 1), ((7,), 0), ((0, 32), -1), ((4, 0), -1)]
@@ -48,6 +46,8 @@ def test_weights_round_trip(format, tmp_path):
     files.assert_same_bits(round_trip(tensors, tmp_path), tensors)
     stored, metadata = files.read(tmp_path / "saved.safetensors")
     version, dtype = (1, np.uint8) if format in VERSION_1 else (2, np.float32)
+    if format in reference.INTEGERS:
+        version, dtype = 4, reference.INTEGERS[format][2]
     assert json.loads(metadata["jax_mxmma"])["version"] == version
     assert stored[f"{layouts[0]}.scale"].dtype == dtype
 
@@ -114,13 +114,54 @@ def test_the_documented_layout_is_enough_to_read_version_1():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "format version is 4"),
+        ('"version": 1', '"version": 5', "format version is 5"),
         ('"format": "mxfp4"', '"format": "mxfp3"', "mxfp4.data.*mxfp3"),
         ('"shape": [3, 40]', '"shape": [3, 400]', r"\.data.*400"),
     ],
 )
 def test_metadata_that_cannot_be_honoured(old, new, message, tmp_path):
     file = files.copy("version-1.safetensors", tmp_path)
+    files.edit_metadata(file, old, new)
+    with pytest.raises(ValueError, match=f"{file.name}.*{message}"):
+        mx.load(file)
+
+
+def test_a_kept_file_of_version_4(tmp_path):
+    """Its values follow from the documented layout alone, and saving it again changes nothing."""
+    file = DATA / "version-4.safetensors"
+    loaded, (stored, metadata) = mx.load(file), files.read(file)
+    layout = json.loads(metadata["jax_mxmma"])
+    assert layout["version"] == 4 and len(loaded) == 8
+    for name, fields in layout["tensors"].items():
+        element, block, _, zero = reference.INTEGERS[name]
+        assert [x for x in ("zero_point", "offset") if fields.get(x)] == [zero] * bool(zero)
+        bits, k = int(element[-1]), fields["shape"][fields["axis"]]
+        codes = reference.unpack(stored[f"{name}.data"], bits)[..., :k].astype(int)
+        codes -= 0 if zero else codes >> (bits - 1) << bits
+        scale, zero_point, offset = (
+            np.float64(stored[x]).repeat(block or k, -1)[..., :k] if x in stored else 0
+            for x in (f"{name}.scale", f"{name}.zero_point", f"{name}.offset")
+        )
+        values = np.moveaxis(scale * (codes - zero_point) + offset, -1, fields["axis"])
+        np.testing.assert_allclose(mx.dequantize(loaded[name]), values, rtol=2e-7)
+
+    mx.save(tmp_path / "again", loaded)
+    files.assert_same_bits(files.read(tmp_path / "again")[0], stored)
+    assert files.read(tmp_path / "again")[1] == metadata
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (', "zero_point": true', "", r"expected \['zero_point in uint8'\] for uint"),
+        ('"offset": true', '"zero_point": true', r"\.zero_point' is missing"),
+        ('"format": "uint4_1x128"', '"format": "int4_1x128"', r"expected \[\] for int4_1x128"),
+        ('"format": "int8_row"', '"format": "mxint8"', "wrong type for mxint8"),
+        ('"format": "int4_1x32"', '"format": "int4_1x64"', "one scale for every 32 bytes"),
+    ],
+)
+def test_integer_metadata_that_disagrees_with_the_tensors(old, new, message, tmp_path):
+    file = files.copy("version-4.safetensors", tmp_path)
     files.edit_metadata(file, old, new)
     with pytest.raises(ValueError, match=f"{file.name}.*{message}"):
         mx.load(file)
@@ -175,11 +216,14 @@ def test_bad_arguments(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_sharded_weight_round_trips(tmp_path):
-    weight = random_weight(np.random.default_rng(0), "nvfp4", (8, 128))
+@pytest.mark.parametrize("format", ["nvfp4", "uint4_1x32_f16"])
+def test_a_sharded_weight_round_trips(format, tmp_path):
+    weight = random_weight(np.random.default_rng(0), format, (8, 128))
     mesh = jax.make_mesh((jax.device_count(),), ("x",))
     sharded = jax.device_put(weight, jax.NamedSharding(mesh, jax.P("x")))
     files.assert_same_bits(round_trip({"w": sharded}, tmp_path), {"w": weight})
+    placed = mx.load(tmp_path, sharding=lambda *_: jax.NamedSharding(mesh, jax.P("x")))
+    files.assert_same_bits(placed, {"w": weight})
 
 
 def test_orbax_round_trip(tmp_path):
@@ -188,6 +232,7 @@ def test_orbax_round_trip(tmp_path):
     rng = np.random.default_rng(0)
     tree = {
         "layers": [random_weight(rng, format, (8, 100)) for format in SCALED_FORMATS],
+        "offsets": random_weight(rng, "uint4_1x64_bf16_offset", (8, 100)),
         "kernel": random_weight(rng, "nvfp4", (40, 8), axis=0),
         "bias": jnp.arange(3.0),
     }

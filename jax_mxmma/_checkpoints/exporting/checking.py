@@ -71,7 +71,8 @@ def _complaint(q: MXArray, formats: Collection[str], is_stack: bool) -> str | No
         return (
             f"its blocked axis to be a multiple of {format.block}, since servers have no short "
             "blocks in this format. Leave this layer plain"
-            + ", or quantise it in smaller blocks or by row" * is_integer
+            + ", or quantise it in smaller blocks or by row"
+            * is_integer
         )
     return None
 

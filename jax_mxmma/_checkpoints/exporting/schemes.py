@@ -12,8 +12,8 @@ from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.layer_names import experts_of
 from jax_mxmma._ops.mxarray import MXArray, format_of
 
-FORMATS = ("mxfp4", "nvfp4", "mxfp8_e4m3", "fp8_128x128", "fp8_row", "fp8_tensor")
-FORMATS += tuple(dict.fromkeys(x.family for x in INTEGER_FORMATS.values()))
+_FLOATS = ("mxfp4", "nvfp4", "mxfp8_e4m3", "fp8_128x128", "fp8_row", "fp8_tensor")
+FORMATS = (*_FLOATS, *dict.fromkeys(x.family for x in INTEGER_FORMATS.values()))
 INPUT_SCALE = re.compile(r"(.*)[._](input_(?:(?:global_)?scale|zero_point))")
 # The tensor beside a weight that holds its input's calibrated scale.
 _INPUT_SCALES = {
