@@ -27,7 +27,7 @@ class Feedback(NamedTuple):
     cost: jax.Array
 
 
-class Grid(NamedTuple):
+class Levels(NamedTuple):
     """Each block's values are its `units` times the elements less its `origins`."""
 
     units: jax.Array
@@ -73,16 +73,16 @@ def round_rows(
     peak = jnp.maximum(jnp.max(jnp.abs(weights), 0), 2.0**-100)
     weights = weights / peak[None]
 
-    def grid_of(scales: BlockScales) -> Grid:
-        return Grid(scales.units.T / peak[None], scales.origins.T)
+    def levels_of(scales: BlockScales) -> Levels:
+        return Levels(scales.units.T / peak[None], scales.origins.T)
 
-    grids = jax.vmap(lambda step: grid_of(start.stepped(step)), out_axes=1)(steps)
+    levels = jax.vmap(lambda step: levels_of(start.stepped(step)), out_axes=1)(steps)
 
     def round_run(errors: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         first, weights, blocks, carry, cost = inputs
         earlier = jnp.matmul(carry, errors, precision="highest")
         own = lax.dynamic_slice_in_dim(carry, first, run, 1)
-        tried, losses = _try_scales(weights, earlier, grids, blocks, own, cost, format)
+        tried, losses = _try_scales(weights, earlier, levels, blocks, own, cost, format)
         best = jnp.argmin(losses, 0)
         missed = jnp.take_along_axis(tried, best[None, None], 1)[:, 0]
         return lax.dynamic_update_slice_in_dim(errors, missed, first, 0), best
@@ -93,7 +93,7 @@ def round_rows(
     chosen = (
         start if is_settled(format) else start.stepped(steps[best][jnp.argsort(blocks[::run])].T)
     )
-    units, origins = (x[blocks] for x in grid_of(chosen))
+    units, origins = (x[blocks] for x in levels_of(chosen))
     elements = ((weights - errors) * _inverse(units) + origins)[jnp.argsort(feedback.order)].T
     codes = packing.encode(elements[:, : format.stored_length(rows.shape[-1])], format.element)
     return packing.pack(codes, format.element.bits), chosen
@@ -102,24 +102,24 @@ def round_rows(
 def _try_scales(
     weights: jax.Array,
     earlier: jax.Array,
-    grids: Grid,
+    levels: Levels,
     blocks: jax.Array,
     carry: jax.Array,
     cost: jax.Array,
     format: Format,
 ) -> tuple[jax.Array, jax.Array]:
-    """One run's errors `[run, scales, rows]` on each of `grids`, and what each comes to."""
+    """One run's errors `[run, scales, rows]` on each of `levels`, and what each comes to."""
 
     def round_one(k: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         errors, losses = state
-        units, origins = (x[blocks[k]] for x in grids)
+        units, origins = (x[blocks[k]] for x in levels)
         wanted = (weights[k] + earlier[k])[None] + jnp.tensordot(
             carry[k], errors, 1, precision="highest"
         )
         value = units * searching.steps_from(origins, wanted * _inverse(units), format)
         return errors.at[k].set(weights[k][None] - value), losses + cost[k] * (wanted - value) ** 2
 
-    losses = jnp.zeros_like(grids.units[0])
+    losses = jnp.zeros_like(levels.units[0])
     errors = jnp.zeros((len(weights), *losses.shape), jnp.float32)
     return lax.fori_loop(0, len(weights), round_one, (errors, losses))
 
