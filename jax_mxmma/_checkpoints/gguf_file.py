@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from jax_mxmma._checkpoints import gguf_fp4
+from jax_mxmma._checkpoints import gguf_fp4, gguf_integers
 from jax_mxmma._checkpoints.companions import guarded
 from jax_mxmma._checkpoints.errors import CheckpointError
 from jax_mxmma._checkpoints.folder import find_shard, numbered_set
@@ -110,6 +110,8 @@ def _check(number: int, tensor: Tensor, multiplier: Tensor | None) -> Pending:
     kind, is_paired = _TYPES[number], number == _OLLAMA_MXFP4
     if kind == Type.NVFP4:
         return gguf_fp4.nvfp4(tensor, multiplier)
+    if kind in gguf_integers.TYPES and multiplier is None:
+        return gguf_integers.packed(kind, tensor)
     if kind != Type.MXFP4:
         values = _expanded(kind, tensor)
     elif multiplier is None:
@@ -135,7 +137,7 @@ def _expanded(kind: Type, tensor: Tensor) -> Tensor:
     if tensor.dtype != U8.dtype:
         return tensor
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    expand = functools.partial(gguf.dequantize, qtype=kind)
+    expand = functools.partial(gguf_integers.dequantized, kind=kind)
     try:
         expand(np.zeros((1, block_bytes), np.uint8))
     except NotImplementedError:

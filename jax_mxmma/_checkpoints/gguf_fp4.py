@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from jax_mxmma._checkpoints.bit_strings import field, paired_halves, unpacked
 from jax_mxmma._checkpoints.layouts import for_each_row, quantized
 from jax_mxmma._checkpoints.tensors import Pending, Tensor
-from jax_mxmma._core.formats import E4M3, E8M0_BIAS, F32, SCALED_FORMATS, Format
+from jax_mxmma._core.formats import E4M3, E8M0_BIAS, F32, SCALED_FORMATS
 
 _MXFP4, _NVFP4 = SCALED_FORMATS["mxfp4"], SCALED_FORMATS["nvfp4"]
 # The bytes of a block, and how many of them are scales.
@@ -21,7 +22,9 @@ def mxfp4(blocks: Tensor, is_paired: bool) -> Pending:
 
 def nvfp4(blocks: Tensor, multiplier: Tensor | None) -> Pending:
     def elements(rows: np.ndarray) -> np.ndarray:
-        return _pair_neighbours(rows[:, _NVFP4_SCALES:], _NVFP4)
+        return paired_halves(
+            field(rows, _NVFP4_SCALES, _NVFP4_BYTES), _NVFP4.row_bytes(_NVFP4.block)
+        )
 
     def scales(rows: np.ndarray) -> np.ndarray:
         # ggml's E4M3 scales have no sign, and the code for NaN means zero.
@@ -64,22 +67,16 @@ def multiplied_mxfp4(blocks: Tensor, is_paired: bool, multiplier: Tensor) -> Pen
 
 def expanded_mxfp4(blocks: Tensor, is_paired: bool) -> Tensor:
     def expand(rows: np.ndarray) -> np.ndarray:
-        pairs = rows[:, 1:] if is_paired else _pair_neighbours(rows[:, 1:], _MXFP4)
-        codes = np.stack([pairs & 0x0F, pairs >> 4], -1).reshape(len(rows), -1)
+        codes = unpacked(_pairs(rows, is_paired), 4, _MXFP4.block)
         return np.ldexp(_MXFP4.element.values()[codes], rows[:, :1].astype(int) - E8M0_BIAS)
 
     return blocks.regrouped(_MXFP4_BYTES, _MXFP4.block, expand, F32.dtype)
 
 
 def _mxfp4_elements(blocks: Tensor, is_paired: bool) -> Tensor:
-    def elements(rows: np.ndarray) -> np.ndarray:
-        return rows[:, 1:] if is_paired else _pair_neighbours(rows[:, 1:], _MXFP4)
-
-    return blocks.regrouped(_MXFP4_BYTES, _MXFP4_BYTES - 1, elements)
+    return blocks.regrouped(_MXFP4_BYTES, _MXFP4_BYTES - 1, lambda rows: _pairs(rows, is_paired))
 
 
-def _pair_neighbours(rows: np.ndarray, format: Format) -> np.ndarray:
-    """Byte j of a ggml block holds element j of each half; ours holds elements 2j and 2j + 1."""
-    blocks = rows.reshape(-1, format.row_bytes(format.block))
-    even, odd = blocks[:, ::2], blocks[:, 1::2]
-    return np.hstack([(even & 0x0F) | (odd << 4), (even >> 4) | (odd & 0xF0)]).reshape(rows.shape)
+def _pairs(rows: np.ndarray, is_paired: bool) -> np.ndarray:
+    elements = field(rows, 1, _MXFP4_BYTES)
+    return elements if is_paired else paired_halves(elements, _MXFP4_BYTES - 1)

@@ -45,12 +45,15 @@ def quantized(format: Format, data: Tensor, scale: Tensor, third: Tensor | None 
 
 def for_each_row(scale: Tensor, data: Tensor) -> Tensor:
     """One float32 for each row of `data`, from one for the tensor, each expert or each row."""
+    return as_float32(spread(scale, data))
+
+
+def spread(scale: Tensor, data: Tensor) -> Tensor:
+    """As `for_each_row`, in the type that `scale` has."""
     shape, full = scale.shape + (1,) * (len(data.shape) - len(scale.shape)), (*data.shape[:-1], 1)
     if len(shape) != len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
         raise scale.error(f"is not one global scale for each tensor, expert or row of {data}")
-    return as_float32(scale).converted(
-        full, lambda x: np.broadcast_to(x.reshape(shape), full).copy()
-    )
+    return scale.converted(full, lambda x: np.broadcast_to(x.reshape(shape), full).copy())
 
 
 def unswizzled(scale: Tensor, data: Tensor, columns: int) -> Tensor:

@@ -11,6 +11,7 @@ import tqdm
 from jax_mxmma._checkpoints import (
     configs,
     gpt_oss,
+    gptq,
     leftovers,
     mlx,
     placing,
@@ -49,7 +50,7 @@ def load(
 
     Args:
       path: The file or folder, written by `save`, gpt-oss, AMD Quark, compressed-tensors,
-        ModelOpt, torchao, MLX or llama.cpp, or in the FP8 layouts of DeepSeek and Mistral.
+        ModelOpt, torchao, MLX or llama.cpp, or in the layouts of GPTQ, AWQ, DeepSeek or Mistral.
       names: The tensors to read, as names in the result or as patterns such as
         `"model.layers.0.*"`. Each must match something. By default, all of them.
       progress: Whether a load that takes more than two seconds shows a bar on standard error.
@@ -193,6 +194,7 @@ def _decoded(documents: Documents, shards: list[Shard], swizzled: bool | None) -
     layers = _take(rest, torchao.entries(shards, rest))
     layers += _take(rest, mlx.entries(documents, dict(rest)))
     layers += _take(rest, gpt_oss.entries(rest))
+    layers += _take(rest, gptq.entries(known, dict(rest)))
     layers += _take(rest, detecting.entries(documents, known, shards, dict(rest), swizzled))
     rest |= unreadable
     yield from guarded(layers, rest, has_wrappers=is_quarks)

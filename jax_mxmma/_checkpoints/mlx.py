@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 
-from jax_mxmma._checkpoints import mlx_affine, mlx_widths
+from jax_mxmma._checkpoints import integers, mlx_widths
 from jax_mxmma._checkpoints.configs import Documents
 from jax_mxmma._checkpoints.errors import interpreting
 from jax_mxmma._checkpoints.layouts import quantized
@@ -12,7 +12,6 @@ from jax_mxmma._checkpoints.tensors import (
     Pending,
     Tensor,
     among,
-    as_array,
     first_fit,
     needed,
 )
@@ -35,7 +34,7 @@ def entries(documents: Documents, tensors: Mapping[str, Tensor]) -> Iterator[Ent
 def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> Pending:
     parts = among(tensors, *(prefix + part for part in _PARTS))
     words, scales = needed(parts, f"{prefix}weight", f"{prefix}scales")
-    data = words.viewed(U8.dtype, (*words.shape[:-1], words.shape[-1] * 4))
+    data = integers.as_bytes(words)
     with interpreting(documents.folder / "config.json", f"the config of tensor {words}"):
         model = documents.model
         table = model.get("quantization") or model.get("quantization_config") or {}
@@ -57,10 +56,21 @@ def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> 
         if "bits" not in rule and not is_listed:
             raise words.error("is MLX's, but no config.json beside it gives its bits")
         scheme = rule.get("bits", 4), rule.get("group_size", 64)
-        mlx_affine.check_scheme(*scheme)
+        if scheme[0] not in range(1, 9) or scheme[1] <= 0 or scheme[1] % 8:
+            raise ValueError(f"bits and group_size are {scheme}")
         if not is_listed and prefix and scales.shape:
             scheme = mlx_widths.settled(prefix[:-1], scheme, tensors, model)
-        return as_array(mlx_affine.expanded(data, scales, biases, *scheme))
+        return _affine(data, scales, biases, *scheme)
+
+
+def _affine(data: Tensor, scales: Tensor, biases: Tensor, bits: int, group: int) -> Pending:
+    groups, spare = divmod(data.shape[-1] * 8, bits * group)
+    if spare or not groups:
+        raise data.error(
+            f"disagrees with the shape of {scales}: expected whole groups of {group} codes of "
+            f"{bits} bits"
+        )
+    return integers.Integers(data, groups * group, bits, group, scales, offset=biases).checked()
 
 
 def _only(parts: Mapping[str, Tensor], prefix: str, mode: str, third: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._checkpoints.mlx_affine import codes
+from jax_mxmma._checkpoints.bit_strings import unpacked
 from jax_mxmma._checkpoints.tensors import Tensor
 from jax_mxmma._core.formats import U8
 
@@ -70,7 +70,7 @@ def _sample(weight: Tensor, bits: int, group: int) -> np.ndarray | None:
     if (count := weight.nbytes // size) < _FEWEST_GROUPS:
         return None
     groups = weight.viewed(U8.dtype, (count, size)).sliced(0, min(count, _MOST_GROUPS))
-    return codes(groups.read(), bits)
+    return unpacked(groups.read(), bits, group)
 
 
 def _spans(weight: Tensor, bits: int, group: int) -> bool:

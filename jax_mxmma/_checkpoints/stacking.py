@@ -1,6 +1,5 @@
 """Joining `experts.0.x`, `experts.1.x`, ... into one `experts.x`."""
 
-import dataclasses
 import functools
 import re
 from collections import Counter, defaultdict
@@ -12,16 +11,6 @@ import numpy as np
 from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, aligned
 
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(0|[1-9][0-9]*)(\..+)")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stack(Tensor):
-    """A stack of experts, of which a host reads only those that its devices hold."""
-
-    experts: Sequence[Tensor] = ()
-
-    def sliced(self, start: int, stop: int) -> Tensor:
-        return _stack(self.experts[start:stop], self.experts[0])
 
 
 def stacked(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -65,7 +54,7 @@ def _described(item: Pending) -> str:
     if not item.format:
         return f"{item.leaves[0].dtype.name}{list(item.shape)}"
     axis = jax.tree.map(lambda axis: axis + len(item.shape) * (axis < 0), item.axis)
-    extra = " with a global scale" * (len(item.leaves) > 2)
+    extra = " with a global scale" * (item.format.has_global_scale and len(item.leaves) > 2)
     extra += f" from {item.dtype}" if item.dtype else ""
     return f"{item.format}{list(item.shape)} along axis {axis}{extra}"
 
@@ -79,4 +68,8 @@ def _stack(experts: Sequence[Tensor], like: Tensor) -> Tensor:
             result[number] = expert.read()
         return result
 
-    return _Stack(like.file, like.offset, like.name, like.dtype, shape, read, experts=experts)
+    # A host reads only the experts that its devices hold.
+    def some(start: int, stop: int) -> Tensor:
+        return _stack(experts[start:stop], like)
+
+    return Tensor(like.file, like.offset, like.name, like.dtype, shape, read, slicer=some)

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class Tensor:
     conversion: Callable[[], np.ndarray] | None = None
     packed_as: str = ""
     """The header's name for a type that NumPy lacks, if these are the bytes of one."""
+    slicer: "Callable[[int, int], Tensor] | None" = None
+    """Gives part of the first axis without reading the rest, if the conversion allows that."""
 
     @property
     def nbytes(self) -> int:
@@ -53,11 +55,29 @@ class Tensor:
             dtype=self.dtype if dtype is None else dtype,
             shape=tuple(shape),
             conversion=lambda: convert(self.read()),
+            slicer=None,
         )
+
+    def row_wise(
+        self,
+        columns: int,
+        convert: Callable[[np.ndarray], np.ndarray],
+        dtype: np.dtype[Any] | None = None,
+    ) -> "Tensor":
+        """This tensor after a `convert` that makes `columns` values of each row by itself."""
+        result = self.converted((*self.shape[:-1], columns), convert, dtype)
+        return self._sliceable(result, lambda part: part.row_wise(columns, convert, dtype))
+
+    def _sliceable(self, result: "Tensor", redo: Callable[["Tensor"], "Tensor"]) -> "Tensor":
+        if len(self.shape) < 2:
+            return result
+        return dataclasses.replace(result, slicer=lambda *span: redo(self.sliced(*span)))
 
     def viewed(self, dtype: np.dtype[Any], shape: Sequence[int] | None = None) -> "Tensor":
         """The same bytes under another type or shape."""
         shape = self.shape if shape is None else shape
+        if self.conversion and shape and tuple(shape[:-1]) == self.shape[:-1]:
+            return self.row_wise(shape[-1], lambda array: array.view(dtype), dtype)
         if self.conversion:
             return self.converted(shape, lambda array: array.view(dtype), dtype)
         return dataclasses.replace(self, dtype=dtype, shape=tuple(shape))
@@ -67,9 +87,11 @@ class Tensor:
         return self.converted((*stack, columns, rows), lambda array: array.mT.copy())
 
     def sliced(self, start: int, stop: int) -> "Tensor":
-        """Part of the first axis. Unless it needs converting, the rest is never read."""
+        """Part of the first axis. Unless a conversion mixes rows, the rest is never read."""
         if (start, stop) == (0, self.shape[0]):
             return self
+        if self.slicer:
+            return self.slicer(start, stop)
         shape = (stop - start, *self.shape[1:])
         if self.conversion:
             return self.converted(shape, lambda array: array[start:stop].copy())
@@ -83,21 +105,33 @@ class Tensor:
         convert: Callable[[np.ndarray], np.ndarray],
         dtype: np.dtype[Any] = U8.dtype,
     ) -> "Tensor":
-        """Stored bytes, with `convert` mapping each `before` of them to `after` values."""
-        assert self.conversion is None and self.dtype == U8.dtype
+        """Bytes, with `convert` mapping each `before` of them to `after` values."""
+        assert self.dtype == U8.dtype
 
         def in_pieces() -> np.ndarray:
-            result = aligned((self.nbytes // before, after), dtype)
-            groups = np.empty((PIECE_BYTES // before, before), np.uint8)
-            with self.file.opened() as stream:
-                for start in range(0, len(result), len(groups)):
-                    piece = groups[: len(result) - start]
-                    self._fill(piece, stream, start * before)
-                    result[start : start + len(piece)] = convert(piece)
+            result, start = aligned((self.nbytes // before, after), dtype), 0
+            for piece in self._pieces(before):
+                result[start : start + len(piece)] = convert(piece)
+                start += len(piece)
             return result
 
         shape = (*self.shape[:-1], self.shape[-1] // before * after)
-        return dataclasses.replace(self, dtype=dtype, shape=shape, conversion=in_pieces)
+        whole = dataclasses.replace(
+            self, dtype=dtype, shape=shape, conversion=in_pieces, slicer=None
+        )
+        return self._sliceable(whole, lambda part: part.regrouped(before, after, convert, dtype))
+
+    def _pieces(self, width: int) -> Iterator[np.ndarray]:
+        """The bytes in rows of `width`, a few rows at a time."""
+        count, step = self.nbytes // width, max(PIECE_BYTES // width, 1)
+        if self.conversion:
+            yield from np.split(self.read().reshape(count, width), range(step, count, step))
+            return
+        rows = np.empty((step, width), np.uint8)
+        with self.file.opened() as stream:
+            for start in range(0, count, step):
+                self._fill(piece := rows[: count - start], stream, start * width)
+                yield piece
 
     def read(self) -> np.ndarray:
         if self.conversion:

@@ -160,9 +160,11 @@ def fp8(rng, shape, block, dtype=np.float32, elements=E4M3):
 def assert_weight(weight, format, values):
     """A `format` of None stands for a weight that is expanded."""
     assert (weight.format if isinstance(weight, mx.MXArray) else None) == format
-    np.testing.assert_array_equal(
-        mx.dequantize(weight) if format else weight, np.float32(values), strict=True
-    )
+    np.testing.assert_array_equal(values_of(weight), np.float32(values), strict=True)
+
+
+def values_of(weight):
+    return mx.dequantize(weight) if isinstance(weight, mx.MXArray) else weight
 
 
 def varied(rng, *shape):

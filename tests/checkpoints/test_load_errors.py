@@ -166,8 +166,8 @@ def test_modelopt_experts_in_mxfp4(tmp_path):
 def test_an_unsupported_tensor_can_be_left_out(tmp_path):
     tensors = {"a.qweight": np.ones((4, 4), np.int32), "norm.weight": np.ones(4, np.float32)}
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
-    with refusal("model.safetensors", "a.qweight", "unsupported", "gptq"):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "quip"}}')
+    with refusal("model.safetensors", "a.qweight", "unsupported", "quip"):
         mx.load(tmp_path)
     assert list(mx.load(tmp_path, "norm.*")) == ["norm.weight"]
 

@@ -47,7 +47,9 @@ def test_a_layers_name_gives_its_width(scheme, rng, tmp_path):
     tensors = {name: x for parts, _ in layers.values() for name, x in parts.items()}
     loaded = mx.load(write(tmp_path, tensors, DEFAULT, text_config=SIZES))
     for name, (_, values) in layers.items():
-        np.testing.assert_array_equal(loaded[f"{name}.weight"], values, strict=True)
+        np.testing.assert_array_equal(
+            files.values_of(loaded[f"{name}.weight"]), values, strict=True
+        )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_a_layers_name_gives_its_width(scheme, rng, tmp_path):
 def test_the_default_stands_where_nothing_speaks_against_it(layer, shape, model, rng, tmp_path):
     tensors, values = affine(rng, layer, shape, 4, 64)
     (weight,) = mx.load(write(tmp_path, tensors, DEFAULT, **model)).values()
-    np.testing.assert_array_equal(weight, values, strict=True)
+    np.testing.assert_array_equal(files.values_of(weight), values, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_a_layer_in_doubt_needs_an_entry(layer, shape, scheme, model, rng, tmp_p
         mx.load(write(tmp_path, tensors, DEFAULT, **model))
     table = DEFAULT | {layer: dict(zip(DEFAULT, scheme, strict=True))}
     (weight,) = mx.load(write(tmp_path, tensors, table, **model)).values()
-    np.testing.assert_array_equal(weight, values, strict=True)
+    np.testing.assert_array_equal(files.values_of(weight), values, strict=True)
 
 
 @pytest.mark.parametrize(

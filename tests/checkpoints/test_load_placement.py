@@ -117,11 +117,12 @@ def test_a_host_reads_only_the_experts_that_it_holds(experts, tmp_path):
     with Snapshot() as snapshot:
         found = loading._entries(snapshot, Documents(snapshot, folder), folder, True, None)
         entries = {entry.name: entry for entry in stacking.stacked(found)}
-        data = entries["mlp.experts.up.weight"].check().leaves[0]
+        data = (stack := entries["mlp.experts.up.weight"]).check().leaves[0]
+        sixth, ninth = (stack.parts[f"mlp.experts.{n}.up.weight"] for n in (6, 9))
         with files.tensor_file(folder).open("r+b") as stream:
-            stream.truncate(data.experts[9].offset)
+            stream.truncate(ninth.offset)
         np.testing.assert_array_equal(placing._pieces(data, SecondHost())(index), stored[index])
-        np.testing.assert_array_equal(data.experts[6].sliced(2, 5).read(), stored[6, 2:5])
+        np.testing.assert_array_equal(sixth.sliced(2, 5).read().view(np.uint8), stored[6, 2:5])
 
 
 def test_bad_arguments(mesh):

@@ -109,12 +109,13 @@ def test_mlx():
     loaded, expected = mx.load(DATA / "mlx"), files.expected("mlx")
     assert {name for name in loaded if not name.endswith(".bias")} == expected.keys()
     formats = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4", "experts": "nvfp4"}
+    formats |= {f"affine{n}": "uint4_1x32" if n <= 4 else "uint8_1x32" for n in range(2, 9)}
     for name, values in expected.items():
         weight = loaded[name]
-        if not name.startswith("affine"):
-            assert weight.format == formats[name.removesuffix(".weight")]
-            weight = mx.dequantize(weight)
-        np.testing.assert_allclose(weight, values, rtol=2**-21, strict=True)
+        assert weight.format == formats[name.removesuffix(".weight")]
+        # MLX rounds the product with a float32 scale before it adds the offset.
+        rounding = 2**-23 * np.abs(values).max() * name.startswith("affine")
+        np.testing.assert_allclose(mx.dequantize(weight), values, 2**-21, rounding, strict=True)
 
 
 def test_a_file_takes_its_format_from_the_config_beside_it():
@@ -221,8 +222,9 @@ def test_gguf_as_llama_cpp_writes_gpt_oss(tensors_per_shard, tmp_path):
     }
     loaded = mx.load(max(tmp_path.iterdir()))
     assert loaded.keys() == expected.keys()
-    np.testing.assert_array_equal(mx.dequantize(loaded.pop("experts")), expected["experts"])
-    assert [w.dtype.name for w in loaded.values()] == ["float32", "bfloat16", "float32", "float16"]
+    files.assert_weight(loaded.pop("experts"), "mxfp4", expected["experts"])
+    files.assert_weight(loaded.pop("attention"), "int8_1x32", expected["attention"])
+    assert [w.dtype.name for w in loaded.values()] == ["bfloat16", "float32", "float16"]
     for name, array in loaded.items():
         np.testing.assert_array_equal(np.float32(array), expected[name])
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax_mxmma._checkpoints.configs import Config
+from jax_mxmma._checkpoints.configured import compressed_integers
 from jax_mxmma._checkpoints.configured.weight import Weight
 from jax_mxmma._checkpoints.fp8 import ROW, TENSOR, Block
 from jax_mxmma._checkpoints.tensors import Pending
@@ -20,6 +21,7 @@ _FORMATS = {
 _MIXED = "mixed-precision"
 # These leave the format to the group's own settings: its bits and group size, for FP4.
 _GENERAL = ("float-quantized", "naive-quantized", _MIXED)
+_INTEGERS = (compressed_integers.PACKED, compressed_integers.BYTES)
 _FP4 = {(4, 16): "nvfp4", (4, 32): "mxfp4"}
 # A transform here is folded into the weights, or cancels between queries and keys.
 _HARMLESS_LOCATIONS = ("weight_input", "weight_output", "q_attn", "k_cache")
@@ -45,7 +47,12 @@ def candidates(weight: Weight) -> Iterator[Callable[[], Pending]]:
 
     # Groups may pick layers by Python class, which a checkpoint does not record. Where a weight
     # has the types and shapes of two groups it has the same values in both, so names only rank.
-    for key in sorted(groups, key=lambda key: not _matcher(weight.config, key)(weight.layer)):
+    # But integers that have lost their zero points look symmetric, so for those a name decides.
+    named = [key for key in groups if _matcher(weight.config, key)(weight.layer)]
+    others = [key for key in groups if key not in named]
+    if any(groups[key]["weights"].get("type") == "int" for key in named):
+        others = [key for key in others if groups[key]["weights"].get("type") != "int"]
+    for key in (*named, *others):
         yield functools.partial(_check, weight, schemes[key], groups[key]["weights"])
 
 
@@ -79,13 +86,18 @@ def _matcher(config: Config, group: str) -> Callable[[str], bool]:
 
 def _check(weight: Weight, scheme: str, args: dict[str, Any]) -> Pending:
     format = _FORMATS.get(scheme)
+    is_integer = scheme in (*_INTEGERS, *_GENERAL[1:]) and args.get("type") == "int"
+    if is_integer and (block := _block(args)):
+        return compressed_integers.check(weight, scheme, args, block)
     if scheme in _GENERAL and args.get("type") == "float":
         if args["num_bits"] == 8 and (block := _block(args)):
             return weight.fp8(block)
         format = _FP4.get((args["num_bits"], args.get("group_size") or 0))
     if format is None:
         settings = {key: args.get(key) for key in ("type", "num_bits", "strategy")}
-        raise weight.unsupported(f"{scheme!r} with {settings}; expected FP8 or {[*_FORMATS]}")
+        raise weight.unsupported(
+            f"{scheme!r} with {settings}; expected FP8 or {[*_FORMATS, *_INTEGERS]}"
+        )
     return weight.nvfp4("divisor") if format == "nvfp4" else weight.mx(format)
 
 

@@ -13,6 +13,7 @@ from jax_mxmma._checkpoints.configured.weight import ROLES, SCALE_ALIASES, Weigh
 from jax_mxmma._checkpoints.errors import interpreting
 from jax_mxmma._checkpoints.safetensors_file import Shard
 from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor, among, first_fit, plain
+from jax_mxmma._core.formats import I32
 
 # By `quant_method`.
 PRODUCERS = {
@@ -23,7 +24,10 @@ PRODUCERS = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), modelopt),
     "quark": quark,
 }
-KNOWN = "compressed-tensors, Quark, ModelOpt, torchao, MLX, gpt-oss or the `fp8` method"
+KNOWN = (
+    "compressed-tensors, Quark, ModelOpt, torchao, MLX, gpt-oss or the `fp8` method, or the "
+    "`qweight` of GPTQ or AWQ"
+)
 
 _PREFIX = re.compile("(.*)weight|(.*_)scale_inv")
 
@@ -71,6 +75,8 @@ def _weights(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, str, dict[str
         for role, leaves in ROLES.items():
             for found, tensor in among(tensors, *(prefix + leaf for leaf in leaves)).items():
                 parts[f"{role} {found}" if role in parts else role] = tensor
+        if "data" not in parts or parts["data"].dtype != I32.dtype:
+            parts.pop("shape", None)  # Only codes in words need it.
         if "data" in parts:
             for tensor in among(tensors, *(prefix + alias for alias in aliases)).values():
                 parts.setdefault("scale", tensor)

@@ -20,6 +20,8 @@ ROLES = {
     "multiplier": ("weight_scale_2",),
     "divisor": ("weight_global_scale",),
     "zero": ("weight_zero_point",),
+    "shape": ("weight_shape",),
+    "order": ("weight_g_idx",),
 }
 # Other names for the scale, all of multipliers: DeepSeek-V3's, V4's, Mistral's and ComfyUI's.
 SCALE_ALIASES = ["weight_scale_inv", "scale", "qscale_weight", "scale_weight"]

@@ -516,11 +516,12 @@ WRITERS = {
     "quark-others": quark_others,
 }
 
-if __name__ == "__main__":
-    root, chosen = Path(sys.argv[1]), sys.argv[2:] or WRITERS
+
+def main(writers):
+    root, chosen = Path(sys.argv[1]), sys.argv[2:] or writers
     with np.load(root / "expected.npz") as kept:
         expected = {key: kept[key] for key in kept if key.split("/")[0] not in chosen}
-    for seed, (source, write) in enumerate(WRITERS.items()):
+    for seed, (source, write) in enumerate(writers.items()):
         if source not in chosen:
             continue
         torch.manual_seed(seed)
@@ -529,3 +530,7 @@ if __name__ == "__main__":
         for name, values in write(root / source).items():
             expected[f"{source}/{name}"] = values.detach().float().numpy()
     np.savez_compressed(root / "expected.npz", **expected)
+
+
+if __name__ == "__main__":
+    main(WRITERS)
