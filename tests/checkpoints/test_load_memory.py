@@ -46,6 +46,14 @@ def test_peak_memory(tmp_path):
     }
     large.append(tmp_path / "experts.safetensors")
     safetensors.numpy.save_file(experts, large[2])
+    # With float16 scales for groups of 64, these have as many bytes as the others.
+    (k, n), rows = (shape[-1] * 32, shape[0] * shape[1]), shape[-1] // 2
+    parts = {"qweight": np.ones((k, n // 8), np.int32), "scales": np.ones((rows, n), np.float16)}
+    parts["qzeros"] = np.full((rows, n // 8), 0x88888888, np.uint32).view(np.int32)
+    tensors = {f"{name}.{part}": array for name in "abcd" for part, array in parts.items()}
+    (folder := tmp_path / "awq").mkdir()
+    config = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": False}
+    large.append(files.tensor_file(files.write_model(folder, tensors, config)))
     command = [sys.executable, "-c", SCRIPT, files.DATA / "mxfp4.gguf", *large]
     for file, line in zip(large, subprocess.check_output(command).splitlines(), strict=True):
         file.unlink()
