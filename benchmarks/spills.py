@@ -17,7 +17,7 @@ import time
 
 import sweep
 
-from jax_mxmma._core.formats import F32, FORMATS, I32
+from jax_mxmma._core.formats import F32, FORMATS, I32, INTEGER_FORMATS, SCALED_FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.analysis import assembly, counting
@@ -33,11 +33,14 @@ BATCHES = {"a_batch": (3,), "b_batch": (1,)}
 
 def types():
     # The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.
-    formats = [format for format in FORMATS.values() if format.block and format.block_rows == 1]
+    formats = [x for x in FORMATS.values() if x == x.in_products and x.name not in INTEGER_FORMATS]
     for a, b in itertools.product(formats, repeat=2):
         if a.is_plain_integer == b.is_plain_integer:
             for sparse in (False,) if a.scale or b.scale else (False, True):
                 yield a, b, I32 if a.is_plain_integer else F32, sparse
+    weights = [(FORMATS["bfloat16"], b) for b in INTEGER_FORMATS.values()]
+    for a, b in [*weights, *((FORMATS["int8_row"], b) for b in SCALED_FORMATS.values())]:
+        yield a, b.in_products, F32, False
 
 
 def edge_case(types, shape):

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, WHOLE, WIDE_FLOATS
+from jax_mxmma._core.formats import ALIASES, FORMATS, I32, PLAIN_FORMATS, VARIANTS, WIDE_FLOATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import K_MULTIPLE, Shape, round_up
@@ -14,12 +14,14 @@ OPTIONS = "a b sparse result grouped gathered"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    named = [name for name in (*FORMATS, *ALIASES) if name not in VARIANTS]
     for name in ("--a", "--b"):
         parser.add_argument(
             name,
             choices=[*FORMATS, *ALIASES],
             metavar="FORMAT",
-            help="one of %(choices)s; by default mxfp4, or bfloat16 with --sparse",
+            help=f"one of {', '.join(named)}, or a variant such as uint4_1x64_f16_offset; by "
+            "default mxfp4, or bfloat16 with --sparse",
         )
     parser.add_argument(
         "--result",
@@ -64,7 +66,8 @@ def problem(arguments: argparse.Namespace, sizes: Shape) -> Matmul:
     m, n, k = sizes
     if arguments.sparse and k % 4:
         raise ValueError(f"--shape has K={k}; with --sparse, expected a multiple of 4")
-    epilogue = Epilogue(row_scales=a.block == WHOLE, column_scales=b.block == WHOLE)
+    # FP8 with a scale for each row is plain in a product, whose epilogue has that scale.
+    epilogue = Epilogue(a.scale != a.in_products.scale, b.scale != b.in_products.scale)
     types, k = (a.in_products, b.in_products, out), round_up(k, K_MULTIPLE)
     if groups := arguments.grouped:  # Rows before and after the groups are segments too.
         return RaggedMatmul(*types, m, n, k, (), (groups,), epilogue=epilogue, segments=groups + 2)

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
                     bound = error_bound(device, *check.formats, runner.implementation)
                 error = check.error(runner)
                 verdict = "ok" if error <= bound else f"FAILED, above {bound}"
-                print(f"  {check.name:<36} {error:8.1e}  {verdict}")
+                print(f"  {check.name:<40} {error:8.1e}  {verdict}")
                 failures += verdict != "ok"
     print(f"{failures} checks FAILED" if failures else "all checks passed")
     return int(failures > 0)

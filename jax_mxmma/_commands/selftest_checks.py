@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mxmma._core.formats import FORMATS, SCALED_FORMATS, Format, scaled_format
+from jax_mxmma._core.formats import FORMATS, INTEGER_FORMATS, SCALED_FORMATS, Format, scaled_format
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul, ragged_dot
 from jax_mxmma._ops.matmul import scaled_matmul
+from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.quantize import quantize
 from jax_mxmma._ops.sparse import sparse_matmul
 from jax_mxmma._rocm.config import KernelConfig
@@ -20,6 +21,9 @@ _ROWS, _COLUMNS, _K = (1, 45, 150), 70, 416
 _SIZES = np.array([33, 0, 12], np.int32)
 _LINEAR = (((1,), (0,)), ((), ()))
 _GROUPS = np.repeat(np.arange(len(_SIZES)), _SIZES)
+_FLOATS = [x for x in SCALED_FORMATS.values() if x.name not in INTEGER_FORMATS]
+# Between them they have each element, each group, each type of scale and each kind of zero.
+_INTEGERS = ("int4_1x32_f16", "uint4_1x128", "uint8_1x64_bf16_offset", "int8_row")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +50,20 @@ def against_float64() -> Iterator[Check]:
         return Check(name, (a, b), functools.partial(error, a, b))
 
     wide, fp8, fp4 = (FORMATS[name] for name in ("bfloat16", "mxfp8_e4m3", "mxfp4"))
-    pairs = [(a, b) for b in SCALED_FORMATS.values() for a in (b, wide)]
-    for a, b in [*pairs, (fp8, fp4)]:
+    pairs = [(a, b) for b in _FLOATS for a in (b, wide)] + [(wide, FORMATS[x]) for x in _INTEGERS]
+    for a, b in [*pairs, (fp8, fp4), (FORMATS["int8_row"],) * 2]:
         yield check(f"{a} x {b}", _scaled, a, b)
     beforehand = functools.partial(_scaled, config=KernelConfig(expand="both"))
     yield check(f"mxint8 x {fp4}, expanded first", beforehand, FORMATS["mxint8"], fp4)
     for name in ("float16", "bfloat16", "float8_e4m3fn", "int8", "int4"):
         yield check(f"2:4 sparse {name}", _sparse, FORMATS[name], FORMATS[name])
-    for a in (wide, fp8):
-        yield check(f"experts, {a} x {fp4}", _experts, a, fp4)
+    for a, b in ((wide, fp4), (fp8, fp4), (wide, FORMATS["uint4_1x128"])):
+        yield check(f"experts, {a} x {b}", _experts, a, b)
 
 
 def against(other: Runner) -> Iterator[Check]:
     """Whatever rounds its operands is held to another implementation, which gives the same bits."""
-    for name in SCALED_FORMATS:
+    for name in (*(x.name for x in _FLOATS), "int8_row"):
         yield Check(f"quantize to {name}", None, functools.partial(_quantizing, name, other))
     dense = [(name, False) for name in ("mxfp8", "mxfp4", "nvfp4", "fp8_blockwise")]
     for name, has_experts in [*dense, ("mxfp8", True)]:
@@ -73,7 +77,7 @@ def _worst(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _with_formats(call: Callable[..., Any], a: Format, b: Format) -> Callable[..., Any]:
-    return functools.partial(call, a_format=a.name if a.scale else None, b_format=b.name)
+    return functools.partial(call, a_format=a.family if a.scale else None, b_format=b.family)
 
 
 def _scaled(a: Format, b: Format, runner: Runner, config: KernelConfig | None = None) -> float:
@@ -103,8 +107,7 @@ def _sparse(a: Format, b: Format, runner: Runner) -> float:
 def _experts(a: Format, b: Format, runner: Runner) -> float:
     rng = np.random.default_rng(0)
     *left, a_values = _random_operand(rng, a, (len(_GROUPS), _K))
-    stack = _random_operand(rng, b, (len(_SIZES) * _COLUMNS, _K))
-    *right, b_values = jax.tree.map(lambda x: x.reshape(len(_SIZES), _COLUMNS, -1), stack)
+    *right, b_values = _random_operand(rng, b, (len(_SIZES), _COLUMNS, _K))
     rows = jax.tree.map(lambda x: x[:, None], left)
     grouped = runner.run(_with_formats(grouped_matmul, a, b), *left, *right, _SIZES)
     gathered = runner.run(_with_formats(gather_matmul, a, b), *rows, *right, _GROUPS)
@@ -146,9 +149,12 @@ def _training(recipe: str, has_experts: bool, other: Runner, runner: Runner) -> 
 
 
 def _random_operand(
-    rng: np.random.Generator, format: Format, shape: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """Data, scales that differ in every block, and the values that they stand for."""
+    rng: np.random.Generator, format: Format, shape: tuple[int, ...]
+) -> tuple[np.ndarray | MXArray, np.ndarray | None, np.ndarray]:
+    """Data, scales that differ in every block, and the values that they stand for.
+
+    Data with a zero comes as one `MXArray`, which holds its scales too.
+    """
     element = format.element
     if element.bits > 8:
         elements = rng.normal(size=shape).astype(element.dtype)
@@ -158,11 +164,24 @@ def _random_operand(
     values = elements.astype(np.float64) * 2.0**format.shift
     if format.scale is None:
         return elements, None, values
-    scale = rng.uniform(0.05, 20, (shape[0], format.blocks(shape[1]))).astype(format.scale.dtype)
-    values *= np.repeat(scale.astype(np.float64), format.block or shape[1], -1)[:, : shape[1]]
-    return pack(elements.view(np.uint8), element.bits), scale, values
+    *rows, k = shape
+    scale = rng.uniform(0.05, 20, (*rows, format.blocks(k))).astype(format.scale.dtype)
+    data = pack(elements.view(np.uint8), element.bits)
+
+    def for_each(x: np.ndarray) -> np.ndarray:
+        return np.repeat(x.astype(np.float64), format.block or k, -1)[..., :k]
+
+    values *= for_each(scale)
+    if format.zero is None:
+        return data, scale, values
+    zero = rng.integers(1 << element.bits, size=scale.shape).astype(format.zero.dtype)
+    if format.has_offset:
+        zero *= -scale
+    values += for_each(zero) if format.has_offset else -for_each(zero) * for_each(scale)
+    part: dict[str, Any] = {format.parts[2].name: zero}
+    return MXArray(data, scale, format=format.family, shape=shape, **part), None, values
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     stream = np.unpackbits(codes.astype(np.uint8)[..., None], -1, count=bits, bitorder="little")
-    return np.packbits(stream.reshape(len(codes), -1), -1, bitorder="little")
+    return np.packbits(stream.reshape(*codes.shape[:-1], -1), -1, bitorder="little")

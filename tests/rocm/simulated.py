@@ -1,17 +1,19 @@
 """Runs generated kernels in the simulator, without JAX in between."""
 
+import dataclasses
 import itertools
 
 import numpy as np
-from reference import assert_product, random_buffers
+from reference import INTEGERS, assert_product, random_buffers, random_integers
 
-from jax_mxmma._core.formats import F32, FORMATS, I32
+from jax_mxmma._core.formats import F32, FORMATS, I32, buffer_name
 from jax_mxmma._core.products import Matmul
+from jax_mxmma._ops.mxarray import parts_of
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
-# The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3.
-KERNEL_FORMATS = [format for format in FORMATS.values() if format.block and format.block_rows == 1]
+# The other FP8 formats reach a kernel as fp8_1x128 or as plain E4M3. Integers have their own tests.
+KERNEL_FORMATS = [x for x in FORMATS.values() if x == x.in_products and x.name not in INTEGERS]
 
 
 def make_problem(a, b, m, n, k, out=None, **fields):
@@ -38,6 +40,20 @@ def every_pair(m, n, k):
                 yield make_problem(a.name, b.name, m, n, k, sparse=sparse)
 
 
+def any_buffers(rng, problem):
+    """As `random_buffers`, but either operand may be in an integer format too."""
+    plain = {x: FORMATS["float32"] for x in "ab" if getattr(problem, x).name in INTEGERS}
+    buffers, *values = random_buffers(rng, dataclasses.replace(problem, **plain))
+    for name in plain:
+        q, values[name == "b"] = random_integers(
+            rng, getattr(problem, name).name, buffers[name].shape
+        )
+        for part, x in parts_of(q).items():
+            buffer = problem.inputs[buffer_name(name, part)]
+            buffers[buffer.name] = np.array(x).view(buffer.dtype)
+    return buffers, *values
+
+
 def product(problem, result):
     """The result's array, with any partial sums added up."""
     if "out" in result.outputs:
@@ -48,7 +64,7 @@ def product(problem, result):
 
 def check_product(problem, chip, config=None, tolerance=1e-5):
     """Multiplies random operands and compares each element with float64."""
-    buffers, a, b = random_buffers(np.random.default_rng(0), problem)
+    buffers, a, b = any_buffers(np.random.default_rng(0), problem)
     result = simulate(generate(problem, chip, config), buffers)
     assert_product(product(problem, result), a, b, tolerance)
     return result

@@ -22,6 +22,8 @@ PRODUCTS = {
     "float32 scales": ("fp8_1x128", "fp8_1x128", "tile_m=32,tile_n=32"),
     "few rows": ("bfloat16", "nvfp4", "few_rows=True"),
     "expanded": ("bfloat16", "mxfp6_e3m2", "expand=b"),
+    "integers": ("bfloat16", "uint4_1x32_offset", "tile_m=32,tile_n=32"),
+    "integers in few rows": ("bfloat16", "uint4_1x64_f16_offset", "few_rows=True"),
     "sparse": ("int8", "int8", "tile_m=32,tile_n=32"),
 }
 

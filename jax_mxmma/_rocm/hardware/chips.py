@@ -39,6 +39,9 @@ class Chip:
     loads_tensors: bool = False  # Whether one instruction can copy a whole tile to LDS.
     converts_mx: bool = False  # Whether one instruction scales FP4, FP6 or FP8 to bfloat16.
     widens_mx: bool = False  # Whether one makes bfloat16 of 8 or 16, and one multiplies 2 of those.
+    has_fnuz: bool = False  # Whether its FP8 is the FNUZ kind.
+    # Whether one makes two float32 of FP8. LLVM cannot assemble its own text for that of gfx12.
+    converts_fp8_pairs: bool = False
     has_maximum: bool = True  # Whether it has IEEE's maximum of floats, which NaN wins.
     # The cache policy for data that is read once: by loads of parts of lines, and of whole ones.
     read_once_policies: tuple[int, int] = (5, 1)  # RT_NT and NT.
@@ -81,7 +84,7 @@ CHIPS = {
             lds_bytes=64 * KIB, unit_lds_bytes=64 * KIB, lds_banks=32, largest_tile=128 * 256,
             wide_read_basis=(1, 2, 20), lds_bytes_per_cycle=128,
             has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT, has_maximum=False,
-            read_once_policies=_CDNA_READ_ONCE,
+            read_once_policies=_CDNA_READ_ONCE, has_fnuz=True, converts_fp8_pairs=True,
         ),
         Chip(
             "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,
@@ -89,7 +92,7 @@ CHIPS = {
             lds_bytes=160 * KIB, unit_lds_bytes=160 * KIB, lds_banks=64, largest_tile=256 * 256,
             wide_read_basis=(1, 2, 12, 20), buffer_flags=_DWORD_FORMAT,
             has_accumulation_registers=True, loads_to_lds=True, converts_mx=True,
-            read_once_policies=_CDNA_READ_ONCE,
+            read_once_policies=_CDNA_READ_ONCE, converts_fp8_pairs=True,
         ),
         # Half a gfx1201. Its clock and bandwidth are the RX 9060 XT's.
         dataclasses.replace(

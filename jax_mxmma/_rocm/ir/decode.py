@@ -15,6 +15,7 @@ from jax_mxmma._core.formats import (
     E8M0_NAN,
     F16,
     F32,
+    I8,
     U8,
     Element,
     Format,
@@ -34,7 +35,7 @@ def plain(chip: Chip, element: Element, words: Value, step: int, steps: int) -> 
     """Terms whose sum is the operand."""
     if element.is_integer:
         per_word = max(1, steps // words.length)  # A step of a wave64 may take half a word.
-        terms = _to_int8(element, emit.part(words, step // per_word, steps // per_word))
+        terms = to_int8(element, emit.part(words, step // per_word, steps // per_word))
         return [emit.part(term, step % per_word, per_word) for term in terms]
     if element in (F32, F16):
         words = emit.part(words, step, steps)
@@ -90,6 +91,10 @@ def values(element: Element, words: Value, count: int) -> Value:
     each = emit.from_elements(codes)
     if element == E8M0:  # Byte 0 is subnormal, and byte 255 is NaN.
         each = each << 1 | emit.convert("extui", emit.less((each + 1) & 0xFF, 2), "i32")
+    if element.is_integer and element != I8:  # A signed one has its top bit flipped and taken off.
+        top = element.is_signed << bits - 1
+        found = emit.convert("uitofp", each & (1 << bits) - 1 ^ top, "f32")
+        return found - top
     if bits > 8 or element == E8M0:
         return emit.bitcast(each << (32 - bits if bits > 8 else 22), emit.vector(count, "f32"))
     found, factor = _decode(element, each)
@@ -191,11 +196,15 @@ def _multiply(element: Element, words: Value, scale: Value, step: int, steps: in
 
 
 def _times(values: Value, scale: Value) -> Value:
-    """Gives packed multiplications a whole pair of registers for `scale`.
+    return values * paired(scale, values.length)
+
+
+def paired(value: Value, count: int = 2) -> Value:
+    """So many copies of a float32, for which packed instructions get a whole pair of registers.
 
     LLVM would pair it with any neighbour, and then wait for a load that is in flight to that.
     """
-    return values * emit.from_elements([scale, emit.opaque(scale)] * (values.length // 2))
+    return emit.from_elements([value, emit.opaque(value)] * (count // 2))
 
 
 def _decode(element: Element, words: Value) -> tuple[Value, float]:
@@ -245,13 +254,16 @@ def _split(values: Value, terms: int) -> list[Value]:
 
 
 def _truncate(values: Value) -> Value:
-    """The top halves of float32 values, two to a word."""
-    words = emit.elements(emit.bitcast(values, emit.vector(values.length, "i32")))
+    return top_halves(emit.elements(emit.bitcast(values, emit.vector(values.length, "i32"))))
+
+
+def top_halves(words: list[Value]) -> Value:
+    """The bits of float32 values as bfloat16, two to a word."""
     pairs = zip(words[::2], words[1::2], strict=True)
     return emit.from_elements([permute(even, odd, 0x07060302) for even, odd in pairs])
 
 
-def _to_int8(element: Element, words: Value) -> list[Value]:
+def to_int8(element: Element, words: Value) -> list[Value]:
     if element == U8:  # 255 = 127 + 127 + 1
         half = words >> 1 & 0x7F * _EACH_BYTE
         return [half, half, words & _EACH_BYTE]

@@ -231,9 +231,9 @@ def count_lanes(condition: Value, wave_size: int) -> Value:
 
 
 def opaque(value: Value) -> Value:
-    """The same word, with its origin hidden from LLVM."""
-    word = bitcast(value, "i32")
-    hidden = pure("llvm.inline_asm", "i32", word, asm_string='""', constraints='"=v,0"')
+    """The same words, with their origin hidden from LLVM."""
+    word = value if value.scalar == "i32" else bitcast(value, "i32")
+    hidden = pure("llvm.inline_asm", word.type, word, asm_string='""', constraints='"=v,0"')
     return bitcast(hidden, value.type)
 
 

@@ -8,8 +8,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jax_mxmma._core.formats import BF16, F32, Element
-from jax_mxmma._rocm.ir import decode, emit, floats, tile
+from jax_mxmma._core.formats import BF16, F32, I32, WHOLE, WIDE_FLOATS, Element, Part
+from jax_mxmma._rocm.ir import decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.placement import Place, matrix_of, rows_of
 from jax_mxmma._rocm.kernels.staged.plan import Plan
@@ -48,16 +48,32 @@ def store(
     return left
 
 
+def _typed(plan: TiledPlan, sums: Value) -> Value:
+    """Integer sums become floats, unless the result is an integer."""
+    is_converted = sums.scalar == "i32" and plan.out != I32
+    return emit.convert("sitofp", sums, "f32") if is_converted else sums
+
+
+def _vector_names(plan: TiledPlan, arguments: dict[str, Value]) -> dict[str, str]:
+    """The inputs among `arguments` that hold the scales of "a" and of "b", and the "bias"."""
+    names = plan.row_scales | {"bias": "bias"}
+    return {role: name for role, name in names.items() if name in arguments}
+
+
+def _element(plan: TiledPlan, name: str) -> Element:
+    return next(x for x in (*WIDE_FLOATS, I32) if x.dtype == plan.problem.inputs[name].dtype)
+
+
 def _in_doubt(plan: TiledPlan, arguments: dict[str, Value], sums: Sequence[Value]) -> Value | None:
     """Whether any lane's sums may have left the range. That takes one scale and a wide operand."""
-    has_rows, has_columns = (f"{x}_global_scale" in arguments for x in "ab")
+    has_rows, has_columns = (x in _vector_names(plan, arguments) for x in "ab")
     other = plan.problem.b if has_rows else plan.problem.a
     if has_rows == has_columns or not (other.has_wide_range or other.element in (F32, BF16)):
         return None
     every = _widened(emit.concatenate(sums))
     total = floats.absolute(floats.fold("arith.addf", every))
     is_suspect = emit.less(floats.INFINITY - 1, floats.to_bits(total))
-    if F32 in (other.element, other.scale):  # Other products are exact even as subnormals.
+    if other.element == F32 or other.has_float_scale:  # Others are exact even as subnormals.
         least = floats.fold("arith.minui", (floats.to_bits(every) << 1) - 1)
         is_suspect |= emit.less(least, 2 * floats.bits_of(2.0**-88))
     return emit.less(0, emit.count_lanes(is_suspect, plan.wave_size))
@@ -94,28 +110,29 @@ class _Vectors:
 
     def __post_init__(self) -> None:
         rows, columns, _ = self.plan.fragments
-        elements = {"b_global_scale": F32, "bias": self.plan.problem.epilogue.bias}
+        names = _vector_names(self.plan, self.arguments)
         self._by_column = {
-            name: [self._load_columns(name, element, n) for n in range(columns)]
-            for name, element in elements.items()
-            if element and name in self.arguments
+            role: [self._load_columns(names[role], n) for n in range(columns)]
+            for role in ("b", "bias")
+            if role in names
         }
-        has_rows = "a_global_scale" in self.arguments
-        self._by_row = [self._load_row(m) for m in range(rows)] if has_rows else []
+        self._by_row = [self._load_row(names["a"], m) for m in range(rows)] if "a" in names else []
 
     def apply(self, sums: Value, m: int, n: int) -> Value:
         row_scale = self._by_row[m] if self._by_row else None
         by_column = {name: values[n] for name, values in self._by_column.items()}
-        return _finished(sums, row_scale, by_column.get("b_global_scale"), by_column.get("bias"))
+        sums = _typed(self.plan, sums)
+        return _finished(sums, row_scale, by_column.get("b"), by_column.get("bias"))
 
-    def _load_row(self, m: int) -> Value:
-        layout = self.plan.feeding.instruction.result
-        vector = _window(self.plan, self.arguments, "a_global_scale", self.corner, self.corner.row)
-        row = layout.row(self.lane) + m * layout.rows
-        return emit.bitcast(vector.load(4, row * 4, 0), "f32")
+    def _load_row(self, name: str, m: int) -> Value:
+        layout, element = self.plan.feeding.instruction.result, _element(self.plan, name)
+        vector = _window(self.plan, self.arguments, name, self.corner, self.corner.row)
+        row, size = layout.row(self.lane) + m * layout.rows, element.bits // 8
+        return emit.bitcast(vector.load(size, row * size, 0), tile.MLIR_TYPES[element])
 
-    def _load_columns(self, name: str, element: Element, n: int) -> Value:
+    def _load_columns(self, name: str, n: int) -> Value:
         """One value for each of the lane's sums in fragment `n`."""
+        element = _element(self.plan, name)
         layout, pool = self.plan.feeding.instruction.result, self.plan.fragments_per_store
         length, size = self.plan.problem.n, element.bits // 8
         vector = _window(self.plan, self.arguments, name, self.corner, self.corner.column)
@@ -139,17 +156,18 @@ class Cell:
         problem = plan.problem
         self._out = problem.out if plan.split_k == 1 else F32
 
-        def load(name: str, element: Element | None, start: Int, at: Value) -> Value | None:
-            if not element or name not in arguments:
+        def load(role: str, start: Int, at: Value) -> Value | None:
+            if not (name := _vector_names(plan, arguments).get(role)):
                 return None
+            element = _element(plan, name)
             vector, width = _window(plan, arguments, name, place, start), element.bits // 8
             type = emit.vector(1, tile.MLIR_TYPES[element])
             return emit.bitcast(vector.load(width, at * width, 0), type)
 
         self._terms = (
-            load("a_global_scale", F32, place.row, row),
-            load("b_global_scale", F32, place.column, column),
-            load("bias", problem.epilogue.bias, place.column, column),
+            load("a", place.row, row),
+            load("b", place.column, column),
+            load("bias", place.column, column),
         )
         rows = emit.minimum(place.row_end - place.row, plan.tile_m)
         self._buffer, self._pitch = _result(plan, arguments, place, place.row, rows)
@@ -158,6 +176,8 @@ class Cell:
         self._offset = emit.select(exists, offset, tile.MASKED)
 
     def store(self, total: Value) -> None:
+        total = _typed(self._plan, total)
+
         def write() -> None:
             self._write(_finished(emit.from_elements([total]), *self._terms))
 
@@ -168,8 +188,9 @@ class Cell:
         """From the rows of the `whole` tile. Those with the global scale take a share of it."""
         rows, columns, bias = self._terms
         own, other = "ab" if rows else "ba"
-        scale = rows or columns
-        assert scale
+        stored = rows or columns
+        assert stored
+        scale = _widened(stored)
         share = floats.clamp(floats.absolute(scale), 2.0**-40, 2.0**40)
 
         def step(index: Value, totals: list[Value]) -> list[Value]:
@@ -206,11 +227,26 @@ class Cell:
         values = decode.values(format.element, load(name, size, k // _STEP * size), _STEP)
         if not format.scale:
             return values, emit.constant(1, "f32")
-        size = format.scale.bits // 8
-        scale = decode.values(
-            format.scale, load(f"{name}_scale", size, k // format.block * size), 1
-        )
-        return values * 2.0**format.shift, emit.element(scale, 0)
+
+        def of_block(part: Part) -> Value:
+            size = part.element.bits // 8
+            start = k // part.extent * size if part.extent != WHOLE else emit.constant(0)
+            return load(f"{name}_{part.name}", size, start)
+
+        if not format.has_float_scale:
+            scale = decode.values(format.scale, of_block(format.parts[1]), 1)
+            return values * 2.0**format.shift, emit.element(scale, 0)
+        factors = {
+            factor: integers.factor(
+                format, factor, {x.name: emit.element(of_block(x), 0) for x in parts}
+            )
+            for factor, parts in plan.feeds[name].factors.items()
+        }
+        if format.zero:
+            values -= floats.like(values, factors["zero_point"])
+        if format.has_offset:
+            values = floats.fma(values, factors.pop("scale"), factors["offset"])
+        return values, factors.get("scale", emit.constant(1, "f32"))
 
     def _write(self, result: Value) -> None:
         value = tile.rounded(result, self._out)
@@ -223,14 +259,14 @@ def _finished(
     factors = [row_scale, column_scales]
     if row_scale and column_scales:
         # These sums lie from 2^-20 to 2^52. Part of an extreme row scale waits until the end.
-        (row_scale,) = emit.elements(row_scale)
+        (row_scale,) = emit.elements(_widened(row_scale))
         bits = floats.to_bits(floats.absolute(row_scale))
         shift = emit.select(emit.less(bits, floats.bits_of(2.0**-72)), -40, 0)
         shift = emit.select(emit.less(floats.bits_of(2.0**72), bits), 40, shift)
         early, late = (decode.power_of_two(x) for x in (floats.BIAS - shift, shift + floats.BIAS))
         factors = [row_scale * early, column_scales, late]
     for factor in filter(None, factors):
-        sums = _widened(sums) * floats.like(sums, factor)
+        sums = _widened(sums) * floats.like(sums, _widened(factor))
     return _widened(sums) + _widened(bias) if bias else sums
 
 

@@ -31,9 +31,10 @@ _DECODING = {
     E2M1: (2.5, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (5.2, 0.5, 0.35),
     E5M2: (3.0, 0.5, 0.35), I8: (2.5, 2.1, 2.1), F16: (6.5, 5.5, 6.5), F32: (7.0, 6.5, 7.0),
 }  # fmt: skip
-# Float32 scales multiply the sums instead.
-_SCALING = {None: (0, 0, 0), F32: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
+_SCALING = {None: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
 _WIDENING = 0.8  # Of a plain integer.
+_CENTRING = (2.2, 2.0, 1.4)  # Of an integer with a float scale.
+SPLITTING = 10  # Of an offset, into a zero point and a rest.
 TO_FNUZ = 8  # For a word.
 
 
@@ -168,7 +169,10 @@ def decoding(chip: Chip, format: Format) -> float:
     if format.is_plain_integer:
         return _WIDENING
     column = 2 if chip.widens_mx else int(chip.converts_mx)
-    return _DECODING[format.element][column] + _SCALING[format.scale][column]
+    if format.has_float_scale and format.element.is_integer:
+        return _CENTRING[column * format.is_packed]
+    scale = None if format.has_float_scale else format.scale  # That multiplies the sums instead.
+    return _DECODING[format.element][column] + _SCALING[scale][column]
 
 
 def roofline(problem: Matmul, chip: Chip, feeding: Feeding) -> tuple[str, float]:

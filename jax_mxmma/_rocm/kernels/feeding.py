@@ -5,10 +5,23 @@ with consecutive elements of a result row, which makes for wide stores.
 """
 
 import dataclasses
+import functools
 import math
 
-from jax_mxmma._core.formats import BF16, E4M3, E8M0, F32, I8, PLAIN_FORMATS, Element, Format
-from jax_mxmma._core.problem import UnsupportedError
+from jax_mxmma._core.formats import (
+    BF16,
+    E4M3,
+    E8M0,
+    I8,
+    I32,
+    PLAIN_FORMATS,
+    WHOLE,
+    Element,
+    Format,
+    Part,
+)
+from jax_mxmma._core.grouped import RaggedContraction
+from jax_mxmma._core.problem import LeftToXlaError, UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip
@@ -23,15 +36,17 @@ from jax_mxmma._rocm.hardware.instructions import (
 from jax_mxmma._rocm.hardware.layout import Layout
 
 READ_BYTES = 16
+_ROW_GROUP = 64  # Where a whole row has one zero, the loop treats so much of it as a block.
 
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
     """One operand, from its stored format to the type that the instruction is given.
 
-    Float32 scales multiply the instruction's sums instead, so `format` leaves them out.
+    Float scales multiply the instruction's sums instead, so `format` leaves them out of `stored`.
     """
 
+    stored: Format
     format: Format
     element: Element
     input: Input
@@ -43,7 +58,26 @@ class Feed:
 
     @property
     def terms(self) -> int:
-        return TERMS.get(self.format.element, 1) if self.is_decoded else 1
+        return TERMS.get(self.format.element, 1) if self.is_decoded and not self.stored.zero else 1
+
+    @property
+    def factors(self) -> dict[str, tuple[Part, ...]]:
+        """What the loop needs in float32 for each block, and the stored parts that give each."""
+        format, parts = self.stored, self.stored.parts[1:]
+        if not format.has_float_scale:
+            return {}
+        if format.has_offset:
+            return {"scale": parts[:1], "zero_point": parts, "offset": parts}
+        return {part.name: (part,) for part in parts[has_row_scale(format) :]}
+
+    @property
+    def group(self) -> int:
+        """How much of K shares its factors."""
+        return self.stored.block or _ROW_GROUP
+
+    @property
+    def has_integer_groups(self) -> bool:
+        return self.stored.element.is_integer and "scale" in self.factors
 
     @property
     def steps_per_read(self) -> int:
@@ -62,8 +96,11 @@ class Feeding:
     instruction: Instruction
     a: Feed  # The problem's `a`.
     b: Feed
-    # How much of K is summed before float32 scales are applied. Zero if there are none.
-    float_block: int = 0
+
+    @functools.cached_property
+    def float_block(self) -> int:
+        """How much of K is summed before float scales are applied. Zero if there are none."""
+        return max(x.group if "scale" in x.factors else 0 for x in (self.a, self.b))
 
     @property
     def block_steps(self) -> int:
@@ -104,17 +141,29 @@ class Feeding:
         return max(feed.steps_per_read for feed in feeds)
 
     @property
+    def merged_in_block(self) -> int:
+        """As many of those as stay under one float scale."""
+        return min(self.merged_steps, self.block_steps or self.merged_steps)
+
+    @property
     def smallest_tile_k(self) -> int:
         """A row of a tile is whole reads, whole 16-byte loads of data and whole words of scales."""
-        sizes = [self.instruction.shape[2] * self.merged_steps, self.float_block]
+        sizes = [self.instruction.shape[2] * self.merged_in_block]
         for feed in (self.a, self.b):
             bits = feed.format.element.bits * feed.layout.columns // self.instruction.shape[2]
             sizes += [128 // math.gcd(bits, 128), 4 * feed.format.block]
+            sizes += [feed.group] * bool(feed.factors)
         return max(32, *sizes)
+
+
+def has_row_scale(format: Format) -> bool:
+    """Whether the format's scale can wait for the finished sums, as a global one does."""
+    return format.block == WHOLE and not format.has_offset
 
 
 def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Feeding]:
     """The feedings that `config` allows, best first."""
+    _check_integers(problem)
     wave_size = config.wave_size or chip.wave_sizes[0]
     if wave_size not in chip.wave_sizes:
         raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
@@ -135,17 +184,40 @@ def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Fee
 def _find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
     if instruction.is_sparse != problem.sparse:
         return None
-    float_block = max(x.block if x.has_float_scale else 0 for x in (problem.a, problem.b))
-    if float_block and instruction.accumulator != F32:
+    accumulator = instruction.accumulator
+    if (accumulator == I32) != _has_integer_sums(problem):
+        return None
+    if accumulator.bits < 32 and (problem.a.has_float_scale or problem.b.has_float_scale):
         return None
     a = _feed(instruction, instruction.b, problem.a)
     b = _feed(instruction, instruction.a, problem.b)
-    return Feeding(instruction, a, b, float_block) if a and b else None
+    return Feeding(instruction, a, b) if a and b else None
 
 
-def _feed(instruction: Instruction, input: Input, format: Format) -> Feed | None:
-    if format.has_float_scale:
-        format = PLAIN_FORMATS[format.element.dtype.name]
+def _has_integer_sums(problem: Matmul) -> bool:
+    """Whether the operands are plain integers, or signed rows whose sums cannot leave int32."""
+    formats = problem.a, problem.b
+    if not all(x.element.is_integer and x.block == WHOLE and not x.zero for x in formats):
+        return problem.out == I32
+    return problem.k * math.prod(x.element.smallest for x in formats) <= I32.largest
+
+
+def _check_integers(problem: Matmul) -> None:
+    """Raises for the uses of integers with float scales that no loop has."""
+    a, b, epilogue = problem.a, problem.b, problem.epilogue
+    in_a, in_b = (x.element.is_integer and x.has_float_scale for x in (a, b))
+    if in_a and (a.zero or a.block != WHOLE):
+        raise LeftToXlaError(f"the AMD kernels take {a.family} only as b")
+    if in_b and not has_row_scale(b) and a.scale and a.block != WHOLE:
+        raise LeftToXlaError(f"the AMD kernels take {b} only beside an a that has no blocks")
+    if (in_a or in_b) and isinstance(problem, RaggedContraction):
+        raise LeftToXlaError("the AMD kernels take no integer formats in a ragged contraction")
+    if (in_a and epilogue.row_scales) or (in_b and epilogue.column_scales):
+        raise UnsupportedError(f"a is {a} and b is {b}, but an integer format has no global scale")
+
+
+def _feed(instruction: Instruction, input: Input, stored: Format) -> Feed | None:
+    format = PLAIN_FORMATS[stored.element.dtype.name] if stored.has_float_scale else stored
     if instruction.scale:
         # A plain operand gets scales of one.
         same_scales = (format.scale or E8M0) == instruction.scale
@@ -153,6 +225,6 @@ def _feed(instruction: Instruction, input: Input, format: Format) -> Feed | None
         same_scales = format.scale is None
     element = FNUZ if format.element == E4M3 and FNUZ in input.layouts else format.element
     if same_scales and element in input.layouts:
-        return Feed(format, element, input, is_decoded=False)
-    target = I8 if format.element.is_integer and not format.scale else BF16
-    return Feed(format, target, input, is_decoded=True) if target in input.layouts else None
+        return Feed(stored, format, element, input, is_decoded=False)
+    target = I8 if instruction.accumulator == I32 else BF16
+    return Feed(stored, format, target, input, is_decoded=True) if target in input.layouts else None

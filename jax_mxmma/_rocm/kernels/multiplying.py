@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jax_mxmma._core.formats import E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, decode, emit, tile
+from jax_mxmma._core.formats import BF16, E8M0_BIAS
+from jax_mxmma._rocm.ir import bands, decode, emit, integers, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
@@ -21,11 +21,29 @@ def add_product(
     reuse: tuple[bool, bool] = (False, False),
 ) -> Value:
     """`chosen` has each operand's band of scales, and is empty in the first pass."""
+    return _add(plan, sums, _terms(plan, "b", fetch, chosen.get("b")), fetch, chosen, reuse)
+
+
+def add_elements(plan: TiledPlan, sums: Value, fetch: Fetch) -> Value:
+    """The product of `a` with ones in the place of `b`. Offsets multiply that."""
+    layout = plan.feeding.b.layout
+    ones = emit.constant(BF16.bits_of(1) * 0x10001, emit.vector(layout.count // 2, "i32"))
+    return _add(plan, sums, [Fragment(ones, BF16, layout)], fetch, {}, (False, False))
+
+
+def _add(
+    plan: TiledPlan,
+    sums: Value,
+    b_terms: list[Fragment],
+    fetch: Fetch,
+    chosen: dict[str, Value],
+    reuse: tuple[bool, bool],
+) -> Value:
     instruction = plan.feeding.instruction
-    for b in _terms(plan, "b", fetch, chosen.get("b")):
+    for b in b_terms:
         for a in _terms(plan, "a", fetch, chosen.get("a")):
             c = Fragment(sums, instruction.accumulator, instruction.result)
-            product = tile.Mma(instruction, b, a, c)
+            product = tile.Mma(instruction, *((a, b) if plan.is_transposed else (b, a)), c)
             if instruction.scale:
                 (b_scale, b_byte), (a_scale, a_byte) = (_scales(plan, x, fetch) for x in "ba")
                 sums = product.scaled(b_scale, a_scale, max(b_byte, a_byte))
@@ -41,6 +59,9 @@ def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list
     feed, (words, step, steps) = plan.feeds[name], fetch(name)
     if not feed.is_decoded:
         terms = [emit.part(words, step, steps)]
+    elif feed.format.is_plain_integer and feed.element == BF16:
+        zero = emit.bitcast(fetch(f"{name}_zero_point")[0], "f32") if feed.stored.zero else None
+        terms = [integers.to_bfloat16(plan.chip, feed.format.element, words, zero, step, steps)]
     elif not feed.format.scale:
         terms = decode.plain(plan.chip, feed.format.element, words, step, steps)
     else:

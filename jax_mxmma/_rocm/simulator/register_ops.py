@@ -86,6 +86,11 @@ def _convert(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.encode(scalars.decode(codes, op.operands[0].type.scalar), op.type.scalar)
 
 
+@handles("arith.uitofp")
+def _convert_unsigned(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
+    return scalars.encode(codes.astype(np.float64), op.type.scalar)
+
+
 @handles("vector.bitcast", "llvm.bitcast", "llvm.arithmetic.fence")
 def _keep_bits(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
     return scalars.regroup(codes, op.operands[0].type.bits, op.type.bits)
@@ -130,6 +135,12 @@ def _permute(
     choices = _join([source, (source[..., 1::2] >> 7) * np.uint8(255), constants])
     picks = np.minimum(scalars.regroup(selectors, 32, 8), 13)
     return scalars.regroup(np.take_along_axis(choices, picks, axis=-1), 8, 32)
+
+
+@handles("rocdl.cvt.pk.f32.fp8")
+def _widen_pair(machine: Machine, op: Op, word: np.ndarray) -> np.ndarray:
+    codes = scalars.regroup(word, 32, 8)[..., 2 * int(op.attributes["wordSel"]) :][..., :2]
+    return scalars.encode(scalars.decode(codes, machine.target.scalar("fp8")), "f32")
 
 
 @handles("rocdl.cvt.scale.pk*.bf16.[fb][pf][468]")

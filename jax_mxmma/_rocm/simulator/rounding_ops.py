@@ -33,14 +33,24 @@ def _ldexp(machine: Machine, op: Op, codes: np.ndarray, exponent: np.ndarray) ->
 @handles("llvm.intr.fma")
 def _fused(machine: Machine, op: Op, *operands: np.ndarray) -> np.ndarray:
     """The product is exact in float64. The sum rounds to odd, so that rounding again is right."""
-    left, right, addend = _values(*operands)
+    left, right, addend = (scalars.decode(operand, op.type.scalar) for operand in operands)
     product = left * right
     total = product + addend
     part = total - product
     error = (product - (total - part)) + (addend - part)
     if (moves := (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)).any():
         total = np.where(moves, np.nextafter(total, error * np.inf), total)
-    return scalars.encode(total, "f32")
+    return scalars.encode(total, op.type.scalar)
+
+
+@handles("llvm.amdgcn.rcp")
+def _reciprocal(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
+    """Subnormal inputs and results count as zero, in every mode."""
+
+    def flushed(values: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(values) < 2.0**-126, values * 0, values)
+
+    return scalars.encode(flushed(1 / flushed(*_values(codes))), "f32")
 
 
 @handles("rocdl.fmed3")

@@ -12,11 +12,18 @@ from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, MAX_THREADS, SIMDS_PER_UNIT, Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.feeding import Feeding, rank_feedings
-from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan, LaneSource, steps_in_turn
+from jax_mxmma._rocm.kernels.few_rows.plan import (
+    EDGE,
+    FewRowsPlan,
+    LaneSource,
+    count_sections,
+    steps_in_turn,
+)
 
 _FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
 _VECTOR_REGISTERS = 256  # The most that loads can reach.
 _OTHER_REGISTERS = 24
+_MOST_ROW_BITS = 1024  # Of one element from each row and section of `a`. More would spill.
 _COUNTED_LOADS = 63  # The most that a wave can have in flight.
 _STAGED_ONLY = ("tile_m", "tile_n", "tile_k", "waves_m", "waves_n")
 
@@ -63,7 +70,8 @@ def list_plans(
     """Raises `UnsupportedError`, with the reason, if there is none."""
     chip, config = find_chip(chip), config or KernelConfig()
     feeding, plans = _feeding(problem, chip, config), []
-    rows = min(problem.m, EDGE)
+    sections = count_sections(feeding)
+    rows = min(problem.m, EDGE, _MOST_ROW_BITS // (sections * problem.a.element.bits))
     if isinstance(problem, RaggedMatmul):  # A longer group reads its weights again.
         rows = min(rows, 2 * estimate.typical(problem)[0])
     depths = [config.stages] if config.stages else (2, 3, 4)
@@ -76,7 +84,8 @@ def list_plans(
             plans += [
                 FewRowsChoice(
                     problem=problem, chip=chip, feeding=feeding, fold=fold, waves_k=waves,
-                    tile_m=round_up(rows, edge), tile_n=tile_n, tile_k=tile_k, stages=stages,
+                    tile_m=round_up(rows, edge // sections), tile_n=tile_n, tile_k=tile_k,
+                    stages=stages,
                 )
                 for stages in sorted({min(-(-problem.k // tile_k), x) for x in depths})
             ]  # fmt: skip
@@ -91,14 +100,15 @@ def _step(plan: FewRowsPlan) -> estimate.Step:
     """One turn, with its share of the sum that follows the loop."""
     feeding, turns = plan.feeding, plan.trips * plan.stages
     pairs, shape = math.prod(plan.fragments.values()), feeding.instruction.shape
-    products = pairs * plan.steps * feeding.a.terms * feeding.b.terms
+    multiplied = pairs + plan.fragments["a"] * feeding.b.stored.has_offset
+    products = multiplied * plan.steps * feeding.a.terms * feeding.b.terms
     sums = pairs * feeding.instruction.result.count
     vector = _vector_instructions(plan) + (2 * sums + plan.loads + plan.waves_k) / turns
     rows = {"a": min(plan.tile_m, estimate.typical(plan.problem)[0]), "b": plan.tile_n}
     lines = sum(rows[x.operand] * _lines(plan, x) for x in plan.sources.values())
     loaded = sum(rows[x.operand] * x.row_bytes for x in plan.sources.values()) / turns
     return estimate.Step(
-        matrix_cycles=pairs * plan.steps * math.prod(shape) * feeding.cycles_per_product,
+        matrix_cycles=multiplied * plan.steps * math.prod(shape) * feeding.cycles_per_product,
         vector_instructions=vector,
         instructions=products + vector + 2 * plan.loads,
         barriers=1 / turns,
@@ -148,8 +158,8 @@ def _feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
 def _obstacle(plan: FewRowsPlan) -> str | None:
     """Why no kernel can be built from `plan`."""
     problem = plan.problem
-    if plan.tile_n < plan.fragment_rows:
-        return f"columns is {plan.tile_n}, and fold={plan.fold} needs {plan.fragment_rows} or more"
+    if plan.tile_n < (least := plan.fragment_rows["b"]):
+        return f"columns is {plan.tile_n}, and fold={plan.fold} needs {least} or more"
     if plan.threads > MAX_THREADS:
         return f"a workgroup has {plan.threads} threads, over the limit of {MAX_THREADS}"
     if plan.tile_k % (unit := problem.k_unit):
@@ -183,9 +193,11 @@ def _vector_instructions(plan: FewRowsPlan) -> float:
     for name, feed in plan.feeds.items():
         elements = plan.fragments[name] * plan.steps * feed.layout.count
         if feed.is_decoded:
-            count += elements * estimate.decoding(plan.chip, feed.format)
+            count += elements * estimate.decoding(plan.chip, feed.stored)
         count += elements * estimate.TO_FNUZ / 4 * feeding.is_halved
     sums = math.prod(plan.fragments.values()) * feeding.instruction.result.count
+    if feeding.b.stored.has_offset:
+        count += plan.fragments["b"] * estimate.SPLITTING + sums
     return count + sums * bool(feeding.float_block)
 
 

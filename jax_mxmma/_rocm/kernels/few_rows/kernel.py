@@ -1,6 +1,7 @@
 """The few-rows kernel: a workgroup's waves share K, and add up their sums in a fixed order."""
 
 import functools
+import itertools
 import operator
 
 from jax_mxmma._gpu.kernel import Kernel
@@ -68,15 +69,30 @@ def _share(plan: FewRowsPlan, sums: list[Value], lane: Value, wave: Value) -> No
 
 
 def _finish(plan: FewRowsPlan, target: epilogue.Cell, result: Value) -> None:
-    """Adds up the waves and then the slices, which neighbouring lanes have left side by side."""
+    """Adds up the waves and sections, and then the slices, which lie side by side."""
     size, scalar = 4 * plan.fold, tile.MLIR_TYPES[plan.feeding.instruction.accumulator]
-    start = emit.shared(result * size)
+    starts = [result * size]
+    if (sections := plan.sections) > 1:
+        # Neighbouring sums begin with different sections, which lie in different banks.
+        (index, lane), lanes = _origin(plan, result), plan.wave_size // sections
+        first = index * plan.wave_size + lane
+        turn = index // max(1, plan.chip.lds_banks // plan.wave_size)
+        starts = [(first + (turn + x) % sections * lanes) * 4 for x in range(sections)]
     offsets = range(0, plan.lds_bytes, plan.lds_bytes // plan.waves_k)
-    parts = [tile.load_shared(emit.offset(start, offset), size) for offset in offsets]
+    parts = [
+        tile.load_shared(emit.offset(emit.shared(start), offset), size)
+        for offset, start in itertools.product(offsets, starts)
+    ]
     slices = [emit.bitcast(part, emit.vector(plan.fold, scalar)) for part in parts]
     target.store(
         functools.reduce(operator.add, emit.elements(functools.reduce(operator.add, slices)))
     )
+
+
+def _origin(plan: FewRowsPlan, result: Value) -> tuple[Value, Value]:
+    """Which of a lane's sums goes into `result`, and the first lane that has a part of that."""
+    lanes = plan.wave_size // plan.sections
+    return result * plan.fold // lanes, result * plan.fold % lanes
 
 
 def _target(
@@ -84,9 +100,13 @@ def _target(
 ) -> epilogue.Cell:
     """`result` counts in the order that `_share` writes. A spare one gets a row beyond the tile."""
     layout, rows = plan.feeding.instruction.result, plan.fragment_rows
-    index, lane = result * plan.fold // plan.wave_size, result * plan.fold % plan.wave_size
+    index, lane = _origin(plan, result)
     kept = layout.run // plan.fold
     m, n = index // kept // plan.fragments["b"], index // kept % plan.fragments["b"]
-    row = m * rows + lane % EDGE // plan.fold
-    column = n * rows + layout.first_column(lane) // plan.fold + index % kept
+    if plan.is_transposed:
+        row = m * rows["a"] + layout.first_column(lane) // plan.fold + index % kept
+        column = n * rows["b"] + lane % EDGE // plan.fold
+    else:
+        row = m * rows["a"] + lane % EDGE // plan.fold
+        column = n * rows["b"] + layout.first_column(lane) // plan.fold + index % kept
     return epilogue.Cell(plan, arguments, place, row, column)

@@ -7,16 +7,22 @@ of the operand, which take turns along K. Only the sums of a slice with the same
     rows of a fragment   0     1     2     3     4
     with fold=2         row 0 row 0 row 1 row 1 row 2 ...
                         even  odd   even  odd   even     runs along K
+
+An instruction adds up the runs of several lanes, and short groups of integers give those different
+scales. So the lanes form sections, one for each group. Every section has its own rows in the
+fragment of `a`, which are zeros in all other lanes. The operands then trade places in the
+instruction, so that a lane's sums have the scale of the very weights that it has decoded.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from jax_mxmma._core.formats import F32
+from jax_mxmma._core.formats import F32, WHOLE
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES
 from jax_mxmma._rocm.hardware.layout import Layout
@@ -24,6 +30,7 @@ from jax_mxmma._rocm.kernels.feeding import READ_BYTES, Feed, Feeding
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 EDGE = 16  # The rows of a fragment, and so the most that a workgroup takes of `a`.
+_GROUP_RUN = 32  # The integers of a group that a lane takes at a time. None is shorter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +39,11 @@ class LaneSource:
 
     Attributes:
       layout: its columns count elements of K.
-      span: how many of those share one stored item, which has `bits` bits.
+      span: how many of those share one stored item, which has `bits` bits. It may be `WHOLE`.
       unit: the slices of a row take turns, so much of K at a time.
       rows: if a lane needs other rows of the fragment than its own, the layout that has them as
         its columns.
+      sections: the rows of a fragment are shared out among so many sections of the lanes.
     """
 
     operand: str
@@ -46,9 +54,10 @@ class LaneSource:
     fold: int
     unit: int
     rows: Layout | None = None
+    sections: int = 1
 
     def size(self, k: Any) -> Any:
-        return k // self.span * self.bits // 8
+        return k * 0 if self.span == WHOLE else k // self.span * self.bits // 8
 
     @functools.cached_property
     def width(self) -> int:
@@ -71,10 +80,17 @@ class LaneSource:
         return self._folded(self.layout.first_column(lane), lane % self.fold)
 
     def lane_rows(self, lane: Any) -> list[Any]:
+        if self.sections > 1:
+            return [lane % (EDGE // self.sections) // self.fold]
         if self.rows is None:
             return [self.layout.row(lane) // self.fold]
         first = self.rows.first_column(lane) // self.fold
         return [first + index for index in range(self.rows.run // self.fold)]
+
+    def sections_of(self, lane: Any) -> tuple[Any, Any]:
+        """A lane's own section, and that of its row. It holds zeros unless they are the same."""
+        own = self.layout.first_column(lane) // self.unit
+        return own, self.layout.row(lane) // (EDGE // self.sections)
 
     @functools.cached_property
     def takes_whole_lines(self) -> bool:
@@ -102,13 +118,22 @@ class FewRowsPlan(TiledPlan):
         return f"few_rows_{super().name}"
 
     @property
-    def fragment_rows(self) -> int:
-        return EDGE // self.fold
+    def is_transposed(self) -> bool:
+        return self.feeding.b.has_integer_groups
+
+    @functools.cached_property
+    def sections(self) -> int:
+        return count_sections(self.feeding)
+
+    @property
+    def fragment_rows(self) -> dict[str, int]:
+        return {"a": EDGE // self.fold // self.sections, "b": EDGE // self.fold}
 
     @property
     def fragments(self) -> dict[str, int]:
         """How many fragments a tile has of each operand."""
-        return {"a": self.tile_m // self.fragment_rows, "b": self.tile_n // self.fragment_rows}
+        rows = self.fragment_rows
+        return {"a": self.tile_m // rows["a"], "b": self.tile_n // rows["b"]}
 
     @functools.cached_property
     def steps(self) -> int:
@@ -136,8 +161,8 @@ class FewRowsPlan(TiledPlan):
 
     @property
     def lds_bytes(self) -> int:
-        """Each wave leaves a sum for every slice of every result."""
-        return 4 * self.waves_k * self.fold * self.tile_m * self.tile_n
+        """Each wave leaves a sum for every slice and section of every result."""
+        return 4 * self.waves_k * self.fold * self.sections * self.tile_m * self.tile_n
 
     @property
     def reads_weights_once(self) -> bool:
@@ -162,7 +187,18 @@ def steps_in_turn(feeding: Feeding) -> int:
             return READ_BYTES // feed.layout.count
         return feed.steps_per_read
 
+    if feeding.b.has_integer_groups:
+        return _GROUP_RUN // feeding.b.layout.count
     return min(feeding.merged_steps, max(needed(feeding.a), needed(feeding.b)))
+
+
+def count_sections(feeding: Feeding) -> int:
+    """How many groups of integers an instruction spans in a turn."""
+    turns, block = feeding.b.layout.turns, feeding.b.stored.block
+    if not feeding.b.has_integer_groups or block == WHOLE or block >= _GROUP_RUN * len(turns):
+        return 1
+    # The lanes of a section have to be neighbours.
+    return _GROUP_RUN * len(turns) // block if turns == tuple(sorted(turns)) else len(turns)
 
 
 @functools.lru_cache(maxsize=256)
@@ -178,14 +214,22 @@ def _sources(
         if format_scale := feed.format.scale:
             taken = feed.input.scales and feed.input.scales.widened(feed.format.block)
             found[f"{name}_scale"] = name, taken or layout, format_scale.bits, feed.format.block
-        elif f"{name}_scale" in lengths:
+        elif feed.stored.element.is_integer:
+            for part in itertools.chain(*feed.factors.values()):
+                found[f"{name}_{part.name}"] = name, layout, part.element.bits, part.extent
+        elif feed.factors:
             whole = Layout(EDGE, (0,) * len(layout.turns), depth, depth)
             found[f"{name}_scale"] = name, whole, F32.bits, feeding.float_block
         if feed.input.index:
             found[f"{name}_index"] = name, feed.input.index.widened(steps * span), 2, span
         found[name] = name, layout, feed.format.element.bits, span
     unit = max(layout.run for _, layout, _, _ in found.values())
+    sections = count_sections(feeding)
+    if feeding.b.has_integer_groups:
+        unit = depth // sections
     sources = {name: LaneSource(*x, lengths[name], fold, unit) for name, x in found.items()}
-    if "b_scale" in sources and not feeding.b.format.scale:  # They go with a lane's sums.
+    sources["a"] = dataclasses.replace(sources["a"], sections=sections)
+    if "scale" in feeding.b.factors and not feeding.b.has_integer_groups:
+        # They go with a lane's sums.
         sources["b_scale"] = dataclasses.replace(sources["b_scale"], rows=instruction.result)
     return sources

@@ -5,10 +5,10 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-from jax_mxmma._rocm.ir import bands, decode, emit, floats, tile
+from jax_mxmma._rocm.ir import bands, decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.multiplying import Fetched, add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product
 from jax_mxmma._rocm.kernels.placement import Place, rows_of
 
 # A lane's registers for one turn, by buffer and fragment.
@@ -28,10 +28,13 @@ class LaneLoader:
         self._size, self._turn_bytes = rows * source.row_bytes, source.size(plan.tile_k)
         self._byte = source.size(source.lane_k(lane) + wave * plan.wave_k)
         self._offsets = [
-            (row + fragment * plan.fragment_rows) * source.row_bytes + self._byte
+            (row + fragment * plan.fragment_rows[source.operand]) * source.row_bytes + self._byte
             for fragment in range(self.fragments)
             for row in source.lane_rows(lane)
         ]
+        if source.sections > 1:
+            is_own = emit.equal(*source.sections_of(lane))
+            self._offsets = [emit.select(is_own, x, tile.MASKED) for x in self._offsets]
         self._policy = 0
         if name == "b" and plan.reads_weights_once:
             self._policy = plan.chip.read_once_policies[source.takes_whole_lines]
@@ -135,6 +138,7 @@ class FewRowsWave:
             for loader in self._loaders
             for fragment in range(loader.fragments)
         }
+        operands |= self._factors(operands)
         pairs = [*itertools.product(range(plan.fragments["a"]), range(plan.fragments["b"]))]
         totals, sums = sums, self._start()[1:] if plan.feeding.float_block else sums
         for step in range(plan.steps):
@@ -145,19 +149,45 @@ class FewRowsWave:
                 floats.fma(each, self._float_scales(each, operands, *pair), total)
                 for each, total, pair in zip(sums, totals, pairs, strict=True)
             ]
+        if plan.feeding.b.stored.has_offset:
+            sums = self._add_offsets(sums, operands)
         for name, feed in plan.feeds.items():
             for fragment in range(plan.fragments[name] * feed.is_banded):
                 largest_scale = floats.larger(largest_scale, operands[f"{name}_scale", fragment])
         return [largest_scale, *sums]
 
+    def _factors(self, stored: Operands) -> Operands:
+        """The bits of each float32 that the integers of `b` need."""
+        feed, found = self._plan.feeding.b, {}
+        for (name, parts), n in itertools.product(
+            feed.factors.items(), range(self._plan.fragments["b"] * feed.stored.element.is_integer)
+        ):
+            words = {part.name: stored[f"b_{part.name}", n] for part in parts}
+            found[f"b_{name}", n] = floats.to_bits(integers.factor(feed.stored, name, words))
+        return found
+
+    def _add_offsets(self, sums: list[Value], operands: Operands) -> list[Value]:
+        plan, each, results = self._plan, iter(sums), []
+        for m in range(plan.fragments["a"]):
+            total = tile.zeros(plan.feeding.instruction).value
+            for step in range(plan.steps):
+                fetch = functools.partial(self._fetch, operands, m, 0, step)
+                total = add_elements(plan, total, fetch)
+            for n in range(plan.fragments["b"]):
+                offset = _spread(operands, "b_offset", n, total.length)
+                results.append(floats.fma(total, offset, next(each)))
+        return results
+
     def _fetch(self, operands: Operands, m: int, n: int, step: int, name: str) -> Fetched:
         plan = self._plan
-        words = operands[name, m if plan.sources[name].operand == "a" else n]
+        words = operands[name, m if name.startswith("a") else n]
         is_halved = plan.feeding.is_halved and name in plan.feeds
         return decode.to_fnuz(words) if is_halved else words, step, plan.steps
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
         """The scales meet each other first, so that opposite extremes cancel."""
+        if self._plan.is_transposed:
+            return _spread(operands, "b_scale", n, sums.length)
         factors = []
         for name, fragment in (("a", m), ("b", n)):
             scales = operands.get((f"{name}_scale", fragment))
@@ -166,3 +196,10 @@ class FewRowsWave:
                 repeats = sums.length // len(values)
                 factors += [emit.from_elements([x for x in values for _ in range(repeats)])]
         return functools.reduce(operator.mul, factors)
+
+
+def _spread(operands: Operands, name: str, n: int, count: int) -> Value:
+    """Copies of a group's scale or offset. The two fill a pair, as `decode.paired` explains."""
+    scale = operands["b_scale", n]
+    pair = emit.opaque(emit.from_elements([scale, operands.get(("b_offset", n), scale)]))
+    return floats.from_bits(emit.shuffle(pair, pair, [int(name == "b_offset")] * count))

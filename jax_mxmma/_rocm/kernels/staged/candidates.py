@@ -129,7 +129,8 @@ def _tiles(problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig) 
         is_wide = F32 in (problem.a.element, problem.b.element)
         largest = min(largest // 2, 64 * 128 if is_wide else 128 * 128)
     if feeding.float_block:  # Each sum is held twice, and not in accumulation registers.
-        largest = min(largest, 64 * 128 if feeding.decodings == 2 else 128 * 128)
+        is_tight = feeding.decodings == 2 or problem.b.has_offset
+        largest = min(largest, 64 * 128 if is_tight else 128 * 128)
     (n, m, _), (rows, _) = feeding.instruction.shape, estimate.typical(problem)
 
     def fit(tile_m: int, tile_n: int) -> tuple[int, int]:
@@ -233,7 +234,7 @@ def _has_room(plan: Plan) -> bool:
     """Whether the plan can be built, with registers to spare."""
     most = min(_MOST_REGISTERS, plan.lane_registers * 3 // 4)
     if plan.chip.loads_tensors and not (plan.problem.sparse and plan.feeding.decodings):
-        most = plan.lane_registers * 7 // 8
+        most = plan.lane_registers * (5 if plan.feeding.b.has_integer_groups else 7) // 8
     elif plan.feeding.is_halved and plan.waves > SIMDS_PER_UNIT and not plan.problem.sparse:
         most = _MOST_WITH_FNUZ
     bits = plan.tile_m * plan.problem.a.element.bits + plan.tile_n * plan.problem.b.element.bits
@@ -299,9 +300,7 @@ def _obstacle(plan: Plan) -> str | None:
     if plan.lds_bytes > chip.lds_bytes:
         return f"tiles take {plan.lds_bytes} bytes of LDS, over the limit of {chip.lds_bytes}"
     rows = {"a": min(plan.tile_m, problem.m), "b": min(plan.tile_n, problem.n)}
-    spans = [
-        rows[channel.operand] * problem.inputs[x].row_bytes for x, channel in plan.channels.items()
-    ]
+    spans = [rows[x.operand] * problem.inputs[x.input].row_bytes for x in plan.channels.values()]
     spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
     return plan.out_of_reach(*spans, (plan.tiles[0] - 1) * plan.tile_m + 1, problem.m)
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, Literal
 
+from jax_mxmma._core.formats import F32, WHOLE, Part
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, Padding, SharedTile, choose_padding
@@ -11,11 +12,11 @@ from jax_mxmma._rocm.ir.lds import ALIGNMENT, Access, Padding, SharedTile, choos
 
 @dataclasses.dataclass(frozen=True)
 class Channel:
-    """The way of one input buffer into LDS. The sizes are for one tile.
+    """The way of one input buffer into LDS. The sizes are for one tile there.
 
     Attributes:
-      scales_sums: the buffer holds float32 scales. LDS has them transposed, so that one read finds
-        those of a lane's neighbouring sums.
+      parts: if it holds a float32 factor for each block, the stored parts that give that. LDS has
+        factors transposed, so that one read finds those of a lane's neighbouring sums.
       slots: how many times LDS has room for its `stage_bytes`.
       alignment: divides the address at which a row starts, and its length.
       is_shifted: a word that straddles two in memory is cut out of both. If not, it is loaded in
@@ -25,6 +26,7 @@ class Channel:
     """
 
     operand: str
+    input: str  # The first that it is loaded from.
     rows: int
     row_bytes: int
     granule: int  # The bytes that a thread loads at once.
@@ -32,7 +34,7 @@ class Channel:
     stage_bytes: int
     access: Access
     steps_per_read: int
-    scales_sums: bool
+    parts: tuple[Part, ...]
     slots: int
     alignment: int
     is_shifted: bool
@@ -41,9 +43,25 @@ class Channel:
     padding: Padding | None = None
 
     @property
+    def has_factors(self) -> bool:
+        return bool(self.parts)
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the factors are stored otherwise than as one float32 for each block."""
+        return len(self.parts) > 1 or any(x.element != F32 or x.extent == WHOLE for x in self.parts)
+
+    def stored(self, size: Any) -> Any:
+        """How far so many bytes of a row in LDS reach in the input."""
+        if not self.parts:
+            return size
+        first = self.parts[0]
+        return size * 0 if first.extent == WHOLE else size // (F32.bits // first.element.bits)
+
+    @property
     def pitch(self) -> int:
         """The bytes from one row to the next in LDS, without padding."""
-        return self.granule if self.scales_sums else self.span * self.row_bytes
+        return self.granule if self.has_factors else self.span * self.row_bytes
 
     @property
     def part_rows(self) -> int:
@@ -52,11 +70,11 @@ class Channel:
 
     @property
     def block_bytes(self) -> int:
-        """In LDS, from a row's float32 scale to its next."""
+        """In LDS, from a row's factor to its next."""
         return min(self.rows, self.part_rows) * self.pitch
 
     def row_place(self, row: Any) -> Any:
-        """Where a row's first float32 scale lies. Places add, if the rows share no bit."""
+        """Where a row's first factor lies. Places add, if the rows share no bit."""
         if self.part_rows >= self.rows:
             return row * self.pitch
         return row // self.part_rows * self.stage_bytes + row % self.part_rows * self.pitch

@@ -15,6 +15,7 @@ _SCALAR_INSTRUCTIONS = 12  # For a tile.
 _LOADING = {"direct": 1.5, "registers": 3, "tensor": 4}  # The instructions for each load.
 _SPANNING = 5  # And those that find a channel's place in its ring.
 _OTHER_REGISTERS = 24
+_OF_SUMS = ("scale", "offset")  # The factors that multiply sums.
 
 
 def microseconds(plan: Plan, split_k: int) -> float:
@@ -35,7 +36,7 @@ def least_microseconds(
     for feed, tile, existing in ((feeding.a, tile_m, rows), (feeding.b, tile_n, problem.n)):
         stored = depth * feed.layout.columns / feeding.instruction.shape[2]
         loaded += min(tile, existing) * stored * feed.format.element.bits / 8
-        vector += tile * stored / lanes * decoding(chip, feed.format) if feed.is_decoded else 0
+        vector += tile * stored / lanes * decoding(chip, feed.stored) if feed.is_decoded else 0
     matrix = tile_m * tile_n * depth * feeding.cycles_per_product / SIMDS_PER_UNIT
     step = estimate.Step(matrix, vector / SIMDS_PER_UNIT, 0, 0, 0, loaded / LINE_BYTES, 0, 1)
     sizes = SIMDS_PER_UNIT, busy, bytes_read(problem), problem.outputs["out"].nbytes, lanes
@@ -61,7 +62,10 @@ def launch(plan: Plan, split_k: int) -> estimate.Launch:
 def step(plan: Plan, neighbours: int = 1) -> estimate.Step:
     """One tile of K, on a unit that runs `neighbours` workgroups."""
     chip, feeding, waves = plan.chip, plan.feeding, plan.waves
-    products = math.prod(plan.fragments) * feeding.a.terms * feeding.b.terms
+    # Offsets take one more column of fragments.
+    share = 1 + feeding.b.stored.has_offset / plan.fragments[1]
+    products = share * math.prod(plan.fragments) * feeding.a.terms * feeding.b.terms
+    volume = share * plan.tile_m * plan.tile_n * plan.tile_k
     channels, vector = plan.channels.values(), _vector_instructions(plan)
     reads = [(_lane_bytes(plan, x) / x.access.width, x.access.width) for x in channels]
     reading = waves * sum(n * estimate.lds_cycles(chip, plan.wave_size, size) for n, size in reads)
@@ -71,9 +75,9 @@ def step(plan: Plan, neighbours: int = 1) -> estimate.Step:
         writing += waves * writes * estimate.lds_cycles(chip, plan.wave_size, x.granule)
     moves = sum(n for n, _ in reads) + sum(x.loads * _LOADING[x.path] for x in channels)
     moves += sum(_SPANNING + x.loads for x in channels if x.span > 1)
-    loaded = sum(_rows(plan, x) * x.row_bytes for x in channels)
+    loaded = sum(_rows(plan, x) * x.stored(x.row_bytes) for x in channels)
     return estimate.Step(
-        matrix_cycles=plan.tile_m * plan.tile_n * plan.tile_k * feeding.cycles_per_product / waves,
+        matrix_cycles=volume * feeding.cycles_per_product / waves,
         vector_instructions=vector,
         instructions=products + vector + moves + _SCALAR_INSTRUCTIONS,
         barriers=2 if plan.loads_to_lds or plan.stages == 1 else 1,
@@ -134,11 +138,11 @@ def _vector_instructions(plan: Plan) -> float:
             stored = (
                 plan.tile_k // plan.waves_k // (2 if plan.problem.sparse and name == "b" else 1)
             )
-            count += rows[name] * stored / plan.wave_size * decoding(plan.chip, feed.format)
+            count += rows[name] * stored / plan.wave_size * decoding(plan.chip, feed.stored)
         if feeding.is_halved:
             count += estimate.TO_FNUZ * plan.channels[name].loads * plan.channels[name].granule / 4
     if feeding.float_block:
-        scalings = sum(channel.scales_sums for channel in plan.channels.values())
+        scalings = sum(x in feed.factors for feed in plan.feeds.values() for x in _OF_SUMS)
         # A packed or dual instruction does two, though not all find a partner.
         blocks = plan.tile_k / plan.waves_k / feeding.float_block
         count += 0.65 * scalings * plan.accumulator_registers * blocks
@@ -148,9 +152,10 @@ def _vector_instructions(plan: Plan) -> float:
 def _lines(plan: Plan, neighbours: int) -> float:
     """A line that the next tile needs too is fetched again, unless a whole tile fits in L1."""
     touched = new = 0.0
-    for name, channel in plan.channels.items():
-        pitch, rows = plan.problem.inputs[name].row_bytes, _rows(plan, channel) / channel.span
-        size = min(channel.span * channel.row_bytes, pitch)
+    for channel in plan.channels.values():
+        pitch = plan.problem.inputs[channel.input].row_bytes
+        rows = _rows(plan, channel) / channel.span
+        size = min(channel.stored(channel.span * channel.row_bytes), pitch)
         spanned = 1 + (size - math.gcd(pitch, size, LINE_BYTES)) / LINE_BYTES
         touched += rows * min(spanned, pitch / LINE_BYTES)
         new += rows * size / LINE_BYTES

@@ -13,7 +13,13 @@ from jax_mxmma._rocm.kernels import epilogue
 from jax_mxmma._rocm.kernels.epilogue import Accumulators
 from jax_mxmma._rocm.kernels.placement import Place, find_place, rows_of
 from jax_mxmma._rocm.kernels.staged import pipeline
-from jax_mxmma._rocm.kernels.staged.loaders import Loader, Rows, TensorLoader, ThreadLoader
+from jax_mxmma._rocm.kernels.staged.loaders import (
+    FactorLoader,
+    Loader,
+    Rows,
+    TensorLoader,
+    ThreadLoader,
+)
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.kernels.staged.wave import Wave
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
@@ -61,7 +67,7 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
             epilogue.recompute(plan, arguments, own, corner, lane, left)
 
     def multiply() -> None:
-        loaders = [_loader(plan, name, arguments[name], place, thread) for name in plan.channels]
+        loaders = [_loader(plan, name, arguments, place, thread) for name in plan.channels]
         wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column}, share)
         sums = _sum(wave, loaders, _span(plan, place), wave_index)
         if plan.feeding.is_halved:
@@ -97,10 +103,15 @@ def _span(plan: Plan, place: Place) -> pipeline.Span:
     return pipeline.Span(plan, first, end)
 
 
-def _loader(plan: Plan, name: str, pointer: Value, place: Place, thread: Value) -> Loader:
-    rows = Rows(pointer, *rows_of(plan, name, place), place.k_start, place.k_length)
-    is_tensor = plan.channels[name].path == "tensor"
-    return (TensorLoader if is_tensor else ThreadLoader)(plan, name, thread, rows)
+def _loader(
+    plan: Plan, name: str, arguments: dict[str, Value], place: Place, thread: Value
+) -> Loader:
+    channel = plan.channels[name]
+    first, count = rows_of(plan, channel.input, place)
+    rows = Rows(arguments[channel.input], first, count, place.k_start, place.k_length)
+    if channel.is_converted:
+        return FactorLoader(plan, name, thread, rows, arguments)
+    return (TensorLoader if channel.path == "tensor" else ThreadLoader)(plan, name, thread, rows)
 
 
 def _add_shares(

@@ -1,12 +1,14 @@
 """Moves a workgroup's rows of one input buffer into LDS, a tile at a time."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
-from jax_mxmma._rocm.ir import decode, emit, tile
+from jax_mxmma._rocm.ir import decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
@@ -36,8 +38,8 @@ class Loader:
     def __init__(self, plan: Plan, name: str, thread: Value, rows: Rows) -> None:
         self.channel = channel = plan.channels[name]
         self._plan, self._name, self._shared = plan, name, plan.shared_tiles[name]
-        self._row_bytes = plan.problem.inputs[name].row_bytes
-        step = plan.feeding.float_block if channel.scales_sums else K_MULTIPLE
+        self._row_bytes = plan.problem.inputs[channel.input].row_bytes
+        step = plan.feeds[channel.operand].group if channel.has_factors else K_MULTIPLE
         step_bytes = channel.row_bytes * step // plan.tile_k
         skipped, is_part = rows.k_start // step * step_bytes, isinstance(rows.k_length, Value)
         self._length = rows.k_length // step * step_bytes if is_part else self._row_bytes
@@ -100,12 +102,12 @@ class ThreadLoader(Loader):
         lane = thread % plan.wave_size
         first = ((thread - lane) * channel.loads + lane) * channel.granule
         self._thread_target = emit.shared(first + shared.start)
-        self._sources = []
+        self._pointers, self._sources = [self._pointer], []
         self._is_swapped: dict[int, Value] = {}
         length, result = channel.span * channel.row_bytes, plan.feeding.instruction.result
         for load in range(channel.loads):
             position = first + load * self._load_bytes
-            if channel.scales_sums:
+            if channel.has_factors:
                 blocks = length // channel.pitch
                 position = interleave(position, channel.block_bytes, channel.pitch, blocks)
             row = position // length
@@ -115,8 +117,8 @@ class ThreadLoader(Loader):
             if channel.operand == "b":  # Gives neighbouring accumulators neighbouring columns.
                 row = interleave(row, result.columns, result.run, plan.fragments_per_store)
             # The row after the last fails the range check.
-            offset = emit.constant(emit.minimum(row, rows.count)) * self._row_bytes + byte
-            self._sources.append((offset, byte))
+            start = emit.constant(emit.minimum(row, rows.count)) * self._row_bytes
+            self._sources.append((start + channel.stored(byte), channel.stored(byte)))
         if channel.is_shifted:
             self._locate_words(rows)
 
@@ -175,20 +177,31 @@ class ThreadLoader(Loader):
 
         It comes before the first whole tile, so it is the last in a span of its own.
         """
-        channel, buffer, parts = self.channel, self._descriptor(self._pointer, self._size), []
-        size = math.gcd(channel.granule, channel.alignment)
-        start, before = number * channel.row_bytes, (channel.span - 1) * channel.row_bytes
-        length = emit.minimum(self._length - start, channel.row_bytes)
+        channel, parts = self.channel, []
+        buffers = [self._descriptor(pointer, self._size) for pointer in self._pointers]
+        tile_bytes = channel.stored(channel.row_bytes)
+        start, before = number * tile_bytes, (channel.span - 1) * tile_bytes
+        length = emit.minimum(self._length - start, tile_bytes) if tile_bytes else self._length
+
+        def masked(offset: Value, byte: Value, skip: int, at: int) -> Value:
+            exists = emit.less(byte + (at - before), length)
+            return emit.select(exists, offset + (skip + at), tile.MASKED)
+
         for part in range(channel.span):
             skip = part * channel.part_rows * self._row_bytes - before
-            for offset, byte in self._sources:
-                pieces = []
-                for at in range(0, channel.granule, size):
-                    exists = emit.less(byte + (at - before), length)
-                    lane_offset = emit.select(exists, offset + (skip + at), tile.MASKED)
-                    pieces += [buffer.load(size, lane_offset, start)]
-                parts += [emit.bitcast(emit.concatenate(pieces), emit.bytes_type(channel.granule))]
+            for source in self._sources:
+                offset_of = functools.partial(masked, *source, skip)
+                parts += [self._load_masked(buffers, offset_of, start)]
         return parts
+
+    def _load_masked(
+        self, buffers: list[tile.Descriptor], offset_of: Callable[[int], Value], start: Int
+    ) -> Value:
+        """One granule, from the lane's offset for each of its bytes."""
+        granule, (buffer,) = self.channel.granule, buffers
+        size = math.gcd(granule, self.channel.alignment)
+        pieces = [buffer.load(size, offset_of(at), start) for at in range(0, granule, size)]
+        return emit.bitcast(emit.concatenate(pieces), emit.bytes_type(granule))
 
     def store_ragged(self, parts: list[Value]) -> None:
         channel = self.channel
@@ -217,18 +230,63 @@ class ThreadLoader(Loader):
         if self.channel.span > 1:
             return self._descriptor(pointer, size), offset + self._skip(source), 0
         size = size if source.exists is None else emit.select(source.exists, size, 0)
-        return self._descriptor(pointer, size), offset, source.number * self.channel.row_bytes
+        tile_bytes = self.channel.stored(self.channel.row_bytes)
+        return self._descriptor(pointer, size), offset, source.number * tile_bytes
 
     def _skip(self, source: Source) -> Int:
         """What a tile adds to a lane's offset, the only one that is range-checked."""
-        channel = self.channel
+        channel, size = self.channel, self.channel.stored(self.channel.row_bytes)
         if channel.span > 1:  # A tile that does not exist needs no zeros here: its elements are.
             ahead = channel.span - 1
-            down = channel.part_rows * self._row_bytes - channel.row_bytes
+            down = channel.part_rows * self._row_bytes - size
             part = source.order + ahead & ahead
-            return emit.whole((source.number + ahead) * channel.row_bytes + part * down)
-        skip = source.number * channel.row_bytes
+            return emit.whole((source.number + ahead) * size + part * down)
+        skip = source.number * size
         return skip if source.exists is None else emit.select(source.exists, skip, tile.MASKED)
 
     def _descriptor(self, pointer: Value, size: Int) -> tile.Descriptor:
         return tile.Descriptor.at(pointer, size, self._flags)
+
+
+class FactorLoader(ThreadLoader):
+    """Each thread makes the float32 of a block from its stored parts, on their way to LDS."""
+
+    def __init__(
+        self, plan: Plan, name: str, thread: Value, rows: Rows, arguments: dict[str, Value]
+    ) -> None:
+        super().__init__(plan, name, thread, rows)
+        operand, parts = self.channel.operand, self.channel.parts
+        self._item_bytes = parts[0].element.bits // 8
+        self._pointers = [emit.offset(arguments[f"{operand}_{x.name}"], self._start) for x in parts]
+
+    @property
+    def pieces(self) -> int:
+        return self.channel.loads * len(self._pointers)
+
+    def load(self, source: Source) -> list[Value]:
+        tile.keep_order()  # Or LLVM starts these before the last are used, and waits to move them.
+        places = [
+            self._address(source, pointer, self._size, offset)
+            for offset, _ in self._sources
+            for pointer in self._pointers
+        ]
+        return [emit.fenced(self._word(*place)) for place in places]
+
+    def store(self, pieces: list[Value], order: Int, stage: int) -> None:
+        count, place = len(self._pointers), self._place(order, stage)
+        for load in range(self.channel.loads):
+            self._write(emit.from_elements(pieces[load * count :][:count]), load, place)
+
+    def _load_masked(
+        self, buffers: list[tile.Descriptor], offset_of: Callable[[int], Value], start: Int
+    ) -> Value:
+        return emit.from_elements([self._word(x, offset_of(0), start) for x in buffers])
+
+    def _word(self, buffer: tile.Descriptor, offset: Value, start: Int) -> Value:
+        return emit.convert("extui", buffer.load(self._item_bytes, offset, start), "i32")
+
+    def _write(self, part: Value, load: int, place: Int) -> None:
+        operand, names = self.channel.operand, [x.name for x in self.channel.parts]
+        format, name = self._plan.feeds[operand].stored, self._name.removeprefix(f"{operand}_")
+        factor = integers.factor(format, name, dict(zip(names, emit.elements(part), strict=True)))
+        super()._write(floats.to_bits(factor), load, place)

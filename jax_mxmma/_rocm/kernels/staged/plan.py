@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 
-from jax_mxmma._core.formats import F32
+from jax_mxmma._core.formats import F32, Part, buffer_name
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import K_MULTIPLE, Buffer
 from jax_mxmma._rocm.hardware.chips import SIMDS_PER_UNIT
@@ -18,6 +18,8 @@ SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a reg
 # How much of a row's scales or positions is loaded at a time: the first that LDS has room for.
 _SPAN_BYTES = (32, 16, 8)
 BANK_REGISTERS = 256
+# The factors that a lane needs for each column of its sums, and not for the row that it holds.
+_BY_COLUMN = ("b_scale", "b_offset")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,8 +103,9 @@ class Plan(TiledPlan):
         # The lines of a few rows stay in L1, and the groups of a ragged contraction are short.
         is_short = channel.rows < 64 or isinstance(self.problem, RaggedContraction)
         is_padded = channel.stage_bytes > channel.loads * channel.granule * self.threads
-        reach = channel.part_rows * self.problem.inputs[name].row_bytes
-        if name in self.feeds or is_short or is_padded or reach >= 1 << 29:
+        reach = channel.part_rows * self.problem.inputs[channel.input].row_bytes
+        stored = channel.stored(channel.row_bytes)
+        if name in self.feeds or is_short or is_padded or reach >= 1 << 29 or not stored:
             return channel
         # A part holds whole groups of the rows that a swizzle or a wide store treats together.
         result, turns = self.feeding.instruction.result, self.tiles[2] // self.split_k
@@ -121,7 +124,7 @@ class Plan(TiledPlan):
         # Any order of K will do if both operands share it. Ours merges several steps, so that a
         # lane's scales, or its short runs of elements, lie next to each other in memory.
         has_selector = self.feeding.instruction.op == "scaled_mfma"
-        merged, block_steps = self.feeding.merged_steps, self.feeding.block_steps
+        merged, block_steps = self.feeding.merged_in_block, self.feeding.block_steps
         if has_selector:  # Steps under different float32 scales must stay apart.
             merged = min(SCALE_SELECTOR, block_steps or self.fragments[2])
         scale_steps = merged
@@ -129,37 +132,43 @@ class Plan(TiledPlan):
             scale_steps = min(self.fragments[2], self.feeding.instruction.block // 16)
         channels = {}
 
-        def add(tile: Buffer, granule: int, access: Access, steps: int) -> None:
-            rows, whole = tile.shape[-2], self.problem.inputs[tile.name]
+        def add(
+            tile: Buffer, granule: int, access: Access, steps: int, parts: tuple[Part, ...] = ()
+        ) -> None:
+            input = buffer_name(tile.operand, parts[0].name) if parts else tile.name
+            rows, whole = tile.shape[-2], self.problem.inputs[input]
             alignment = whole.row_bytes & -whole.row_bytes
             last = whole.row_bytes % tile.row_bytes  # A row's bytes in the ragged tile.
-            scales_sums = tile.name.endswith("_scale") and tile.dtype == F32.dtype
             if isinstance(self.problem, RaggedContraction):  # A group starts at any block.
-                step = self.feeding.float_block if scales_sums else K_MULTIPLE
+                step = self.feeding.float_block if parts else K_MULTIPLE
                 last = alignment = tile.row_bytes * step // self.tile_k
             is_aligned = alignment % 4 == 0
             # A thread loads two words of scales where a lane reads two, if there are enough.
             has_pairs = access.width == 8 and rows * tile.row_bytes >= 8 * self.threads
-            if has_pairs and is_aligned and not scales_sums and not self.chip.loads_to_lds:
+            if has_pairs and is_aligned and not parts and not self.chip.loads_to_lds:
                 granule = max(granule, 8)
             loads = -(-rows * tile.row_bytes // (granule * self.threads))
             stage_bytes = -(-loads * granule * self.threads // ALIGNMENT) * ALIGNMENT
             # Whole tiles must not reach into a word that the buffer has only a part of.
-            is_shifted = not is_aligned and whole.nbytes % 4 <= last
-            is_direct = self.chip.loads_to_lds and is_aligned
-            channels[tile.name] = Channel(
-                operand=tile.operand, rows=rows, row_bytes=tile.row_bytes, granule=granule,
-                loads=loads, stage_bytes=stage_bytes, access=access, steps_per_read=steps,
-                scales_sums=scales_sums, slots=self.stages, alignment=alignment,
-                is_shifted=is_shifted, path="direct" if is_direct else "registers",
+            is_shifted = not is_aligned and not parts and whole.nbytes % 4 <= last
+            channel = Channel(
+                operand=tile.operand, input=input, rows=rows, row_bytes=tile.row_bytes,
+                granule=granule, loads=loads, stage_bytes=stage_bytes, access=access,
+                steps_per_read=steps, parts=parts, slots=self.stages, alignment=alignment,
+                is_shifted=is_shifted, path="registers",
             )  # fmt: skip
+            if self.chip.loads_to_lds and is_aligned and not channel.is_converted:
+                channel = dataclasses.replace(channel, path="direct")
+            channels[tile.name] = channel
 
         for name, feed in self.feeds.items():
             if (tile := tiles.get(f"{name}_scale")) and feed.format.scale:
                 add(tile, 4, _scale_access(feed, scale_steps), scale_steps)
-            elif tile:
-                access = _float_scale_access(self.feeding.instruction.result, name)
-                add(tile, 4, access, block_steps)
+            for factor, parts in feed.factors.items():
+                shape = tiles[name].shape[-2], self.tile_k // feed.group
+                factors = Buffer(buffer_name(name, factor), shape, F32.dtype, operand=name)
+                access = _factor_access(self.feeding.instruction.result, factors.name)
+                add(factors, 4, access, feed.group // self.feeding.instruction.shape[2], parts)
             if tile := tiles.get(f"{name}_index"):
                 assert feed.input.index
                 add(tile, 4, Access(feed.input.index.widened(merged), 2), merged)
@@ -181,8 +190,8 @@ class Plan(TiledPlan):
         """The first stage of each channel. Its other stages follow it."""
         tiles, start = {}, 0
         for name, channel in self.channels.items():
-            if channel.scales_sums:  # Every row of the result has the same scales of `b`.
-                tiles[name] = SharedTile(start, channel.pitch if channel.operand == "a" else 0, ())
+            if channel.has_factors:
+                tiles[name] = SharedTile(start, 0 if name in _BY_COLUMN else channel.pitch, ())
             elif channel.path == "tensor":
                 tiles[name] = SharedTile(start, channel.pitch, (), channel.padding)
             else:
@@ -198,10 +207,9 @@ def _lds_bytes(channels: dict[str, Channel]) -> int:
     return sum(channel.slots * channel.stage_bytes for channel in channels.values())
 
 
-def _float_scale_access(result: Layout, operand: str) -> Access:
-    """A lane's sums lie in one row of `a`, and in several of `b`."""
+def _factor_access(result: Layout, name: str) -> Access:
     one_each = Layout(result.lanes, (0,) * len(result.turns), 1, 1)
-    return Access(one_each if operand == "a" else result, F32.bits)
+    return Access(result if name in _BY_COLUMN else one_each, F32.bits)
 
 
 def _scale_access(feed: Feed, steps: int) -> Access:

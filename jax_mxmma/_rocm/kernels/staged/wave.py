@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.multiplying import Fetched, add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -33,7 +33,8 @@ class Registers:
     accumulators: dict[tuple[int, int], Value]
     fragments: dict[Read, Value]
     largest_scale: Value  # Of the E8M0 bytes that the lane has folded into elements.
-    # Sums that still lack their float32 scales, by block, m and n. None outlives its tile.
+    # Sums that still lack their float32 scales, by block, m and n, and those of `a` alone by block
+    # and m. None outlives its tile.
     unscaled: dict[tuple[int, ...], Value] = dataclasses.field(default_factory=dict)
 
     def flatten(self) -> list[Value]:
@@ -82,7 +83,8 @@ class Wave:
         uses: dict[Read, int] = {}
         for position, product in enumerate(self.products):
             for buffer, channel in self.plan.channels.items():
-                if not channel.scales_sums or self._ends_block(product):
+                scales_sums = channel.has_factors and buffer != "b_zero_point"
+                if not scales_sums or self._ends_block(product):
                     uses.setdefault(self._source(buffer, product), position)
         return uses
 
@@ -91,14 +93,14 @@ class Wave:
         channel, shared = self.plan.channels[read.buffer], self.plan.shared_tiles[read.buffer]
         layout = channel.access.layout
         row = read.fragment * layout.rows
-        offset = channel.row_place(row) if channel.scales_sums else shared.distance(row)
+        offset = channel.row_place(row) if channel.has_factors else shared.distance(row)
         if channel.span == 1:
             pointers = self._addresses[read.buffer, read.slice]
             offset += stage * channel.stage_bytes
         else:
             across, down = order & channel.span - 1, order & channel.slots - channel.span
             width = channel.row_bytes
-            if channel.scales_sums:
+            if channel.has_factors:
                 width = width // channel.pitch * channel.block_bytes
             flip = emit.whole(across * width | down * channel.stage_bytes)
             pointers = self._locate(read.buffer, read.slice, flip)
@@ -118,35 +120,43 @@ class Wave:
         block, zeros = self._block(product), tile.zeros(self.plan.feeding.instruction).value
         so_far = registers.unscaled.get(block, zeros)
         registers.unscaled[block] = self._add_product(so_far, position, registers)
+        if self.plan.feeding.b.stored.has_offset and product.n == 0:
+            so_far = registers.unscaled.get(block[:2], zeros)
+            fetch = functools.partial(self._fetch, product, registers)
+            registers.unscaled[block[:2]] = add_elements(self.plan, so_far, fetch)
         first = position - _SCALING_LAG
         end = None if product == self.products[-1] else max(0, first + 1)
         for earlier in filter(self._ends_block, self.products[max(0, first) : end]):
             self._add_block(earlier, registers)
 
     def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
-        plan, product = self.plan, self.products[position]
+        fetch = functools.partial(self._fetch, self.products[position], registers)
+        return add_product(self.plan, sums, fetch, self.bands, self._reuse(position))
 
-        def fetch(buffer: str) -> Fetched:
-            words = registers.fragments[self._source(buffer, product)]
-            operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
-            if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
-                across = product.n if operand == "a" else product.m
-                if across == 0 and product.step % plan.channels[operand].steps_per_read == 0:
-                    registers.largest_scale = floats.larger(registers.largest_scale, words)
-            return words, product.step % steps, steps
-
-        return add_product(plan, sums, fetch, self.bands, self._reuse(position))
+    def _fetch(self, product: Multiplication, registers: Registers, buffer: str) -> Fetched:
+        plan, words = self.plan, registers.fragments[self._source(buffer, product)]
+        operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
+        if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
+            across = product.n if operand == "a" else product.m
+            if across == 0 and product.step % plan.channels[operand].steps_per_read == 0:
+                registers.largest_scale = floats.larger(registers.largest_scale, words)
+        return words, product.step % steps, steps
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
         """The scales meet each other first, so that opposite extremes cancel."""
         sums, key = registers.unscaled.pop(self._block(product)), (product.m, product.n)
-        scales = [
-            self._for_each(sums, registers.fragments[self._source(buffer, product)])
-            for buffer, channel in self.plan.channels.items()
-            if channel.scales_sums
-        ]
-        scale = functools.reduce(operator.mul, scales)
-        registers.accumulators[key] = floats.fma(sums, scale, registers.accumulators[key])
+
+        def factor(buffer: str) -> Value:
+            return self._for_each(sums, registers.fragments[self._source(buffer, product)])
+
+        names = [name for name, feed in self.plan.feeds.items() if "scale" in feed.factors]
+        scale = functools.reduce(operator.mul, [factor(f"{name}_scale") for name in names])
+        total = floats.fma(sums, scale, registers.accumulators[key])
+        if self.plan.feeding.b.stored.has_offset:
+            is_last = product.n == self.plan.fragments[1] - 1
+            find = registers.unscaled.pop if is_last else registers.unscaled.__getitem__
+            total = floats.fma(find(self._block(product)[:2]), factor("b_offset"), total)
+        registers.accumulators[key] = total
 
     def _for_each(self, sums: Value, words: Value) -> Value:
         """The float32 scale of each of `sums`."""
@@ -167,7 +177,7 @@ class Wave:
         channel, shared = self.plan.channels[buffer], self.plan.shared_tiles[buffer]
         lane, first_row = self._lane, self._first_rows[channel.operand]
         index += self._share * (self.plan.fragments[2] // channel.steps_per_read)
-        if not channel.scales_sums:
+        if not channel.has_factors:
             return tile.addresses(shared, channel.access, lane, first_row, index, flip)
         offset = channel.row_place(first_row) + index * channel.block_bytes + flip
         starts = tile.addresses(shared, channel.access, lane, 0, 0)
