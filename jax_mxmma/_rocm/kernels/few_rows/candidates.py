@@ -23,7 +23,7 @@ from jax_mxmma._rocm.kernels.few_rows.plan import (
 _FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
 _VECTOR_REGISTERS = 256  # The most that loads can reach.
 _OTHER_REGISTERS = 24
-_MOST_ROW_BITS = 1024  # Of one element from each row and section of `a`. More would spill.
+_MOST_ROWS = 64  # Of `a`, in all sections together. Each further term leaves registers for half.
 _COUNTED_LOADS = 63  # The most that a wave can have in flight.
 _STAGED_ONLY = ("tile_m", "tile_n", "tile_k", "waves_m", "waves_n")
 
@@ -71,7 +71,7 @@ def list_plans(
     chip, config = find_chip(chip), config or KernelConfig()
     feeding, plans = _feeding(problem, chip, config), []
     sections = count_sections(feeding)
-    rows = min(problem.m, EDGE, _MOST_ROW_BITS // (sections * problem.a.element.bits))
+    rows = min(problem.m, EDGE, (_MOST_ROWS >> feeding.a.terms - 1) // sections)
     if isinstance(problem, RaggedMatmul):  # A longer group reads its weights again.
         rows = min(rows, 2 * estimate.typical(problem)[0])
     depths = [config.stages] if config.stages else (2, 3, 4)
