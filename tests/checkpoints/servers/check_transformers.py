@@ -6,7 +6,7 @@ import torch
 
 import jax_mxmma as mx
 
-FORMATS = (*tiny.FORMATS, "mixed")
+FORMATS = (*tiny.FORMATS, "mixed", *tiny.INTEGER_CASES)
 
 
 def distances(folder, kind, tensors):
@@ -18,17 +18,17 @@ def distances(folder, kind, tensors):
     return [tiny.distance(x, expected) for x in found]
 
 
-def assert_served(folder, kind, tensors):
+def assert_served(folder, kind, tensors, limit=1e-6):
     exact, usual = distances(folder, kind, tensors)
     print(f"{exact:.1e} in float32, {usual:.1e} in bfloat16")
-    assert exact < 1e-6 and usual < 2e-2
+    assert exact < limit and usual < 2e-2
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", tiny.DENSE + tiny.MULTIMODAL)
 def test_dense_layers(kind, format, tmp_path):
     tensors = tiny.quantized(kind, format)
-    if kind == "gemma3" and format in ("mxfp4", "nvfp4"):
+    if kind == "gemma3" and "fp8" not in format and format not in tiny.MIXTURES:
         with pytest.raises(AttributeError, match="no attribute 'weight'"):
             distances(tmp_path, kind, tensors)
         tensors |= {name: x for name, x in tiny.checkpoint(kind)[0].items() if "vision" in name}
@@ -43,14 +43,30 @@ def test_experts(kind, format, tmp_path):
     tensors = tiny.quantized(kind, format)
     if format == "nvfp4":
         assert min(distances(tmp_path, kind, tensors)) > 0.5
-    elif format in ("mxfp8", "fp8_128x128"):
+    elif format in ("mxfp8", "fp8_128x128") or format.startswith("uint"):
         with pytest.raises(RuntimeError, match="conversion of the weights"):
             distances(tmp_path, kind, tensors)
     else:
-        assert_served(tmp_path, kind, tensors)
+        # It expands integer experts in the type of their scales, whatever the model's is.
+        is_rounded = format in ("int4_1x32", "float16_scales", "mixed_integers")
+        assert_served(tmp_path, kind, tensors, 4e-3 if is_rounded else 1e-6)
 
 
-@pytest.mark.parametrize("format", tiny.FORMATS)
+def test_int8_inputs(tmp_path):
+    """Rounded inputs move the logits a little. It cannot read experts in this layout."""
+    tensors = tiny.quantized("llama", "int8_row")
+    tiny.save_expanded(tmp_path / "plain", "llama", tensors)
+    tiny.export(tmp_path / "export", "llama", tensors, round_inputs=True)
+    found, plain = (tiny.logits(tmp_path / name, "llama") for name in ("export", "plain"))
+    assert 1e-3 < tiny.distance(found, plain) < 3e-2
+
+    tensors = tiny.quantized("qwen3_moe", "int8_row")
+    tiny.export(tmp_path / "experts", "qwen3_moe", tensors, round_inputs=True)
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        tiny.logits(tmp_path / "experts", "qwen3_moe")
+
+
+@pytest.mark.parametrize("format", [*tiny.FORMATS, "int4_1x32", "uint4_1x128"])
 def test_experts_that_are_linear_layers(format, tmp_path):
     """Llama 4's are stored as `[experts, in, out]`, and round their inputs if told to."""
     tensors, _ = tiny.checkpoint("llama4_text")

@@ -1,4 +1,4 @@
-"""vLLM's CPU build serves an export in FP8 with rounded inputs, for which any CPU has a kernel."""
+"""vLLM's CPU build serves the exports for which an AVX-512 CPU has a kernel."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,11 @@ import tiny_models as tiny
 import vllm
 
 
-@pytest.mark.parametrize(("kind", "format"), [("llama", "fp8_row"), ("qwen3", "fp8_tensor")])
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [("llama", x) for x in ("fp8_row", "int8_row", "int4_1x32", "uint4_1x128")]
+    + [("qwen3", "fp8_tensor")],
+)
 def test_log_probabilities(kind, format, tmp_path):
     tensors = tiny.quantized(kind, format)
     tiny.save_expanded(tmp_path / "plain", kind, tensors)
@@ -21,4 +25,5 @@ def test_log_probabilities(kind, format, tmp_path):
     both = np.array([served, tiny.logits(tmp_path / "plain", kind)[:-1]])
     distance = tiny.distance(*(both - both.mean(-1, keepdims=True)))
     print(f"{distance:.1e} from the weights' own logits")
-    assert distance < 0.1  # Rounded inputs alone give about half of this.
+    # Inputs that are rounded to FP8 alone give about half of the first.
+    assert distance < (0.1 if "fp8" in format else 0.03)

@@ -14,8 +14,7 @@ import jax_mxmma as mx
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp8", "fp8_128x128", "fp8_row", "fp8_tensor")
 # About half of int4's scales are negative. Those of whole rows are float32, and the rest bfloat16.
-INTEGERS = ("int4_1x32", "uint4_1x128", "int4_row", "uint4_row")
-INTEGERS += ("int8_1x128", "uint8_1x64", "int8_row")
+INTEGERS = ("int4_1x32", "uint4_1x128", "uint4_row", "int8_row", "uint8_1x64")
 # The format of the first block's attention, and that of the rest.
 MIXTURES = {"mixed": ("nvfp4", "fp8_row"), "mixed_integers": ("uint4_1x64", "int4_1x128")}
 INTEGER_CASES = (*INTEGERS, "float16_scales", "mixed_integers")
