@@ -1,5 +1,6 @@
 """`export` writes integer formats as compressed-tensors does, and refuses what it cannot hold."""
 
+import checkpoint_files as files
 import numpy as np
 import pytest
 import reference
@@ -46,6 +47,19 @@ def test_each_family_in_each_scale_type(family, rng, tmp_path):
         assert out.stored[f"{dtype}.weight_scale"].dtype == dtype
         assert (f"{dtype}.weight_zero_point" in out.stored) == family.startswith("u")
         np.testing.assert_array_equal(out.values(dtype), values)
+    np.testing.assert_array_equal(mx.dequantize(mx.load(tmp_path)["float32.weight"]), values)
+
+
+@pytest.mark.parametrize(
+    ("source", "layer"),
+    [("packed", f"{x}_proj") for x in ("q", "k", "v", "o")] + [("w8a8", "q_proj")],
+)
+def test_llm_compressors_layers_come_back_as_it_wrote_them(source, layer, tmp_path):
+    folder = files.DATA / f"llm-compressor-{source}"
+    tensors = mx.load(folder, f"*.{layer}.weight")
+    out = Exported(tmp_path, tensors, {"round_inputs": source == "w8a8"})
+    theirs = files.read(folder / "model.safetensors")[0]
+    files.assert_same_bits(out.stored, {n: x for n, x in theirs.items() if f".{layer}.w" in n})
 
 
 @pytest.mark.parametrize("family", ["uint4_1x32", "uint8_row"])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_mxmma._checkpoints.bit_strings import paired
 from jax_mxmma._ops.mxarray import MXArray, format_of
 
 
@@ -15,11 +16,8 @@ def pack(layer: str, q: MXArray) -> dict[str, np.ndarray]:
         data = data ^ np.uint8(0x88 if bits == 4 else 0x80)
     else:
         # Zero points are packed along the outputs.
-        columns = _zero_points(layer, q).T
-        if bits == 4:
-            columns = _padded(columns, 2)
-            columns = columns[:, ::2] | columns[:, 1::2] << 4
-        parts["weight_zero_point"] = _words(columns).T
+        columns = np.ascontiguousarray(_zero_points(layer, q).T)
+        parts["weight_zero_point"] = _words(paired(columns) if bits == 4 else columns).T
     return parts | {"weight_packed": _words(data)}
 
 
@@ -48,9 +46,6 @@ def _zero_points(layer: str, q: MXArray) -> np.ndarray:
 
 
 def _words(rows: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(_padded(rows, 4)).view("<i4")
-
-
-def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:
-    spare = -rows.shape[1] % multiple
-    return np.pad(rows, [(0, 0), (0, spare)]) if spare else rows
+    if spare := -rows.shape[1] % 4:
+        rows = np.pad(rows, [(0, 0), (0, spare)])
+    return np.ascontiguousarray(rows).view("<i4")

@@ -67,10 +67,12 @@ def vllm_model(folder, meeting):
 
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32}
     whole = config.VllmConfig(model_config=config.ModelConfig(str(folder), **options))
-    with config.set_current_vllm_config(whole):
-        if not torch.distributed.is_initialized():
+    if not torch.distributed.is_initialized():
+        # With no model named, it makes the group that later models' experts need.
+        with config.set_current_vllm_config(config.VllmConfig()):
             distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
             distributed.initialize_model_parallel()
+    with config.set_current_vllm_config(whole):
         yield initialize_model(whole)
 
 
