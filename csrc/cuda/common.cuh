@@ -13,6 +13,7 @@ MXMMA_DEVICE constexpr T Max(T a, T b) {
   return a > b ? a : b;
 }
 MXMMA_DEVICE constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
+MXMMA_DEVICE constexpr int Alignment(int bytes) { return Min(bytes & -bytes, 16); }
 
 template <class T>
 MXMMA_DEVICE T Load(const u8* address) {

@@ -12,20 +12,26 @@ class Line {
  public:
   static constexpr int kBlock = F::kBlock ? F::kBlock : kK;
 
-  MXMMA_DEVICE Line(const u8* data, const u8* scales, i64 row)
+  MXMMA_DEVICE Line(const u8* data, const u8* scales, const u8* zeros, i64 row)
       : codes_(reinterpret_cast<const typename F::Codes*>(data) + row * (kK / 8)),
-        scales_(F::kBlock ? scales + row * F::ScaleBytes(kK) : nullptr) {}
+        scales_(F::kBlock ? scales + row * F::ScaleBytes(kK) : nullptr),
+ zeros_(zeros + row * F::Blocks(kK) * Zero::kBytes) {}
 
   // Those from 8 * chunk on.
   MXMMA_DEVICE void Read(int chunk, double (&values)[8]) const {
     const typename F::Codes codes = codes_[chunk];
-    const double scale = ScaleOf(8 * chunk / kBlock);
+    const int block = 8 * chunk / kBlock;
+    const double scale = ScaleOf(block);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (F::kBits > 8) {
-        values[i] = F::Element::Widen(codes.each[i]);
+        values[i] = Element::Widen(codes.each[i]);
+      } else if constexpr (F::kIsInteger) {
+        const u32 origin = Element::Origin(Zero::Point(zeros_ + block * Zero::kBytes));
+        const float code = WidenHalf(Element::Decode(codes, origin).pairs[i / 2], i % 2);
+        values[i] = scale * (code * Element::kUnit) + OffsetOf(block);
       } else {
-        values[i] = scale * WidenHalf(Unscaled<typename F::Element>(codes).pairs[i / 2], i % 2);
+        values[i] = scale * WidenHalf(Unscaled<Element>(codes).pairs[i / 2], i % 2);
       }
     }
   }
@@ -34,15 +40,21 @@ class Line {
     using Stored = typename F::Scale::Stored;
     return F::kBlock ? F::Scale::Widen(Load<Stored>(scales_ + block * F::kScaleBytes)) : 1;
   }
+  MXMMA_DEVICE float OffsetOf(int block) const {
+    return Zero::Offset(zeros_ + block * Zero::kBytes);
+  }
 
  private:
+  using Element = typename F::Element;
+  using Zero = typename F::Zero;
+
   const typename F::Codes* codes_;
-  const u8* scales_;
+  const u8 *scales_, *zeros_;
 };
 
 MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int row, int column) {
-  const Line<A> a(buffers.a, buffers.a_scale, row + sources.a_offset);
-  const Line<B> b(buffers.b, buffers.b_scale, i64{sources.matrix} * kN + column);
+  const Line<A> a(buffers.a, buffers.a_scale, buffers.a_zero, row + sources.a_offset);
+  const Line<B> b(buffers.b, buffers.b_scale, buffers.b_zero, i64{sources.matrix} * kN + column);
   // A sum that is NaN stays so, which ends the loop.
   double sum = 0;
 #pragma unroll 1
@@ -56,11 +68,12 @@ MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int 
   buffers.out[i64{row} * kN + column] = Result::Round(sum + sources.ColumnBias(buffers, column));
 }
 
-// Watches one thread's results. A global scale may bring back a sum that has left float32's range.
+// Watches one thread's results. A global scale, or that of integers, may bring back a sum that has
+// left float32's range.
 class Doubt {
  public:
   MXMMA_DEVICE void AddResult(float value) {
-    if (kHasRowScales || kHasColumnScales) zero_ = fmaf(value, 0, zero_);
+    if (kHasRowScales || kHasColumnScales || B::kIsInteger) zero_ = fmaf(value, 0, zero_);
   }
   MXMMA_DEVICE void AddColumnScale(float scale) {
     if (RaisesUnderflow(scale)) zero_ = 1;

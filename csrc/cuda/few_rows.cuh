@@ -13,18 +13,19 @@
 
 namespace mxmma {
 
-// Decodes the weights of one block: weight = decoded * kUnit * (kScalesSums ? sum_scale : 1).
+// How to decode one block: weight = Decode(codes, operand) * kUnit * sum_scale + rest.
 //
 // An element of 6 or 8 bits times its scale may not fit bfloat16, so the scale multiplies the
 // block's sum. A small scale gives a share of itself to the elements, lest that sum overflow.
-template <class Element, class Scale>
+template <class Element, class Scale, class Zero>
 struct BlockDecoder {
   static constexpr bool kScalesSums = true;
+  static constexpr float rest = 0;
 
-  u32 factors = TwoToThe(Element::kShortfall);
+  u32 operand = TwoToThe(Element::kShortfall);
   float sum_scale = 1;
 
-  MXMMA_DEVICE explicit BlockDecoder(typename Scale::Stored scale) {
+  MXMMA_DEVICE BlockDecoder(typename Scale::Stored scale, const u8*) {
     if constexpr (Scale::kKind == Scaling::kFloat32) {
       sum_scale = scale * PowerOfTwo(-TakeShare(BitsOfFloat(scale) >> 23 & 255));
     } else if constexpr (Scale::kKind == Scaling::kPowers) {
@@ -35,19 +36,46 @@ struct BlockDecoder {
 
   MXMMA_DEVICE int TakeShare(int biased_exponent) {
     const int share = Min(Max(biased_exponent - 127, -Element::kHeadroom), 0);
-    factors = TwoToThe(Element::kShortfall + share);
+    operand = TwoToThe(Element::kShortfall + share);
     return share;
   }
 };
 
 template <class Scale>
-struct BlockDecoder<E2M1, Scale> {
+struct BlockDecoder<E2M1, Scale, NoZero> {
   static constexpr bool kScalesSums = false;
-  static constexpr float sum_scale = 1;
+  static constexpr float sum_scale = 1, rest = 0;
 
-  u32 factors;
+  u32 operand;
 
-  MXMMA_DEVICE explicit BlockDecoder(u8 scale) : factors(Scale::Both(scale)) {}
+  MXMMA_DEVICE BlockDecoder(u8 scale, const u8*) : operand(Scale::Both(scale)) {}
+};
+
+// An offset would cancel against the sum of the codes. So the code whose value is nearest to zero
+// serves as a zero point, and that value is the rest, which no weight of the block is smaller than.
+template <int kBits, bool kIsSigned, class Scale, class Zero>
+struct BlockDecoder<Integer<kBits, kIsSigned>, Scale, Zero> {
+  static constexpr bool kScalesSums = true;
+
+  u32 operand;
+  float sum_scale, rest = 0;
+
+  MXMMA_DEVICE BlockDecoder(typename Scale::Stored scale, const u8* zero)
+      : sum_scale(Scale::Widen(scale)) {
+    u32 point = Zero::Point(zero);
+    if constexpr (Zero::kIsOffset) {
+      const float offset = Zero::Offset(zero);
+      // The scale and its reciprocal must be normal numbers, as those of a float16 are.
+      const float gain = Scale::kKind == Scaling::kFloat16 ? 1
+                         : fabsf(sum_scale) < 1            ? 0x1p32f
+                                                           : 0x1p-32f;
+      const float quotient = -offset * gain * RoughReciprocal(sum_scale * gain);
+      const float rounded = fminf(fmaxf(quotient, 0), (1 << kBits) - 1) + 0x1p23f;
+      point = BitsOfFloat(rounded) & 255;
+      rest = fmaf(rounded - 0x1p23f, sum_scale, offset);
+    }
+    operand = Integer<kBits, kIsSigned>::Origin(point);
+  }
 };
 
 // The rows of `out` that a block computes.
@@ -81,7 +109,7 @@ MXMMA_DEVICE Task FindTask(const Buffers& buffers) {
 
 class FewRows {
   using Element = B::Element;
-  using Decoder = BlockDecoder<Element, B::Scale>;
+  using Decoder = BlockDecoder<Element, B::Scale, B::Zero>;
 
   static constexpr int kThreads = kCopiers + 32 * kWarpsN * kWarpsK;
   static constexpr int kColumns = 16 * kTiles * kWarpsN;
@@ -95,7 +123,7 @@ class FewRows {
   static constexpr int kStages = CeilDiv(kK, kStageK);
   static constexpr int kBlock = B::kBlock ? B::kBlock : kStageK;
   static_assert(kBlock % (Decoder::kScalesSums ? 4 * kRun : kRun) == 0, "scales would be mixed");
-  static_assert(kStageK % kBlock == 0);
+  static_assert(kStageK % kBlock == 0 || kBlock == kWholeRow);
 
   // Left to itself, ptxas starts all of a stage's products before it scales any. With this many
   // that would spill registers, so steps and tiles are kept apart.
@@ -113,11 +141,15 @@ class FewRows {
 
   // A stage has few scales, so they come for a span of stages at once: 64 bytes of a row, or more.
   static constexpr int kBlocks = CeilDiv(kK, kBlock), kStageBlocks = kStageK / kBlock;
-  static constexpr int kScaleBytes = sizeof(B::Scale::Stored);
-  static constexpr int kSpan = Max(4, 64 / (kStageBlocks * kScaleBytes));
+  static constexpr int kScaleBytes = sizeof(B::Scale::Stored), kZeroBytes = B::Zero::kBytes;
+  static constexpr int kSpan =
+      Max(4, kBlock == kWholeRow ? kStages : 64 / Max(kStageBlocks * kScaleBytes, 1));
   static_assert(kSlots <= kSpan + 1, "the span before the last may still be in use");
-  using Scales = Window<kAllRows, kColumns, kBlocks * kScaleBytes,
-                        kSpan * kStageBlocks * kScaleBytes, 16, false>;
+  template <int kBytes>
+  using ForEachBlock =
+      Window<kAllRows, kColumns, kBlocks * kBytes, Max(kSpan * kStageBlocks, 1) * kBytes, 16, false>;
+  using Scales = ForEachBlock<kScaleBytes>;
+  using Zeros = ForEachBlock<Max(kZeroBytes, 1)>;
 
   struct Slot {
     u8 tokens[Tokens::kBytes];
@@ -126,7 +158,8 @@ class FewRows {
 
   struct Ring {
     Slot slots[kSlots];
-    u8 scales[2][B::kBlock ? Scales::kBytes : 16];
+    // In each, any zeros follow the scales.
+    u8 scales[2][(B::kBlock ? Scales::kBytes : 16) + (kZeroBytes ? Zeros::kBytes : 0)];
   };
 
   struct Shared {
@@ -185,7 +218,8 @@ class FewRows {
   MXMMA_DEVICE FewRows(const Buffers& buffers, const Task& task, i64 first_row, int columns)
       : tokens_{buffers.a, task.first_token + task.sources.a_offset, task.tokens},
         weights_{buffers.b, first_row, columns},
-        scales_{buffers.b_scale, first_row, columns} {}
+        scales_{buffers.b_scale, first_row, columns},
+ zeros_{buffers.b_zero, first_row, columns} {}
 
   // It finds the task again, since to keep that would take registers from the main loop.
   static MXMMA_COLD void SettleDoubts(Buffers buffers) {
@@ -225,6 +259,7 @@ class FewRows {
     if (B::kBlock && stage % kSpan == 0) {
       const u32 span = stage / kSpan;
       scales_.Fetch(shared_.ring.scales[span % 2], span);
+      if (kZeroBytes) zeros_.Fetch(shared_.ring.scales[span % 2] + Scales::kBytes, span);
     }
     tokens_.Fetch(slot.tokens, stage);
   }
@@ -265,12 +300,14 @@ class FewRows {
         x[t][j] = Load<EightValues>(first + 8 * t * Tokens::kPitch);
       }
     }
+    float token_sums[kTokenTiles][4] = {};
+    if constexpr (B::Zero::kIsOffset) SumTokens(token_sums, x);
     const u8* weights = weights_.Find(slot.weights, stage, LaneColumn(), run * kRunBytes);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (kIsCramped && tile > 0 && InRegister<false>(tile) >= kTiles) break;  // It never is.
       Values w[2];
-      float sum_scales[2];
+      float sum_scales[2], rests[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int offset = 16 * tile + 8 * half;
@@ -278,9 +315,9 @@ class FewRows {
         const Run codes = Load<Run>(weights + offset * Weights::kPitch);
 #pragma unroll
         for (int j = 0; j < kRun / 8; ++j) {
-          w[half][j] = Element::Decode(codes.eights[j], decoder.factors);
+          w[half][j] = Element::Decode(codes.eights[j], decoder.operand);
         }
-        sum_scales[half] = decoder.sum_scale;
+        sum_scales[half] = decoder.sum_scale, rests[half] = decoder.rest;
       }
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t) {
@@ -288,7 +325,10 @@ class FewRows {
           float unscaled[4] = {};
           AddProducts(unscaled, w, x[t]);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) sums_[tile][t][i] += unscaled[i] * sum_scales[i / 2];
+          for (int i = 0; i < 4; ++i) {
+            sums_[tile][t][i] += unscaled[i] * sum_scales[i / 2];
+            if (B::Zero::kIsOffset) sums_[tile][t][i] += token_sums[t][i % 2] * rests[i / 2];
+          }
         } else {
           AddProducts(sums_[tile][t], w, x[t]);
         }
@@ -305,13 +345,28 @@ class FewRows {
     }
   }
 
+  // Over the step's k, as products with weights of 1.
+  static MXMMA_DEVICE void SumTokens(float (&sums)[kTokenTiles][4], const Values (&x)[kTokenTiles]) {
+    const u32 one = Twice(BitsOfFloat(1 / Element::kUnit) >> 16);
+    Values ones[2];
+    for (Values& half : ones) {
+      for (EightValues& eight : half) eight = {one, one, one, one};
+    }
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) AddProducts(sums[t], ones, x[t]);
+  }
+
   // For a block of the stage, in the column that is `offset` beyond the lane's first.
   MXMMA_DEVICE Decoder DecoderOf(u32 stage, u32 block, int offset) const {
-    if (B::kBlock == 0) return Decoder(0);
+    if (B::kBlock == 0) return Decoder(0, nullptr);
     const u32 span = stage / kSpan, earlier = stage % kSpan * kStageBlocks;
-    const u8* scales = scales_.Find(shared_.ring.scales[span % 2] + earlier * kScaleBytes, span,
-                                    LaneColumn(), block * kScaleBytes);
-    return Decoder(Load<B::Scale::Stored>(scales + offset * Scales::kPitch));
+    const u8* shared = shared_.ring.scales[span % 2];
+    const u8* scales =
+        scales_.Find(shared + earlier * kScaleBytes, span, LaneColumn(), block * kScaleBytes);
+    const u8* zeros = zeros_.Find(shared + Scales::kBytes + earlier * kZeroBytes, span,
+                                  LaneColumn(), block * kZeroBytes);
+    return Decoder(Load<B::Scale::Stored>(scales + offset * Scales::kPitch),
+                   zeros + offset * Zeros::kPitch);
   }
 
   MXMMA_DEVICE void ShareSums() {
@@ -340,6 +395,7 @@ class FewRows {
   Tokens tokens_;
   Weights weights_;
   Scales scales_;
+  Zeros zeros_;
   float sums_[kTiles][kTokenTiles][4] = {};
 };
 

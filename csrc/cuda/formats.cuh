@@ -1,11 +1,13 @@
 // One decoder for each type of element and of scale. A format is one of each, and a block's size.
 //
-// Every element has kBits, and the Codes of 8 neighbours. Narrow ones are exact in bfloat16:
+// Every element has kBits, and the Codes of 8 neighbours. Narrow floats are exact in bfloat16:
 //
 //   Decode(codes, factors)       The 8 in order, times the pair `factors` and 2^-kShortfall. One
 //                                NaN may make all 8 NaN, as it would their sum.
 //   Quarter(words, lane, scale)  Of the 16 in `words`, the pairs from 2 * lane and 2 * lane + 8,
 //                                times the pair `scale`, over kUnit. This is wgmma's layout.
+//
+// Integers have both too, with a zero point in the place of the factors or the scale.
 
 #pragma once
 
@@ -120,7 +122,7 @@ struct E5M2 : Bytes<E5M2> {
 };
 
 // MXINT8's: an integer times 2^-6.
-struct I8 : Bytes<I8> {
+struct FixedPoint : Bytes<FixedPoint> {
   static constexpr int kShortfall = -6;
 
   // 128 plus the low 7 bits, less 128 or 256. The high byte of each half is 0x43.
@@ -207,9 +209,64 @@ struct E2M1ByTable : E2M1 {
   }
 };
 
-// Scales. Those that bfloat16 holds have Both(stored), a pair in which NaN may come as infinity.
+// These come out as (code - zero point) / kUnit, which is exact for any two bytes. A byte, read as
+// a bfloat16, is itself times 2^-133, so one fma raises a pair and takes off their zero point.
+template <int kBitCount, bool kIsSigned>
+struct Integer {
+  static constexpr int kBits = kBitCount, kTableBytes = 0;
+  static constexpr float kUnit = 64;
+  struct alignas(kBits) Codes {
+    u32 words[kBits / 4];
+  };
 
-enum class Scaling { kNone, kPowers, kFloat8, kFloat32 };
+  // What Decode and Quarter take for a zero point.
+  static MXMMA_DEVICE u32 Origin(u32 zero_point) {
+    if (kIsSigned) return TwoToThe(kBits - 7) | Twice(0x8000);
+    return MultiplyPairs(Twice(zero_point), TwoToThe(127) | Twice(0x8000));
+  }
+
+  static MXMMA_DEVICE EightValues Decode(const Codes& codes, u32 origin) {
+    EightValues values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 word = codes.words[i * kBits / 16] ^ kSigns;
+      // The selector's 8 repeats a top bit of the even codes, which is 0.
+      const u32 pair = kBits == 4
+                           ? PickBytes(word & 0x0F0F0F0F, word & 0xF0F0F0F0, 0x8480 + 0x0101 * i)
+                           : PickBytes(word, 0, 0x4140 + 0x0202 * (i % 2));
+      values.pairs[i] = FmaPairs(pair, kFactors, origin);
+    }
+    return values;
+  }
+
+  static MXMMA_DEVICE uint2 Quarter(const u32* words, int lane, u32 origin) {
+    const auto decode = [=](const u32* eight) {
+      const u32 bytes = kBits == 4 ? PickBytes(eight[0], 0, 0x1111 * lane)
+                                   : PickBytes(eight[0], eight[1], 0x1100 + 0x2222 * lane);
+      return FmaPairs((bytes ^ kSigns) & (kBits == 4 ? 0x00F0000F : Twice(0xFF)), kFactors, origin);
+    };
+    return {decode(words), decode(words + kBits / 4)};
+  }
+
+ private:
+  // With its top bit flipped, a signed code is an unsigned one whose zero point is in the middle.
+  static constexpr u32 kSigns = !kIsSigned ? 0 : kBits == 4 ? 0x88888888 : 0x80808080;
+  // These are 2^127, but for an odd code of 4 bits, which stays in the high half of its byte.
+  static constexpr u32 kFactors = kBits == 4 ? 0x7D007F00 : 0x7F007F00;
+};
+using I4 = Integer<4, true>;
+using U4 = Integer<4, false>;
+using I8 = Integer<8, true>;
+using U8 = Integer<8, false>;
+
+template <class Element>
+constexpr bool kIsAnInteger = false;
+template <int kBits, bool kIsSigned>
+constexpr bool kIsAnInteger<Integer<kBits, kIsSigned>> = true;
+
+// Scales. Those of one byte have Both(stored), a pair in which NaN may come as infinity.
+
+enum class Scaling { kNone, kPowers, kFloat8, kFloat16, kBfloat16, kFloat32 };
 
 struct NoScale {
   static constexpr Scaling kKind = Scaling::kNone;
@@ -240,22 +297,57 @@ struct F32Scale : F32 {
   static constexpr Scaling kKind = Scaling::kFloat32;
 };
 
-template <class ElementType, class ScaleType = NoScale, int kBlockSize = 0>
-struct Format {
-  using Element = ElementType;
-  using Scale = ScaleType;
-  using Codes = typename Element::Codes;
-  static constexpr int kBits = Element::kBits, kBlock = kBlockSize;
-  static constexpr Scaling kScaling = Scale::kKind;
-  static constexpr int kScaleBytes = kBlock ? sizeof(typename Scale::Stored) : 0;
+struct BF16Scale : BF16 {
+  static constexpr Scaling kKind = Scaling::kBfloat16;
+};
 
-  // The bytes of scales in a row of `k` elements.
-  static MXMMA_DEVICE constexpr int ScaleBytes(int k) {
-    return CeilDiv(k, Max(kBlock, 1)) * kScaleBytes;
+struct F16Scale : F16 {
+  static constexpr Scaling kKind = Scaling::kFloat16;
+};
+
+// What an unsigned integer has beside each scale: its value is scale * (code - Point) + Offset.
+
+struct NoZero {
+  static constexpr int kBytes = 0;
+  static constexpr bool kIsOffset = false;
+  static MXMMA_DEVICE u32 Point(const u8*) { return 0; }
+  static MXMMA_DEVICE float Offset(const u8*) { return 0; }
+};
+
+struct ZeroPoint : NoZero {
+  static constexpr int kBytes = 1;
+  static MXMMA_DEVICE u32 Point(const u8* stored) { return *stored; }
+};
+
+template <class Type>
+struct FloatOffset : NoZero {
+  static constexpr int kBytes = Type::kBits / 8;
+  static constexpr bool kIsOffset = true;
+  static MXMMA_DEVICE float Offset(const u8* stored) {
+    return Type::Widen(Load<typename Type::Stored>(stored));
   }
 };
 
-// Eight narrow elements with no scale.
+// As the size of a block. No row is longer.
+constexpr int kWholeRow = 1 << 28;
+
+template <class ElementType, class ScaleType = NoScale, int kBlockSize = 0, class ZeroType = NoZero>
+struct Format {
+  using Element = ElementType;
+  using Scale = ScaleType;
+  using Zero = ZeroType;
+  using Codes = typename Element::Codes;
+  static constexpr int kBits = Element::kBits, kBlock = kBlockSize;
+  static constexpr bool kIsInteger = kIsAnInteger<Element>;
+  static constexpr Scaling kScaling = Scale::kKind;
+  static constexpr int kScaleBytes = kBlock ? sizeof(typename Scale::Stored) : 0;
+
+  // In a row of `k` elements.
+  static MXMMA_DEVICE constexpr int Blocks(int k) { return kBlock ? CeilDiv(k, Max(kBlock, 1)) : 0; }
+  static MXMMA_DEVICE constexpr int ScaleBytes(int k) { return Blocks(k) * kScaleBytes; }
+};
+
+// Eight narrow floats with no scale.
 template <class Element>
 MXMMA_DEVICE EightValues Unscaled(const typename Element::Codes& codes) {
   return Element::Decode(codes, TwoToThe(Element::kShortfall));

@@ -13,14 +13,17 @@ namespace mxmma {
 // With scales from the inverse of this up to it, no kernel loses a bit of any element.
 constexpr float kLargestOrdinary = 0x1p100f;
 
-// Whether a value under an extreme scale is not zero; or, if kAsksBfloat16, is no normal bfloat16
-// either. A whole warp asks.
+MXMMA_DEVICE bool IsExtreme(float size) {
+  return size > kLargestOrdinary || (size > 0 && size < 1 / kLargestOrdinary);
+}
+
+// Whether a value under an extreme scale or offset is not zero; or, if kAsksBfloat16, is no normal
+// bfloat16 either. A whole warp asks.
 template <bool kAsksBfloat16, class F>
 MXMMA_DEVICE bool IsInDoubt(const Line<F>& line) {
   constexpr int kBlock = Line<F>::kBlock;
   const auto is_extreme = [&](int block) {
-    const float scale = fabsf(line.ScaleOf(block));
-    return scale > kLargestOrdinary || (scale > 0 && scale < 1 / kLargestOrdinary);
+    return IsExtreme(fabsf(line.ScaleOf(block))) || IsExtreme(fabsf(line.OffsetOf(block)));
   };
   bool is_in_doubt = false;
 #pragma unroll 8
@@ -65,9 +68,9 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
   const i64 first = i64{BlockX()} * kWarps, line = first + ThreadIndex() / 32;
   bool is_in_doubt = false;
   if (line < kLinesOfA) {
-    is_in_doubt = IsInDoubt<kExpandedA>(Line<A>(buffers.a, buffers.a_scale, line));
+    is_in_doubt = IsInDoubt<kExpandedA>(Line<A>(buffers.a, buffers.a_scale, buffers.a_zero, line));
   } else if (line < kLinesOfA + kLinesOfB) {
-    is_in_doubt = IsInDoubt<kExpandedB>(Line<B>(buffers.b, buffers.b_scale, line - kLinesOfA));
+    is_in_doubt = IsInDoubt<kExpandedB>(Line<B>(buffers.b, buffers.b_scale, buffers.b_zero, line - kLinesOfA));
   }
   u8* doubts = SharedMemory();
   if (ThreadIndex() % 32 == 0) doubts[ThreadIndex() / 32] = is_in_doubt;

@@ -11,10 +11,11 @@ namespace mxmma {
 
 static_assert(kK % 32 == 0);
 
-// Row-major, and aligned to 16 bytes. Those that a kernel is not given are null.
+// Row-major, and aligned to 16 bytes. Those that a kernel is not given are null. A zero is a zero
+// point or an offset.
 struct Buffers {
-  const u8 *a, *a_scale;         // [kRowsOfA, K]
-  const u8 *b, *b_scale;         // [kMatrices, N, K]
+  const u8 *a, *a_scale, *a_zero;  // [kRowsOfA, K]
+  const u8 *b, *b_scale, *b_zero;  // [kMatrices, N, K]
   const float* a_global_scale;   // [kRowsOfA]
   const float* b_global_scale;   // [kMatrices, N]
   const Bias::Stored* bias;      // [biases, N]

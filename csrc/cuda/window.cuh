@@ -6,8 +6,6 @@
 
 namespace mxmma {
 
-MXMMA_DEVICE constexpr int Alignment(int bytes) { return Min(bytes & -bytes, 16); }
-
 // The first threads of a block only copy.
 constexpr int kCopiers = 128;
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -41,8 +42,12 @@ def ceil_div(a: int, b: int) -> int:
 
 def format_type(format: Format, element: str | None = None) -> str:
     """A `Format` of formats.cuh."""
-    scale = f", {format.scale.name.upper()}Scale, {format.block}" if format.scale else ""
-    return f"Format<{element or format.element.name.upper()}{scale}>"
+    arguments = [element or ("FixedPoint" if format.shift else format.element.name.upper())]
+    if format.scale:
+        arguments += [f"{format.scale.name.upper()}Scale", str(format.block or "kWholeRow")]
+    if zero := format.zero:
+        arguments.append("ZeroPoint" if zero.is_integer else f"FloatOffset<{zero.name.upper()}>")
+    return f"Format<{', '.join(arguments)}>"
 
 
 def constants(values: Mapping[str, object]) -> str:
@@ -82,7 +87,8 @@ def make_kernel(
       blocks_in_a_unit: how many must fit a multiprocessor's registers, if not left to ptxas.
     """
     check_size("the number of blocks", grid[0])
-    names, mapped = [x.name for x in (*inputs, *outputs)], len(tensor_maps)
+    names = [re.sub("_(zero_point|offset)$", "_zero", x.name) for x in (*inputs, *outputs)]
+    mapped = len(tensor_maps)
     names[:mapped] = [f"{x}_map" for x in names[:mapped]]
     parameters = [f"const __grid_constant__ TensorMap {x}" for x in names[:mapped]]
     parameters += [f"decltype(Buffers::{x}) {x}" for x in names[mapped:]]

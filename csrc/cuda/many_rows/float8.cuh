@@ -38,7 +38,7 @@ MXMMA_DEVICE void AddPart(const Stage& stage, int first_row, const float (&part)
                           Sums& sums) {
   float column_scales[2] = {1, 1};
   for (int i = 0; i < 2 && B::kBlock; ++i) {
-    column_scales[i] = FloatWithBits(*stage.ScalesOfColumn(OwnColumn(i)));
+    column_scales[i] = FloatWithBits(*stage.OfColumn(OwnColumn(i)));
   }
 #pragma unroll
   for (int square = 0; square < kPartRows / 8; ++square) {

@@ -8,19 +8,36 @@ namespace mxmma {
 
 // A step of `a` comes in boxes that are 128 bytes wide.
 constexpr int kBoxes = A::kBits / 8, kStepBytes = kStepK * B::kBits / 8;
-constexpr int kRowScaleBytes = B::ScaleBytes(kK), kStepScaleWords = B::ScaleBytes(kStepK) / 4;
-// Rows of scales start at any byte, which TMA cannot serve. They come as the words around them.
-constexpr bool kScalesAreAligned = kRowScaleBytes % 4 == 0;
-constexpr int kScaleWords = Max(kStepScaleWords + !kScalesAreAligned, 1);
+
+// A part of `b` that has so many bytes for each block. A step's start at any byte, which TMA cannot
+// serve, so they come as the words around them. A stage has those from its word kFirstWord on.
+template <int kBytes, int kFirstWord>
+struct ForEachBlock {
+  static constexpr int kRowBytes = B::Blocks(kK) * kBytes, kStepBytes = B::Blocks(kStepK) * kBytes;
+  static constexpr int kStride = B::kBlock == kWholeRow ? 0 : kStepBytes;
+  static constexpr int kAlignment = Alignment(kRowBytes | kStride | 4);
+  static constexpr int kWords = CeilDiv(kStepBytes + 4 - kAlignment, 4);
+  static constexpr int kStart = kFirstWord, kEnd = kFirstWord + kTileN * kWords;
+
+  // How many bytes of its first word come before a step of a row.
+  static MXMMA_DEVICE u32 Lead(u32 row, u32 step) { return (row * kRowBytes + step * kStride) % 4; }
+};
+using Scales = ForEachBlock<B::kScaleBytes, 0>;
+using Zeros = ForEachBlock<B::Zero::kBytes, Scales::kEnd>;
 
 struct alignas(1024) Stage {
+  static constexpr int kScalesOfRows = Max(Zeros::kEnd, kTileN);
+
   u8 a[kBoxes][kTileM][128];
   uint4 b[kTileN][kStepBytes / 16];
-  // Those of `b`, and then one for each row of `a` if that has any.
-  u32 scales[kTileN * kScaleWords + (A::kBlock ? kTileM : 0)];
+  // Those of `b`, its zeros, and then one for each row of `a` if that has any.
+  u32 scales[kScalesOfRows + (A::kBlock ? kTileM : 0)];
 
-  MXMMA_DEVICE const u32* ScalesOfColumn(u32 column) const { return &scales[column * kScaleWords]; }
-  MXMMA_DEVICE const u32* ScalesOfRows() const { return &scales[kTileN * kScaleWords]; }
+  template <class Part = Scales>
+  MXMMA_DEVICE const u32* OfColumn(u32 column) const {
+    return &scales[Part::kStart + column * Part::kWords];
+  }
+  MXMMA_DEVICE const u32* ScalesOfRows() const { return &scales[kScalesOfRows]; }
 };
 
 // Each thread's way round the stages. A stage is full when every producer has arrived, and the
@@ -68,29 +85,31 @@ MXMMA_DEVICE void CopyScalesOfA(Stage& stage, const Tile& tile, int step, const 
   for (int first = 0; first < kTileM; first += kProducers) {
     const int row = first + ThreadIndex() % kProducers;
     const u8* from = a_scale + (u64(tile.RowOfA() + row) * kSteps + step) * 4;
-    if (row < tile.rows) CopyWord(&stage.scales[kTileN * kScaleWords + row], from, 4);
+    if (row < tile.rows) CopyWord(&stage.scales[Stage::kScalesOfRows + row], from, 4);
   }
 }
 
 // Says whether it has stored some itself. What lies beyond a row's end arrives as zeros, since the
 // next row's scales may be NaN.
-MXMMA_DEVICE bool CopyScalesOfB(Stage& stage, const Tile& tile, int step, const u8* b_scale) {
-  constexpr u64 kAllBytes = u64(kMatrices) * kN * kRowScaleBytes;
+template <class Part>
+MXMMA_DEVICE bool CopyPartOfB(Stage& stage, const Tile& tile, int step, const u8* part) {
+  constexpr u64 kAllBytes = u64(kMatrices) * kN * Part::kRowBytes;
+  constexpr int kWords = Max(Part::kWords, 1);
   bool has_stored = false;
 #pragma unroll
-  for (int first = 0; first < kTileN * kScaleWords; first += kProducers) {
-    const u32 i = first + ThreadIndex() % kProducers, row = i / kScaleWords, word = i % kScaleWords;
-    const u64 start = u64(tile.WeightRow(row)) * kRowScaleBytes;
-    const int offset = 4 * (step * kStepScaleWords + word) - start % 4;
-    const int valid = Max(Min(kRowScaleBytes - offset, 4), 0);
+  for (int first = 0; first < kTileN * Part::kWords; first += kProducers) {
+    const u32 i = first + ThreadIndex() % kProducers, row = i / kWords, word = i % kWords;
+    const u64 start = u64(tile.WeightRow(row)) * Part::kRowBytes;
+    const int offset = step * Part::kStride + 4 * word - Part::Lead(tile.WeightRow(row), step);
+    const int valid = Max(Min(Part::kRowBytes - offset, 4), 0);
     const u64 at = valid ? start + offset : 0;
     if (kAllBytes % 4 == 0 || at + 4 <= kAllBytes) {
-      CopyWord(&stage.scales[i], b_scale + at, valid);
+      CopyWord(&stage.scales[Part::kStart + i], part + at, valid);
     } else {  // The buffer ends within this word.
       u32 bytes = 0;
 #pragma unroll 1
-      for (int j = 0; j < valid; ++j) bytes |= u32{b_scale[at + j]} << 8 * j;
-      stage.scales[i] = bytes, has_stored = true;
+      for (int j = 0; j < valid; ++j) bytes |= u32{part[at + j]} << 8 * j;
+      stage.scales[Part::kStart + i] = bytes, has_stored = true;
     }
   }
   return has_stored;
@@ -113,7 +132,9 @@ MXMMA_DEVICE void Produce(Ring& ring, const Tile& tile, const TensorMap& a, cons
       }
     }
     if (A::kBlock) CopyScalesOfA(stage, tile, step, buffers.a_scale);
-    if (B::kBlock && CopyScalesOfB(stage, tile, step, buffers.b_scale)) {
+    bool has_stored = CopyPartOfB<Scales>(stage, tile, step, buffers.b_scale);
+    has_stored |= CopyPartOfB<Zeros>(stage, tile, step, buffers.b_zero);
+    if (has_stored) {
       AwaitWords(), Arrive(ring.Full());
     } else {
       ArriveAfterWords(ring.Full());
