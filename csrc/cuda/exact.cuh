@@ -15,7 +15,7 @@ class Line {
   MXMMA_DEVICE Line(const u8* data, const u8* scales, const u8* zeros, i64 row)
       : codes_(reinterpret_cast<const typename F::Codes*>(data) + row * (kK / 8)),
         scales_(F::kBlock ? scales + row * F::ScaleBytes(kK) : nullptr),
- zeros_(zeros + row * F::Blocks(kK) * Zero::kBytes) {}
+        zeros_(zeros + row * F::Blocks(kK) * Zero::kBytes) {}
 
   // Those from 8 * chunk on.
   MXMMA_DEVICE void Read(int chunk, double (&values)[8]) const {

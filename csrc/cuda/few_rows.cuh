@@ -147,7 +147,7 @@ class FewRows {
   static_assert(kSlots <= kSpan + 1, "the span before the last may still be in use");
   template <int kBytes>
   using ForEachBlock =
-      Window<kAllRows, kColumns, kBlocks * kBytes, Max(kSpan * kStageBlocks, 1) * kBytes, 16, false>;
+      Window<kAllRows, kColumns, kBlocks * kBytes, Max(kSpan* kStageBlocks, 1) * kBytes, 16, false>;
   using Scales = ForEachBlock<kScaleBytes>;
   using Zeros = ForEachBlock<Max(kZeroBytes, 1)>;
 
@@ -219,7 +219,7 @@ class FewRows {
       : tokens_{buffers.a, task.first_token + task.sources.a_offset, task.tokens},
         weights_{buffers.b, first_row, columns},
         scales_{buffers.b_scale, first_row, columns},
- zeros_{buffers.b_zero, first_row, columns} {}
+        zeros_{buffers.b_zero, first_row, columns} {}
 
   // It finds the task again, since to keep that would take registers from the main loop.
   static MXMMA_COLD void SettleDoubts(Buffers buffers) {
@@ -346,7 +346,8 @@ class FewRows {
   }
 
   // Over the step's k, as products with weights of 1.
-  static MXMMA_DEVICE void SumTokens(float (&sums)[kTokenTiles][4], const Values (&x)[kTokenTiles]) {
+  static MXMMA_DEVICE void SumTokens(float (&sums)[kTokenTiles][4],
+                                     const Values (&x)[kTokenTiles]) {
     const u32 one = Twice(BitsOfFloat(1 / Element::kUnit) >> 16);
     Values ones[2];
     for (Values& half : ones) {

@@ -219,6 +219,8 @@ struct Integer {
     u32 words[kBits / 4];
   };
 
+  static MXMMA_DEVICE void FillTable(int) {}
+
   // What Decode and Quarter take for a zero point.
   static MXMMA_DEVICE u32 Origin(u32 zero_point) {
     if (kIsSigned) return TwoToThe(kBits - 7) | Twice(0x8000);
@@ -343,7 +345,9 @@ struct Format {
   static constexpr int kScaleBytes = kBlock ? sizeof(typename Scale::Stored) : 0;
 
   // In a row of `k` elements.
-  static MXMMA_DEVICE constexpr int Blocks(int k) { return kBlock ? CeilDiv(k, Max(kBlock, 1)) : 0; }
+  static MXMMA_DEVICE constexpr int Blocks(int k) {
+    return kBlock ? CeilDiv(k, Max(kBlock, 1)) : 0;
+  }
   static MXMMA_DEVICE constexpr int ScaleBytes(int k) { return Blocks(k) * kScaleBytes; }
 };
 

@@ -70,7 +70,8 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
   if (line < kLinesOfA) {
     is_in_doubt = IsInDoubt<kExpandedA>(Line<A>(buffers.a, buffers.a_scale, buffers.a_zero, line));
   } else if (line < kLinesOfA + kLinesOfB) {
-    is_in_doubt = IsInDoubt<kExpandedB>(Line<B>(buffers.b, buffers.b_scale, buffers.b_zero, line - kLinesOfA));
+    is_in_doubt = IsInDoubt<kExpandedB>(
+        Line<B>(buffers.b, buffers.b_scale, buffers.b_zero, line - kLinesOfA));
   }
   u8* doubts = SharedMemory();
   if (ThreadIndex() % 32 == 0) doubts[ThreadIndex() / 32] = is_in_doubt;

@@ -16,13 +16,13 @@ static_assert(kK % 32 == 0);
 struct Buffers {
   const u8 *a, *a_scale, *a_zero;  // [kRowsOfA, K]
   const u8 *b, *b_scale, *b_zero;  // [kMatrices, N, K]
-  const float* a_global_scale;   // [kRowsOfA]
-  const float* b_global_scale;   // [kMatrices, N]
-  const Bias::Stored* bias;      // [biases, N]
-  const int *ends, *matrices;    // [kSegments]
-  const int* index;              // [as broadcast by EntryOfB]
-  const Result::Stored* result;  // The same memory as `out`.
-  Result::Stored* out;           // [kRows, N]
+  const float* a_global_scale;     // [kRowsOfA]
+  const float* b_global_scale;     // [kMatrices, N]
+  const Bias::Stored* bias;        // [biases, N]
+  const int *ends, *matrices;      // [kSegments]
+  const int* index;                // [as broadcast by EntryOfB]
+  const Result::Stored* result;    // The same memory as `out`.
+  Result::Stored* out;             // [kRows, N]
 };
 
 MXMMA_DEVICE int SegmentEnd(const Buffers& buffers, int segment) {

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends.backend import Arrays, announce_plain
-from jax_mxmma._backends.xla import grouped, matrix_units, products, segments
+from jax_mxmma._backends.xla import grouped, matrix_units, products, scaling, segments
 from jax_mxmma._backends.xla.matrix_units import Expanded
-from jax_mxmma._core.formats import Format
+from jax_mxmma._core.formats import Format, parts_among
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import LeftToXlaError
 from jax_mxmma._core.products import Epilogue, Matmul
@@ -60,7 +60,8 @@ class CudaProducts:
     def _multiply(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
         if isinstance(choice, ByLibrary):
             announce_plain("at this size, XLA multiplies what the kernels have expanded")
-            out = matrix_units.multiply(problem, self._expand, buffers)
+            given, parts = _scales_to_epilogue(problem, buffers)
+            out = matrix_units.multiply(given, self._expand, parts)
         else:
             out = self._by_kernel(problem, choice, buffers)
         mender = selecting.mender(problem, choice, self.chip())
@@ -74,7 +75,8 @@ class CudaProducts:
         # Each row's terms become neighbouring rows. The kernel applies any global scale.
         unscaled = {name: x for name, x in buffers.items() if name != "a_global_scale"}
         terms = self._expand(unscaled, "a", problem.a).terms
-        parts = buffers | {"a": jnp.stack(terms, -2).reshape(given.inputs["a"].shape)}
+        parts = _scales_to_epilogue(problem, buffers)[1]
+        parts["a"] = jnp.stack(terms, -2).reshape(given.inputs["a"].shape)
         if len(terms) == 1:
             return self.launch(kernel, parts)["out"]
         if "ends" in parts:
@@ -85,6 +87,10 @@ class CudaProducts:
         )
 
     def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
+        if selecting.is_scaled_by_row(format):
+            # The epilogue has the scale. Without it, the first term is all that there is.
+            ones = {f"{name}_scale": jnp.ones_like(buffers[f"{name}_scale"], format.parts[1].dtype)}
+            return Expanded(matrix_units.expand(buffers | ones, name, format).terms[:1])
         if not expansion.can_expand(format):
             return matrix_units.expand(buffers, name, format)
         kinds = [x for x in ("", "_scale", "_global_scale") if name + x in buffers]
@@ -94,9 +100,21 @@ class CudaProducts:
 
 
 def _require_work(problem: Matmul) -> None:
-    """Wide, integer and sparse operands have nothing for the kernels to decode."""
+    """Wide, plain integer and sparse operands have nothing for the kernels to decode."""
     if not (selecting.is_narrow(problem, "a") or selecting.is_narrow(problem, "b")):
         raise LeftToXlaError("there is no kernel for wide, integer or sparse operands")
+
+
+def _scales_to_epilogue(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:
+    """Where integers have a scale for each row, it also comes as their global scale."""
+    buffers = dict(buffers)
+    for name, format in (("a", problem.a), ("b", problem.b)):
+        if selecting.is_scaled_by_row(format):
+            scales = scaling.of(format, parts_among(buffers, name, format))
+            buffers[f"{name}_global_scale"] = scales.floats
+    has = {"row_scales": "a_global_scale" in buffers, "column_scales": "b_global_scale" in buffers}
+    epilogue = dataclasses.replace(problem.epilogue, **has)
+    return dataclasses.replace(problem, epilogue=epilogue), buffers
 
 
 def _swapped(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Arrays]:

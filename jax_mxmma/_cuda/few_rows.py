@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from jax_mxmma._core.formats import E2M1, Format
+from jax_mxmma._core.formats import E2M1, WHOLE, Format, Part
 from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import product, source
@@ -47,9 +47,17 @@ class FewRows(product.Choice):
         stage_k = 4 * self.run * self.steps * _WARPS_K
         weights = format.row_bytes(stage_k) + 32 * (format.element.bits == 6)
         slot = self.tokens * stage_k * 2 + self.columns * weights
-        span = max(64, format.blocks(stage_k) * format.scale.bits // 2) if format.scale else 0
+        scales = sum(
+            _span_bytes(format, x, stage_k) + 32 for x in format.parts[1:] if not x.is_optional
+        )
         sums = _WARPS_K * self.tokens * (self.columns + 4) * 4
-        return max(self.slots * slot + 2 * self.columns * (span + 32), sums) + 256
+        return max(self.slots * slot + 2 * self.columns * max(scales, 32), sums) + 256
+
+
+def _span_bytes(format: Format, part: Part, stage_k: int) -> int:
+    """What a row has of a part in one span of stages, which is 64 bytes of its scales, or more."""
+    blocks = max(64 // format.parts[1].dtype.itemsize, 4 * format.blocks(stage_k))
+    return part.dtype.itemsize * (1 if format.block == WHOLE else blocks)
 
 
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[FewRows]:
@@ -77,7 +85,7 @@ def _tokens(problem: Matmul, chip: NvidiaChip) -> int:
 def _plans(problem: Matmul, tokens: int) -> Iterator[FewRows]:
     format, is_dense = problem.b, product.segments(problem) == 1
     # FP4 is decoded with its scale. For the rest, the four lanes of a row must share one.
-    longest_run = format.block if format.element == E2M1 else 8 if format.block == 32 else 16
+    longest_run = format.block if format.element == E2M1 else format.block // 4 or 32
     if format.element != E2M1 and tokens > 32:
         longest_run = 8  # Or the registers could not hold a run of every token.
     for width in range(1, (4 if tokens > 32 else 8 if is_dense else 6) + 1):

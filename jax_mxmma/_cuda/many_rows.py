@@ -48,9 +48,12 @@ def is_float8(a: Format, b: Format) -> bool:
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
     """The plans for a product, the likeliest first."""
     is_fp4, as_float8 = problem.b.element == E2M1, is_float8(problem.a, problem.b)
+    # The slices of integers must share a scale, and those with offsets take twice the registers.
+    is_short = source.is_integer(problem.b) and (problem.b.block == 32 or problem.b.has_offset)
+    slices = 2 if is_short else 4
     if isinstance(problem, RaggedMatmul):
-        short = ManyRows(128, 128 if as_float8 else 256, 32, 1, 4 if is_fp4 else 2)
-        long = ManyRows(256, 128, 64, 1, 4)
+        short = ManyRows(128, 128 if as_float8 or problem.b.has_offset else 256, 32, 1, 4 if is_fp4 else 2)
+        long = ManyRows(256, 128, 64, 1, slices)
         return [short, long] if product.typical_rows(problem) <= _SHORT_GROUP else [long, short]
 
     def cost(plan: ManyRows) -> float:
@@ -60,7 +63,7 @@ def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
 
     # FP8 tiles of more than 128 rows are done in halves.
     heights = [m for m in range(256, 0, -32) if not (as_float8 and m > 128 and m % 64)]
-    whole = [ManyRows(m, 128, m, 1, 2 if is_fp4 else 4) for m in heights]
+    whole = [ManyRows(m, 128, m, 1, 2 if is_fp4 else slices) for m in heights]
     halved = [dataclasses.replace(x, split=2) for x in whole]
     if problem.a.scale:
         halved = halved[1:]  # The tallest would spill registers.
@@ -82,7 +85,8 @@ def generate(problem: Matmul, plan: ManyRows, chip: NvidiaChip) -> Kernel:
     others = dict(problem.inputs)
     a, b = others.pop("a"), others.pop("b")
     # exact.cuh needs their addresses, beside their tensor maps.
-    again = [a, b] * (problem.epilogue.row_scales or problem.epilogue.column_scales)
+    has_scales = problem.epilogue.row_scales or problem.epilogue.column_scales
+    again = [a, b] * (has_scales or source.is_integer(problem.b))
     tiles = _tiles(problem, plan)
     return source.make_kernel(
         plan.route,

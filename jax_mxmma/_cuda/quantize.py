@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jax_mxmma._core.formats import BF16, E2M1, E4M3, E8M0, F32, Element
-from jax_mxmma._core.problem import K_MULTIPLE, Buffer
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, LeftToXlaError
 from jax_mxmma._core.rounding import GOLDEN, MIXERS, Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._cuda import source
 from jax_mxmma._cuda.chips import NvidiaChip
@@ -23,6 +23,8 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
     The first pass gives `[batch, tiles, lines]`, or `[batch, tiles, 1]` if lines share scales. The
     second takes the largest over the tiles, as `rows_peak` or `columns_peak`.
     """
+    if any(source.is_integer(x.format) for x in problem.roundings.values()):
+        raise LeftToXlaError("there is no kernel that rounds to integer formats")
     if isinstance(problem, Quantize) and _is_in_pairs(problem, chip):
         return _in_pairs(problem, chip)
     batch, (m, k) = math.prod(problem.batch), problem.shape[-2:]

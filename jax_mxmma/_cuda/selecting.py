@@ -5,10 +5,10 @@ A choice that the caller names comes first, then one that `tune` has kept, then 
 
 import dataclasses
 
-from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS
+from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS, WHOLE, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product
+from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product, source
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.few_rows import FewRows
 from jax_mxmma._cuda.many_rows import ManyRows
@@ -101,16 +101,28 @@ def _route(problem: Matmul, chip: NvidiaChip) -> type:
         is_slow = b.scale == E8M0 and b.element != E2M1 and rows >= _PAYS_FOR_EXPANSION
         return ByLibrary if is_slow and not is_ragged else ManyRows
     most = _SOME_IN_A_GROUP if is_ragged else _SOME_ROWS
-    return FewRows if rows <= most * b.bfloat16_terms else ByLibrary
+    return FewRows if rows <= most * _terms(b) else ByLibrary
 
 
 def _can_swap(problem: Matmul) -> bool:
     return type(problem) is Matmul and is_narrow(problem, "a")
 
 
+def is_scaled_by_row(format: Format) -> bool:
+    """Whether a row is small integers, which are exact in bfloat16, times one scale."""
+    return format.block == WHOLE and not format.has_offset
+
+
+def _terms(format: Format) -> int:
+    return 1 if is_scaled_by_row(format) else format.bfloat16_terms
+
+
 def in_bfloat16(problem: Matmul) -> Matmul:
     """The product with each row of `a` as its bfloat16 terms, whose sums are finished later."""
-    terms = problem.a.bfloat16_terms
+    if is_scaled_by_row(problem.a):
+        epilogue = dataclasses.replace(problem.epilogue, row_scales=True)
+        problem = dataclasses.replace(problem, epilogue=epilogue)
+    terms = _terms(problem.a)
     problem = problem if terms == 1 else problem.sums
     return dataclasses.replace(problem, a=PLAIN_FORMATS["bfloat16"], m=problem.m * terms)
 
@@ -136,11 +148,22 @@ def generate(problem: Matmul, choice: Choice, chip: NvidiaChip) -> Kernel:
 def mender(problem: Matmul, choice: Choice, chip: NvidiaChip) -> Kernel | None:
     """The kernel that follows, unless the product is right under every scale."""
     route, formats = type(choice), {"a": problem.a, "b": problem.b}
-    # FP4 fits bfloat16 as the kernels decode it, and these others multiply a sum by b's scale.
-    keeps_b = route is FewRows or _is_in_float8(problem, route)
-    keeps_b |= route is ManyRows and problem.b.element == E2M1
-    doubted = [x for x in ("a" if keeps_b else "ab") if formats[x].has_wide_range]
+    doubted = [x for x in "ab" if formats[x].has_wide_range and not _keeps(problem, route, x)]
     expanded = [
         x for x in ("ab" if route is ByLibrary else "a") if expansion.can_expand(formats[x])
     ]
     return expansion.mend(problem, doubted, expanded, chip) if doubted else None
+
+
+def _keeps(problem: Matmul, route: type, side: str) -> bool:
+    """Whether a route loses none of that operand's values, whatever their scales."""
+    if route is ByLibrary:
+        return False
+    if side == "a":
+        return is_scaled_by_row(problem.a)
+    b = problem.b
+    if source.is_integer(b) and in_bfloat16(problem).epilogue.row_scales:
+        return False  # A row's scale may raise a sum that a tiny one of `b` has cut short.
+    # FP4 fits bfloat16 as the kernels decode it, and these others multiply a sum by b's scale.
+    scales_sums = route is FewRows or _is_in_float8(problem, route) or is_scaled_by_row(b)
+    return scales_sums or b.element == E2M1

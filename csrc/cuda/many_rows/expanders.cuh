@@ -17,7 +17,7 @@ using Weights = uint2[kTerms * kSlices][2];
 // two.
 constexpr bool kShifts = B::kBits == 8 && B::kScaling == Scaling::kPowers;
 // A wide scale gives its sign and exponent to the weights. Its significand is their sum's unit.
-constexpr bool kChangesUnits = B::kScaleBytes > 1 && B::kBlock != kWholeRow && kTerms == 1;
+constexpr bool kChangesUnits = B::kScaleBytes > 1 && B::kBlock != kWholeRow&& kTerms == 1;
 static_assert(B::kScaleBytes < 2 || B::kBlock % (16 * kSlices) == 0, "a batch has one wide scale");
 // Either needs the sums to be at rest: before each step, and before each block that changes units.
 constexpr bool kRescales = kShifts || kChangesUnits;
@@ -103,7 +103,8 @@ class Expander {
   // Puts the sums in the units of the step whose scales were just read.
   MXMMA_DEVICE void Rescale(Sums& sums) {
     if (kShifts) RaiseShifts(sums);
-    if (kChangesUnits) units_.Change(sums, {FloatWithBits(scales_[0][0]), FloatWithBits(scales_[1][0])});
+    if (kChangesUnits)
+      units_.Change(sums, {FloatWithBits(scales_[0][0]), FloatWithBits(scales_[1][0])});
   }
 
   // Takes them out of those of the last step.
@@ -200,7 +201,8 @@ class Expander<Integer<kBits, kIsSigned>> {
     if (k % kBlock) return;
     for (int i = 0; i < 2; ++i) {
       const u8* zero = Find<Zeros>(stage, i) + block * B::Zero::kBytes;
-      scales_[i] = B::Scale::Widen(Load<B::Scale::Stored>(Find<Scales>(stage, i) + block * B::kScaleBytes));
+      scales_[i] =
+          B::Scale::Widen(Load<B::Scale::Stored>(Find<Scales>(stage, i) + block * B::kScaleBytes));
       points_[i] = B::Zero::Point(zero), offsets_[i] = B::Zero::Offset(zero);
     }
   }
@@ -211,7 +213,8 @@ class Expander<Integer<kBits, kIsSigned>> {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         uint2& pairs = weights[slice][i];
-        pairs = Element::Quarter(codes_.Slice(i, slice), ThreadIndex() % 4, Element::Origin(points_[i]));
+        pairs = Element::Quarter(codes_.Slice(i, slice), ThreadIndex() % 4,
+                                 Element::Origin(points_[i]));
         if (kTerms == 2) {
           uint2& low = weights[(kTerms - 1) * kSlices + slice][i];
           SplitValues(i, pairs.x, low.x), SplitValues(i, pairs.y, low.y);
