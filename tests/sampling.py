@@ -39,10 +39,13 @@ CASES = {
     "test_kernels.py": 40,
     "test_cuda_products.py": 5,
     "test_cuda_products.py::test_every_format_on_every_route": 28,
+    "test_cuda_integers.py": 1,
+    "test_cuda_integers.py::test_every_format_in_both_kernels": 4,
     "test_cuda_quantize.py": 4,
     "test_cuda_quantize.py::test_a_sample_of_problems": 22,
     "test_cuda_compile.py": 3,
     "test_cuda_compile.py::test_products": 16,
+    "test_cuda_compile.py::test_integer_products": 1,
 }
 # These compile slowly, and tests/rocm and tests/cuda cover what is their own. They share a sample.
 SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250", "simulate:sm_80")

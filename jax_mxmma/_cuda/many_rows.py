@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_mxmma._core.formats import E2M1, E4M3, E8M0, Format
+from jax_mxmma._core.formats import E2M1, E4M3, E8M0, WHOLE, Format
 from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._cuda import product, source
@@ -47,12 +47,14 @@ def is_float8(a: Format, b: Format) -> bool:
 
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
     """The plans for a product, the likeliest first."""
-    is_fp4, as_float8 = problem.b.element == E2M1, is_float8(problem.a, problem.b)
+    b = problem.b
+    is_fp4, as_float8 = b.element == E2M1, is_float8(problem.a, b)
     # The slices of integers must share a scale, and those with offsets take twice the registers.
-    is_short = source.is_integer(problem.b) and (problem.b.block == 32 or problem.b.has_offset)
-    slices = 2 if is_short else 4
+    slices = 2 if source.is_integer(b) and (b.block == 32 or b.has_offset) else 4
     if isinstance(problem, RaggedMatmul):
-        short = ManyRows(128, 128 if as_float8 or problem.b.has_offset else 256, 32, 1, 4 if is_fp4 else 2)
+        # Four warpgroups would have too few registers for these.
+        is_cramped = as_float8 or b.has_offset or (b.block == WHOLE and b.element.bits == 8)
+        short = ManyRows(128, 128 if is_cramped else 256, 32, 1, 4 if is_fp4 else 2)
         long = ManyRows(256, 128, 64, 1, slices)
         return [short, long] if product.typical_rows(problem) <= _SHORT_GROUP else [long, short]
 

@@ -2,22 +2,26 @@
 
 import dataclasses
 import itertools
+import random
 import re
 
 import pytest
 from quantizing import random_problem
 
 from jax_mxmma._commands.kernel import launches
-from jax_mxmma._core.formats import BF16, FORMATS, SCALED_FORMATS, WHOLE
+from jax_mxmma._core.formats import BF16, F16, FORMATS, INTEGER_FORMATS, SCALED_FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._cuda import nvrtc, source
 from jax_mxmma._cuda.chips import CHIPS
 from jax_mxmma._gpu.kernel import CompileError
 
-WEIGHTS = [name for name, x in SCALED_FORMATS.items() if x.block_rows == 1]
+FLOATS = [x for name, x in SCALED_FORMATS.items() if name not in INTEGER_FORMATS]
+WEIGHTS = [x.name for x in FLOATS if x.block_rows == 1]
 PAIRS = [("bfloat16", x) for x in WEIGHTS]
 PAIRS += [(x, x) for x in ("mxfp8_e4m3", "nvfp4", "fp8_1x128", "fp8_row")] + [("float32", "mxfp4")]
+INTEGER_PAIRS = [("bfloat16", x) for x in INTEGER_FORMATS]
+INTEGER_PAIRS += [("int8_row", x) for x in ("int8_row", "uint4_1x128_f16")]
 # The experts, if any, and M, N and K.
 SHAPES = [
     *((0, m, 8192, 8192) for m in (1, 16, 64, 128, 256, 8192)),
@@ -30,7 +34,7 @@ SHAPES = [
 
 def product(pair, shape):
     (a, b), (groups, m, n, k) = (FORMATS[name] for name in pair), shape
-    scales = (x.has_global_scale or x.block == WHOLE for x in (a, b))
+    scales = (x.has_global_scale or x.name == "fp8_row" for x in (a, b))
     epilogue = Epilogue(*scales, BF16, (groups,)) if groups else Epilogue(*scales)
     types = a.in_products, b.in_products, BF16
     if not groups:
@@ -42,7 +46,7 @@ def product(pair, shape):
 
 def assert_clean(problem, chip):
     kernels = launches(problem, CHIPS[chip])
-    assert kernels
+    assert kernels or problem.b.scale == F16  # XLA expands these, and nothing is left to mend.
     for kernel in kernels:
         cubin = nvrtc.compile_kernel(kernel)
         assert kernel.shared_bytes <= CHIPS[chip].shared_bytes
@@ -58,9 +62,17 @@ def test_products(chip, pair, shape):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("seed", range(len(INTEGER_PAIRS)))
+def test_integer_products(chip, seed):
+    """Each pair has one shape for each chip."""
+    shape = random.Random(f"{chip} {seed}").choice(SHAPES)
+    assert_clean(product(INTEGER_PAIRS[seed], shape), chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("seed", range(33))
 def test_quantising(chip, seed):
-    problem = random_problem(seed, [*SCALED_FORMATS.values()], [(8192, 8192), (3, 517, 2881)])
+    problem = random_problem(seed, FLOATS, [(8192, 8192), (3, 517, 2881)])
     for each in filter(None, (problem, problem.first_pass)):
         assert_clean(each, chip)
 

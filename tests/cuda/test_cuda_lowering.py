@@ -73,6 +73,13 @@ SMALL = abstract("bfloat16", 2, 64), abstract("mxfp4", 16, 64)
         ("sm_90", "bfloat16", "mxfp8", 8192, "expand dot mend"),
         ("sm_90", "fp8_row", "fp8_row", 8192, "many_rows"),
         ("sm_90", "fp8_1x128", "fp8_128x128", 8192, "many_rows mend"),
+        ("sm_90", "bfloat16", "uint4_1x128_bf16", 1, "few_rows"),
+        ("sm_90", "bfloat16", "int4_1x32_f16", 8192, "many_rows"),
+        ("sm_90", "bfloat16", "uint4_1x128_bf16", 8192, "many_rows mend"),
+        ("sm_90", "bfloat16", "int8_row", 8192, "many_rows"),
+        ("sm_90", "int8_row", "int8_row", 64, "few_rows mend"),
+        ("sm_80", "int8_row", "int8_row", 8192, "dot mend"),
+        ("sm_80", "bfloat16", "int4_1x32_f16", 8192, "dot dot"),
         ("sm_80", "bfloat16", "mxint8", 64, "few_rows"),
         ("sm_80", "bfloat16", "nvfp4", 8192, "expand dot"),
         ("sm_100", "mxfp4", "mxfp4", 8192, "expand expand dot mend"),
@@ -90,8 +97,16 @@ def test_routes(monkeypatch, chip, a, b, m, expected):
     assert "stablehlo.while" not in text and "stablehlo.case" not in text
 
 
-def test_nothing_else_touches_a_plain_products_buffers():
-    x, w = abstract("bfloat16", 16, 256), abstract("nvfp4", 3, 64, 256)
+def test_rows_are_rounded_to_int8_by_design_in_plain_operations():
+    x, w = abstract("bfloat16", 16, 256), abstract("int8_row", 64, 256)
+    assert steps(lowered(lambda *x: product(*x, a_format="int8_row"), x, w)) == ["few_rows", "mend"]
+    with pytest.warns(UserWarning, match="no kernel that rounds to integer formats"):
+        lowered(lambda x: mx.quantize(x, "uint4_1x32", implementation="native"), x)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "uint4_1x128_f16", "uint8_row"])
+def test_nothing_else_touches_a_plain_products_buffers(format):
+    x, w = abstract("bfloat16", 16, 256), abstract(format, 3, 64, 256)
     bias, index = abstract("bfloat16", 3, 64), np.int32(1)
     text = lowered(
         lambda x, w, i, b: mx.gather_matmul(x, None, w, None, i, bias=b), x, w, index, bias

@@ -10,12 +10,12 @@ from quantizing import assert_same_bytes, random_inputs, random_problem
 from ties import blocks_of_every_size, near_nvfp4_ties
 
 from jax_mxmma._backends import table
-from jax_mxmma._core.formats import BF16, F32, SCALED_FORMATS
+from jax_mxmma._core.formats import BF16, F32, INTEGER_FORMATS, SCALED_FORMATS
 from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rounding
 from jax_mxmma._cuda import quantize
 from jax_mxmma._cuda.chips import CHIPS
 
-FORMATS = [*SCALED_FORMATS.values()]
+FORMATS = [x for name, x in SCALED_FORMATS.items() if name not in INTEGER_FORMATS]
 NVFP4 = SCALED_FORMATS["nvfp4"]
 
 
