@@ -3,7 +3,7 @@
 python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]... [--step M,N,K]...
                          [--experts G,M,N,K]... [--quantize M,K]... [--compile M,N,K]... [--llama]
 
-It times only the kinds of work that are named, or all if none is.
+It times only the kinds of work that are named, or all if none is. Experts are in each format B.
 """
 
 import argparse
@@ -38,7 +38,11 @@ NVIDIA_PRODUCTS = [
     (("fp8_row", "fp8_row"), 8192),
     (("bfloat16", "fp8_128x128"), 8192),
     (("fp8_1x128", "fp8_128x128"), 8192),
+    *((("bfloat16", "uint4_1x128"), m) for m in (1, 16, 64, 256, 8192)),
+    *((("bfloat16", b), m) for b in ("uint4_1x32", "uint4_1x32_offset") for m in (1, 8192)),
+    *((("int8_row", "int8_row"), m) for m in (1, 8192)),
 ]
+NVIDIA_EXPERTS = ["mxfp4", "uint4_1x128"]
 QUANTIZED = [("mxfp8", -1), ("mxfp4", -1), ("mxfp8", 0), ("nvfp4", -1), ("fp8_1x128", -1)]
 COMPILED = [(1, 8192, 8192), (8192,) * 3]
 STEPS = [(8192, 8192, 8192), (8192, 5760, 2880)]
@@ -128,6 +132,16 @@ def format_of(name: str) -> Format:
     return PLAIN_FORMATS.get(name) or scaled_format(name)
 
 
+def stored(x: jax.Array, name: str) -> Any:
+    """`quantize` makes no offsets, so those come from its zero points."""
+    format = format_of(name)
+    if not format.has_offset:
+        return mx.quantize(x, name) if format.scale else x
+    q = mx.quantize(x, format.family)
+    scale = q.scale.astype(format.parts[1].dtype)
+    return mx.MXArray(q.data, scale, format=q.format, shape=q.shape, offset=-scale * q.zero_point)
+
+
 def is_right(result: jax.Array, a: jax.Array, b: jax.Array, bound: float) -> bool:
     """Compares up to 64 rows with float64, allowing for the result's rounding and the FP8 cut."""
     rows = np.unique(np.linspace(0, len(a) - 1, 64).astype(int))
@@ -140,10 +154,7 @@ def compare(shape: tuple[int, ...], formats: tuple[str, ...], working_set: int, 
     m, n, k = shape
     rng = np.random.default_rng(0)
     wide = [jnp.asarray(rng.standard_normal((rows, k), np.float32), OUT) for rows in (m, n)]
-    a, b = (
-        x if name == "bfloat16" else mx.quantize(x, name)
-        for x, name in zip(wide, formats, strict=True)
-    )
+    a, b = map(stored, wide, formats)
     contender = functools.partial(Contender, working_set=working_set)
     running = {"ours": contender(ours, a, b)}
     bound = max(1e-3, error_bound(jax.devices()[0], *map(format_of, formats)))
@@ -229,10 +240,10 @@ def compare_steps(shape: tuple[int, ...], rounds: int) -> str:
     return beside_bfloat16("x".join(map(str, shape)), runs, RECIPES, gpu_torch.step(*shape), rounds)
 
 
-def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
+def compare_experts(shape: tuple[int, ...], format: str, rounds: int) -> str:
     groups, m, n, k = shape
     x, wide = normal((m, k), (groups, n, k))
-    w = mx.quantize(wide, "mxfp4")
+    w = stored(wide, format)
     index = jnp.sort(jax.random.randint(jax.random.key(0), [m], 0, groups))
     sizes = jnp.bincount(index, length=groups)
     options = {"preferred_element_type": OUT, "implementation": implementation()}
@@ -246,7 +257,7 @@ def compare_experts(shape: tuple[int, ...], rounds: int) -> str:
     }
     bounds = {"grouped": 0.01, "quantised": 0.1, "gathered": 0.01}
     torch = gpu_torch.experts(np.asarray(sizes), n, k)
-    return beside_bfloat16("x".join(map(str, shape)), runs, bounds, torch, rounds)
+    return beside_bfloat16(f"{format}, {'x'.join(map(str, shape))}", runs, bounds, torch, rounds)
 
 
 def compare_quantizing(
@@ -379,9 +390,11 @@ def main() -> None:
             print(compare_steps(sizes, rounds), flush=True)
     if is_all or arguments.experts:
         calls = "bfloat16 ragged_dot", "grouped_matmul", "with MXFP8 rows", "gather_matmul", "torch"
-        head("MXFP4 experts, GxMxNxK", *(f"{name}, us" for name in calls))
-        for sizes in arguments.experts or EXPERTS:
-            print(compare_experts(sizes, rounds), flush=True)
+        head("experts, GxMxNxK", *(f"{name}, us" for name in calls))
+        weights = [b for _, b in arguments.formats or () if b != "bfloat16"]
+        weights = weights or (NVIDIA_EXPERTS if is_all and cuda.devices() else ["mxfp4"])
+        for format, sizes in itertools.product(weights, arguments.experts or EXPERTS):
+            print(compare_experts(sizes, format, rounds), flush=True)
     if is_all or arguments.quantize:
         head("quantising", "MxK", "jax_mxmma, us (of a copy's bandwidth)", "a copy, us")
         for sizes, work in itertools.product(arguments.quantize or [(8192, 8192)], QUANTIZED):

@@ -52,7 +52,7 @@ struct BlockDecoder<E2M1, Scale, NoZero> {
 };
 
 // An offset would cancel against the sum of the codes. So the code whose value is nearest to zero
-// serves as a zero point, and that value is the rest, which no weight of the block is smaller than.
+// serves as a zero point, and that value is the rest. No weight of the block is smaller than it.
 template <int kBits, bool kIsSigned, class Scale, class Zero>
 struct BlockDecoder<Integer<kBits, kIsSigned>, Scale, Zero> {
   static constexpr bool kScalesSums = true;
@@ -145,9 +145,10 @@ class FewRows {
   static constexpr int kSpan =
       Max(4, kBlock == kWholeRow ? kStages : 64 / Max(kStageBlocks * kScaleBytes, 1));
   static_assert(kSlots <= kSpan + 1, "the span before the last may still be in use");
+  static constexpr int kSpanBlocks = Max(kSpan * kStageBlocks, 1);
   template <int kBytes>
   using ForEachBlock =
-      Window<kAllRows, kColumns, kBlocks * kBytes, Max(kSpan* kStageBlocks, 1) * kBytes, 16, false>;
+      Window<kAllRows, kColumns, kBlocks * kBytes, kSpanBlocks * kBytes, 16, false>;
   using Scales = ForEachBlock<kScaleBytes>;
   using Zeros = ForEachBlock<Max(kZeroBytes, 1)>;
 

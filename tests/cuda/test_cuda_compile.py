@@ -62,11 +62,10 @@ def test_products(chip, pair, shape):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("seed", range(len(INTEGER_PAIRS)))
+@pytest.mark.parametrize("seed", range(24))
 def test_integer_products(chip, seed):
-    """Each pair has one shape for each chip."""
-    shape = random.Random(f"{chip} {seed}").choice(SHAPES)
-    assert_clean(product(INTEGER_PAIRS[seed], shape), chip)
+    draw = random.Random(f"{chip} {seed}").choice
+    assert_clean(product(draw(INTEGER_PAIRS), draw(SHAPES)), chip)
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -237,7 +237,7 @@ class Expander<Integer<kBits, kIsSigned>> {
     return words + Part::Lead(first_row_ + OwnColumn(column), step_);
   }
 
-  // Replaces a pair of codes by their values, of which `low` gets what that has rounded off.
+  // Replaces a pair of codes by their values in bfloat16. `low` gets what those have lost.
   MXMMA_DEVICE void SplitValues(int column, u32& pair, u32& low) const {
     const float offset = offsets_[column] / Element::kUnit;
     const float even = fmaf(WidenHalf(pair, 0), scales_[column], offset);

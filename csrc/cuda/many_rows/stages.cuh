@@ -9,8 +9,8 @@ namespace mxmma {
 // A step of `a` comes in boxes that are 128 bytes wide.
 constexpr int kBoxes = A::kBits / 8, kStepBytes = kStepK * B::kBits / 8;
 
-// A part of `b` that has so many bytes for each block. A step's start at any byte, which TMA cannot
-// serve, so they come as the words around them. A stage has those from its word kFirstWord on.
+// A part of `b` with kBytes for each block. Those of a step start at any byte, which TMA cannot
+// serve. They come as the words around them, which a stage keeps from its word kFirstWord on.
 template <int kBytes, int kFirstWord>
 struct ForEachBlock {
   static constexpr int kRowBytes = B::Blocks(kK) * kBytes, kStepBytes = B::Blocks(kStepK) * kBytes;

@@ -13,7 +13,14 @@ import jax
 import numpy as np
 import pytest
 from launcher import doubles
-from reference import assert_by_rows, assert_product, decode, matrix_of_rows, random_operand
+from reference import (
+    assert_by_rows,
+    assert_product,
+    decode,
+    matrix_of_rows,
+    random_integers,
+    random_operand,
+)
 
 import jax_mxmma as mx
 from jax_mxmma.__main__ import main
@@ -155,6 +162,14 @@ def test_a_process_with_no_driver_gets_an_error():
 def test_products_by_default(driver, m, format, names):
     multiply(m, 40, format)
     assert driver.names == names
+
+
+def test_integers_on_both_sides(driver):
+    rng = np.random.default_rng(0)
+    x, left = random_integers(rng, "int8_row", (150, 160))
+    w, right = random_integers(rng, "uint4_1x64_bf16_offset", (40, 160))
+    assert_product(mx.scaled_matmul(x, None, w, None), left, right, 1e-4)
+    assert driver.names == ["many_rows", "mend"]
 
 
 def test_quantising_then_groups_in_a_scan(driver):
