@@ -151,6 +151,8 @@ class FewRows {
       Window<kAllRows, kColumns, kBlocks * kBytes, kSpanBlocks * kBytes, 16, false>;
   using Scales = ForEachBlock<kScaleBytes>;
   using Zeros = ForEachBlock<Max(kZeroBytes, 1)>;
+  // A span's zeros, if it has any, follow its scales.
+  static constexpr int kZerosAt = B::kBlock ? Scales::kBytes : 16;
 
   struct Slot {
     u8 tokens[Tokens::kBytes];
@@ -159,8 +161,7 @@ class FewRows {
 
   struct Ring {
     Slot slots[kSlots];
-    // In each, any zeros follow the scales.
-    u8 scales[2][(B::kBlock ? Scales::kBytes : 16) + (kZeroBytes ? Zeros::kBytes : 0)];
+    u8 scales[2][kZerosAt + (kZeroBytes ? Zeros::kBytes : 0)];
   };
 
   struct Shared {
@@ -260,7 +261,7 @@ class FewRows {
     if (B::kBlock && stage % kSpan == 0) {
       const u32 span = stage / kSpan;
       scales_.Fetch(shared_.ring.scales[span % 2], span);
-      if (kZeroBytes) zeros_.Fetch(shared_.ring.scales[span % 2] + Scales::kBytes, span);
+      if (kZeroBytes) zeros_.Fetch(shared_.ring.scales[span % 2] + kZerosAt, span);
     }
     tokens_.Fetch(slot.tokens, stage);
   }
@@ -365,8 +366,8 @@ class FewRows {
     const u8* shared = shared_.ring.scales[span % 2];
     const u8* scales =
         scales_.Find(shared + earlier * kScaleBytes, span, LaneColumn(), block * kScaleBytes);
-    const u8* zeros = zeros_.Find(shared + Scales::kBytes + earlier * kZeroBytes, span,
-                                  LaneColumn(), block * kZeroBytes);
+    const u8* zeros = zeros_.Find(shared + kZerosAt + earlier * kZeroBytes, span, LaneColumn(),
+                                  block * kZeroBytes);
     return Decoder(Load<B::Scale::Stored>(scales + offset * Scales::kPitch),
                    zeros + offset * Zeros::kPitch);
   }

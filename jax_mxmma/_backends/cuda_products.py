@@ -112,8 +112,8 @@ def _scales_to_epilogue(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Array
         if selecting.is_scaled_by_row(format):
             scales = scaling.of(format, parts_among(buffers, name, format))
             buffers[f"{name}_global_scale"] = scales.floats
-    has = {"row_scales": "a_global_scale" in buffers, "column_scales": "b_global_scale" in buffers}
-    epilogue = dataclasses.replace(problem.epilogue, **has)
+    has_a, has_b = (f"{name}_global_scale" in buffers for name in "ab")
+    epilogue = dataclasses.replace(problem.epilogue, row_scales=has_a, column_scales=has_b)
     return dataclasses.replace(problem, epilogue=epilogue), buffers
 
 

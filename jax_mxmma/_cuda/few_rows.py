@@ -47,9 +47,8 @@ class FewRows(product.Choice):
         stage_k = 4 * self.run * self.steps * _WARPS_K
         weights = format.row_bytes(stage_k) + 32 * (format.element.bits == 6)
         slot = self.tokens * stage_k * 2 + self.columns * weights
-        scales = sum(
-            _span_bytes(format, x, stage_k) + 32 for x in format.parts[1:] if not x.is_optional
-        )
+        parts = (x for x in format.parts[1:] if not x.is_optional)
+        scales = sum(_span_bytes(format, x, stage_k) + 32 for x in parts)
         sums = _WARPS_K * self.tokens * (self.columns + 4) * 4
         return max(self.slots * slot + 2 * self.columns * max(scales, 32), sums) + 256
 
@@ -88,8 +87,11 @@ def _plans(problem: Matmul, tokens: int) -> Iterator[FewRows]:
     longest_run = format.block if format.element == E2M1 else format.block // 4 or 32
     if format.element != E2M1 and tokens > 32:
         longest_run = 8  # Or the registers could not hold a run of every token.
-    for width in range(1, (4 if tokens > 32 else 8 if is_dense else 6) + 1):
-        warps_n = 2 if width == 4 and is_dense else 1
+    widest, may_divide = 4 if tokens > 32 else 8 if is_dense else 6, is_dense
+    if format.has_offset and tokens > 16:  # The sums of the tokens take registers too.
+        widest, may_divide = widest - (tokens > 32 and not is_dense), False
+    for width in range(1, widest + 1):
+        warps_n = 2 if width == 4 and may_divide else 1
         # More bytes in flight than about 64 KiB are slower. Experts' blocks share multiprocessors.
         most_slots = 2 if not is_dense else 4 if width <= 4 else 3
         for stage_k in (256,) if format.element.bits == 8 else (512, 256):

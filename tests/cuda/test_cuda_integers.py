@@ -79,9 +79,10 @@ def test_every_format_in_both_kernels(gpu, rng, route, name):
 
 
 @pytest.mark.parametrize("name", ["uint4_1x128", "uint8_1x32_f16", "uint4_1x64_bf16_offset"])
-@pytest.mark.parametrize("words", [("few_rows", "warps_n=2"), ("many_rows",)], ids="-".join)
-def test_every_code_from_every_origin(gpu, rng, words, name):
-    gpu.force(*words)
+@pytest.mark.parametrize("route", KERNELS)
+def test_every_code_from_every_origin(gpu, rng, route, name):
+    gpu.shrink(16)  # Then blocks are as wide as they can be.
+    gpu.force(route)
     element, block, _, kind = INTEGERS[name]
     codes = np.broadcast_to(np.arange(256) % 2 ** int(element[-1]), (256, 256))
     scale = rng.uniform(1, 2, (256, 256 // block))
