@@ -201,6 +201,16 @@ def random_buffers(rng, problem):
     buffers = {}
 
     def operand(name, format, shape, sparse):
+        if format in INTEGERS:
+            q, values = random_integers(rng, format, shape)
+            parts = {
+                "": q.data,
+                "_scale": q.scale,
+                "_zero_point": q.zero_point,
+                "_offset": q.offset,
+            }
+            buffers.update({name + x: np.array(y) for x, y in parts.items() if y is not None})
+            return values
         stored_shape = (*shape[:-1], shape[-1] // 2) if sparse else shape
         data, scale = random_operand(rng, format, stored_shape)
         buffers[name] = pack(data.view(np.uint8), 4) if format in ("int4", "uint4") else data

@@ -37,6 +37,7 @@ CASES = {
     "test_quantize_kernel.py": 8,
     "test_quantize_kernels.py": 12,
     "test_kernels.py": 40,
+    "test_kernels.py::test_integer_weights_on_every_route": 16,
     "test_cuda_products.py": 5,
     "test_cuda_products.py::test_every_format_on_every_route": 28,
     "test_cuda_integers.py": 1,

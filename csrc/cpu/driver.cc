@@ -36,12 +36,14 @@ bool IsExtreme(float scale) {
 
 }  // namespace
 
-Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers) {
+Matrix View(const Format& format, int64_t k, bool sparse, const OperandBuffers& buffers) {
   // Kernels prefetch scales without asking whether there are any, so those point at real memory.
   const uint8_t* scales = format.block ? buffers.scales : buffers.data;
-  Matrix view = {&format, buffers.data, scales, buffers.index, 0, 0, sparse ? k / 8 : 0};
+  Matrix view = {&format, buffers.data, scales, buffers.index, 0, 0, sparse ? k / 8 : 0, &buffers};
   view.row_bytes = view.DataBytes(k);
-  view.scale_row_bytes = view.ScaleBytes(RoundUp(k, std::max(format.block, kStep)));
+  view.scale_row_bytes = format.is_by_row()
+                             ? format.scale.bits / 8
+                             : view.ScaleBytes(RoundUp(k, std::max(format.block, kStep)));
   return view;
 }
 

@@ -14,13 +14,6 @@
 
 namespace mxmma::cpu {
 
-struct OperandBuffers {
-  const uint8_t* data = nullptr;
-  const uint8_t* scales = nullptr;
-  const uint8_t* index = nullptr;
-  const float* global_scales = nullptr;
-};
-
 struct ProductBuffers {
   OperandBuffers a;
   OperandBuffers b;
@@ -29,8 +22,8 @@ struct ProductBuffers {
   uint8_t* out;
 };
 
-// A whole operand, with rows of `k` elements.
-Matrix View(const Format& format, int64_t k, bool sparse, OperandBuffers buffers = {});
+// A whole operand, with rows of `k` elements. It must not outlive `buffers`.
+Matrix View(const Format& format, int64_t k, bool sparse, const OperandBuffers& buffers);
 
 // How parts of one size are multiplied.
 struct BlockSizes {

@@ -13,33 +13,28 @@ namespace {
 constexpr int kRows = 16;
 constexpr int kChunk = kLongBlock;
 
-double HalfValue(uint16_t bits) {
-  int exponent = bits >> 10 & 31, mantissa = bits & 1023;
-  double magnitude = exponent == 31  ? (mantissa ? NAN : INFINITY)
-                     : exponent == 0 ? mantissa * 0x1p-24
-                                     : (1024 + mantissa) * 0x1p-25 * (1 << exponent);
-  return bits >> 15 ? -magnitude : magnitude;
-}
-
-float ShortValue(const Element& type, const uint8_t* data, int i) {
-  uint16_t bits = Load<uint16_t>(data + 2 * i);
-  uint32_t widened = uint32_t{bits} << 16;
-  return type.exponent_bits == 8 ? Load<float>(&widened) : HalfValue(bits);
-}
-
 double Value(const Format& format, const uint8_t* data, int i) {
-  if (format.bits == 32) return Load<float>(data + 4 * i);
-  if (format.bits == 16) return ShortValue(format, data, i);
+  if (format.bits > 8) return WideValue(format, data + i * format.bits / 8);
   int first = i * format.bits, last = first + format.bits - 1;
   int window = data[first / 8] | data[last / 8] << 8;
   return format.values[window >> first % 8 & ((1 << format.bits) - 1)];
+}
+
+// Elements of a dense row, all of which lie in one block.
+void ScaledValues(const Matrix& row, int first, int count, double* values) {
+  const double scale = row.Scale(first), zero = row.ZeroOf(first);
+  const bool has_offset = row.format->zero == Zero::kOffset;
+  for (int i = 0; i < count; ++i) {
+    const double element = Value(*row.format, row.data, first + i);
+    values[i] = has_offset ? element * scale + zero : (element - zero) * scale;
+  }
 }
 
 int KeptColumn(const Matrix& row, int i) { return i / 2 * 4 + (row.index[i / 4] >> i % 4 * 2 & 3); }
 
 void DecodeRow(Matrix row, int k, double* values) {
   if (!row.is_sparse()) {
-    for (int i = 0; i < k; ++i) values[i] = Value(*row.format, row.data, i) * row.Scale(i);
+    for (int i = 0; i < k; i += kStep / 2) ScaledValues(row, i, kStep / 2, values + i);
     return;
   }
   std::fill_n(values, k, 0.0);
@@ -58,8 +53,8 @@ double Dot(const double* a, const double* b, int k) {
 double ValueAt(const Matrix& row, int64_t column) {
   const Matrix step = row.At(0, column & -kStep);
   const int i = column & (kStep - 1);
-  if (!row.is_sparse()) return Value(*row.format, step.data, i) * step.Scale(i);
   double value = 0;
+  if (!row.is_sparse()) return ScaledValues(step, i, 1, &value), value;
   for (int kept = i / 4 * 2; kept < i / 4 * 2 + 2; ++kept) {
     if (KeptColumn(step, kept) == i) value += Value(*row.format, step.data, kept);
   }
@@ -95,8 +90,10 @@ struct Infinities {
 
   Infinities(const Matrix& row, int64_t k) {
     for (int64_t i = 0; row.format->block && i < k; i += row.format->block) {
-      has_nan |= std::isnan(row.Scale(i));
-      has_infinite_scale |= std::isinf(row.Scale(i));
+      for (const float x : {row.Scale(i), row.ZeroOf(i)}) {
+        has_nan |= std::isnan(x);
+        has_infinite_scale |= std::isinf(x);
+      }
     }
     if (has_nan || !HasNonFiniteElement(row, k)) return;
     for (int64_t k0 = 0; k0 < k && !has_nan && count < kListed; k0 += kStep) {
@@ -202,7 +199,7 @@ void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums 
 
 void Widen(Element type, const uint8_t* data, int count, float* out) {
   if (type.bits == 32) return static_cast<void>(std::memcpy(out, data, count * sizeof(float)));
-  for (int i = 0; i < count; ++i) out[i] = ShortValue(type, data, i);
+  for (int i = 0; i < count; ++i) out[i] = WideValue(type, data + 2 * i);
 }
 
 void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums, const WriteSum& write) {

@@ -10,16 +10,17 @@ namespace {
 
 // A value that bfloat16 cannot hold becomes NaN, so that its sums are suspect. So does a denormal,
 // which bfloat16 instructions would take for zero.
-void ScaleNibbles(Format& format) {
+void TabulateNibbles(Format& format) {
   ScopedDenormals denormals;
   for (int byte = 0; byte < 256; ++byte) {
     for (int code = 0; code < 16; ++code) {
-      const float value = format.values[code] * format.scales[byte];
+      const float element = format.values[code];
+      const float value = format.is_affine() ? element - byte : element * format.scales[byte];
       const uint32_t bits = Load<uint32_t>(&value);
       const bool is_lost = bits & 0xffff || std::fpclassify(value) == FP_SUBNORMAL;
       const uint32_t top = is_lost ? 0x7fc0 : bits >> 16;
-      format.scaled_nibbles[byte][0][code] = top & 255;
-      format.scaled_nibbles[byte][1][code] = top >> 8;
+      format.nibbles[byte][0][code] = top & 255;
+      format.nibbles[byte][1][code] = top >> 8;
     }
   }
 }
@@ -30,10 +31,21 @@ Format ReadFormat(const Call& call, const std::string& operand) {
   // The value of each code, if elements are narrow, and then that of each scale byte, if any.
   const auto table = call.Attribute<Table>(operand + "_table");
   Require(IsWideFloat(element) || IsNarrow(element), "no kernel reads this element type");
-  const bool has_scale_bytes = IsNarrow(element) && (block == kStep || block == kStep / 2);
-  const bool is_fp8 = element.bits == 8 && !element.is_integer();
-  Require(block == 0 || has_scale_bytes || (is_fp8 && block == kLongBlock),
-          "no kernel reads this block size");
+  const auto scale = call.Attribute<Element>(operand + "_scale_element");
+  const Zero zero = call.Has(operand + "_zero_point") ? Zero::kPoint
+                    : call.Has(operand + "_offset")   ? Zero::kOffset
+                                                      : Zero::kNone;
+  const bool has_scale_bytes =
+      IsNarrow(element) && scale.bits == 8 && (block == kStep || block == kStep / 2);
+  const bool is_fp8 = element.bits == 8 && !element.is_integer() && IsWideFloat(scale) &&
+                      scale.bits == 32 && block == kLongBlock;
+  const bool is_affine =
+      element.is_integer() && IsWideFloat(scale) &&
+      (block == kStep || block == 2 * kStep || block == kLongBlock || block == kRowBlock);
+  Require((block == 0 && scale.bits == 0) || has_scale_bytes || is_fp8 || is_affine,
+          "no kernel reads this block size with these scales");
+  Require((zero != Zero::kNone) == (is_affine && element.min_count == 0),
+          "only unsigned elements under wide scales have a zero, and they all do");
   Require(-128 <= element.min_count && element.min_count <= 0 && element.max_count >= 0 &&
               element.max_count <= 255 + element.min_count &&
               (!element.has_counts() || element.bits < 8 ||
@@ -43,7 +55,7 @@ Format ReadFormat(const Call& call, const std::string& operand) {
   Require(table.size() == codes + (has_scale_bytes ? 256 : 0),
           "a format's table has the wrong length");
 
-  Format format = {element, block};
+  Format format = {element, block, false, scale, zero};
   format.scales[0] = 1;
   std::copy(table.begin(), table.begin() + codes, format.values);
   std::copy(table.begin() + codes, table.end(), format.scales);
@@ -53,26 +65,36 @@ Format ReadFormat(const Call& call, const std::string& operand) {
       format.counts[code] = std::lrint(format.values[code] / format.unit());
     }
   }
-  if (element.bits == 4) ScaleNibbles(format);
+  if (element.bits == 4) TabulateNibbles(format);
   return format;
 }
 
 struct OperandSlots {
   OperandBuffers operator()(const Addresses& at) const {
-    return {at[data], at[scales], at[index], reinterpret_cast<const float*>(at[global_scales])};
+    return {at[data],  at[scales], at[index], reinterpret_cast<const float*>(at[global_scales]),
+            at[zeros], scale_bytes};
   }
 
-  Slot data, scales, index, global_scales;
+  Slot data, scales, index, global_scales, zeros;
+  int64_t scale_bytes;
 };
 
-OperandSlots TakeOperand(Call& call, const std::string& name, const Matrix& view, int64_t matrices,
-                         int64_t rows) {
+OperandSlots TakeOperand(Call& call, const std::string& name, const Format& format, int64_t k,
+                         bool sparse, int64_t matrices, int64_t rows) {
   auto take = [&](const char* suffix, int64_t row_bytes) {
     return row_bytes ? call.Input(name + suffix, {matrices, rows, row_bytes}) : Slot{};
   };
+  const OperandBuffers none;
+  const Matrix view = View(format, k, sparse, none);
   const int64_t global_scale_bytes = call.Has(name + "_global_scale") ? sizeof(float) : 0;
-  return {take("", view.row_bytes), take("_scale", view.scale_row_bytes),
-          take("_index", view.index_row_bytes), take("_global_scale", global_scale_bytes)};
+  OperandSlots slots = {take("", view.row_bytes), take("_scale", view.scale_row_bytes),
+                        take("_index", view.index_row_bytes),
+                        take("_global_scale", global_scale_bytes)};
+  if (format.zero == Zero::kOffset) slots.zeros = take("_offset", view.scale_row_bytes);
+  if (format.zero == Zero::kPoint)
+    slots.zeros = take("_zero_point", view.scale_row_bytes / (format.scale.bits / 8));
+  slots.scale_bytes = matrices * rows * view.scale_row_bytes;
+  return slots;
 }
 
 class Matmul {
@@ -154,8 +176,8 @@ void Matmul::ReadShapes(const Call& call) {
 }
 
 void Matmul::TakeBuffers(Call& call) {
-  slots_.a = TakeOperand(call, "a", View(a_, k_, false), a_matrices_, m_);
-  slots_.b = TakeOperand(call, "b", View(b_, k_, sparse_), stack_.matrices, n_);
+  slots_.a = TakeOperand(call, "a", a_, k_, false, a_matrices_, m_);
+  slots_.b = TakeOperand(call, "b", b_, k_, sparse_, stack_.matrices, n_);
   if (call.Has("bias")) slots_.bias = call.Input("bias", {stack_.biases, n_, bias_type_.bits / 8});
   if (call.Has("index")) {
     slots_.index = call.Input("index", {b_matrices_, sizeof(int32_t)});
@@ -175,7 +197,7 @@ Grouping Matmul::Group(const Addresses& at) const {
     return RaggedRows(table(slots_.ends), table(slots_.matrices), segments_, stack_, m_, k_);
   }
   if (slots_.spans) {
-    const int unit = std::max({kStep, a_.block, b_.block});
+    const int unit = std::max({kStep, a_.block % kRowBlock, b_.block % kRowBlock});
     return RaggedContraction(table(slots_.spans), groups_, m_, k_, unit);
   }
   return Batched(batch_, m_, k_);

@@ -11,6 +11,8 @@ namespace mxmma::cpu {
 constexpr int kStep = 32;
 // So many FP8 elements share a float32 scale, or fewer at the end of a row.
 constexpr int kLongBlock = 128;
+// As the length of a block: a whole row, however long.
+constexpr int32_t kRowBlock = 1 << 30;
 
 // Static, since each instruction set passes vectors in its own way.
 template <typename T>
@@ -46,21 +48,56 @@ struct Element {
   bool has_counts() const { return max_count > 0; }
 };
 
+// What says where zero lies among a block's unsigned elements: a byte that is taken from each, or a
+// number of the scale's type that is added to each value.
+enum class Zero { kNone, kPoint, kOffset };
+
 // A row of Python's format table. A plain format has one scale, which is 1.
 struct Format : Element {
   int32_t block;            // Elements to a scale, or zero if plain.
   bool has_exponent_scale;  // A scale byte is the exponent field of a float32.
-  float values[256];        // Of each code, for elements of at most eight bits.
+  Element scale;
+  Zero zero;
+  float values[256];  // Of each code, for elements of at most eight bits.
   float scales[256];
   int8_t counts[64];  // Of each code, for elements that have counts and are narrower than a byte.
-  // For 4-bit floats, each code's value under each scale as bfloat16: the low bytes, then the high.
-  alignas(32) uint8_t scaled_nibbles[256][2][16];
+  // Each 4-bit code's value as bfloat16: the low bytes, then the high. There is a table for each
+  // scale byte, or under wide scales for each zero point.
+  alignas(32) uint8_t nibbles[256][2][16];
 
   float unit() const { return values[1]; }
   bool has_power_scales() const { return has_exponent_scale || !block; }
-  bool has_float_scales() const { return block == kLongBlock; }
-  int scale_bytes() const { return has_float_scales() ? sizeof(float) : 1; }
+  bool has_wide_scales() const { return scale.bits > 8; }
+  // FP8 has float32 scales, for each kLongBlock. Integers have any, as routes/affine.h describes.
+  bool has_float_scales() const { return has_wide_scales() && !is_integer(); }
+  bool is_affine() const { return has_wide_scales() && is_integer(); }
+  bool has_zero() const { return zero != Zero::kNone; }
+  bool is_by_row() const { return block == kRowBlock; }
 };
+
+struct OperandBuffers {
+  const uint8_t* data = nullptr;
+  const uint8_t* scales = nullptr;
+  const uint8_t* index = nullptr;
+  const float* global_scales = nullptr;
+  const uint8_t* zeros = nullptr;  // Laid out as the scales are.
+  int64_t scale_bytes = 0;
+};
+
+inline double HalfValue(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const double magnitude = exponent == 31  ? (mantissa ? __builtin_nan("") : __builtin_inf())
+                           : exponent == 0 ? mantissa * 0x1p-24
+                                           : (1024 + mantissa) * 0x1p-25 * (1 << exponent);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+// A float of 16 or 32 bits.
+static inline float WideValue(const Element& type, const uint8_t* at) {
+  if (type.bits == 32) return Load<float>(at);
+  const uint32_t bits = Load<uint16_t>(at), widened = bits << 16;
+  return type.exponent_bits == 8 ? Load<float>(&widened) : HalfValue(bits);
+}
 
 // A view of an operand from some row and some multiple of kStep along K. One that starts within a
 // block reaches only to the end of that.
@@ -73,11 +110,13 @@ struct Matrix {
   int64_t row_bytes;
   int64_t scale_row_bytes;
   int64_t index_row_bytes;
+  const OperandBuffers* buffers;
 
   bool is_sparse() const { return index_row_bytes != 0; }
   int64_t DataBytes(int64_t k) const { return k * format->bits >> (is_sparse() ? 4 : 3); }
   int64_t ScaleBytes(int64_t k) const {
-    return format->block ? (k >> __builtin_ctz(format->block)) * format->scale_bytes() : 0;
+    if (!format->block || format->is_by_row()) return 0;
+    return (k >> __builtin_ctz(format->block)) * (format->scale.bits >> 3);
   }
   int64_t IndexBytes(int64_t k) const { return is_sparse() ? k >> 3 : 0; }
 
@@ -88,17 +127,27 @@ struct Matrix {
             index + row * index_row_bytes + IndexBytes(k),
             row_bytes,
             scale_row_bytes,
-            index_row_bytes};
+            index_row_bytes,
+            buffers};
   }
 
   Matrix EveryNthRow(int64_t n) const {
-    return {format, data, scales, index, n * row_bytes, n * scale_row_bytes, n * index_row_bytes};
+    return {format, data, scales, index, n * row_bytes, n * scale_row_bytes, n * index_row_bytes,
+            buffers};
   }
 
   // The scale of element k of the first row.
   float Scale(int64_t k) const {
-    if (format->has_float_scales()) return Load<float>(scales + ScaleBytes(k));
+    if (format->has_wide_scales()) return WideValue(format->scale, scales + ScaleBytes(k));
     return format->block ? format->scales[scales[ScaleBytes(k)]] : 1.0f;
+  }
+
+  // Its zero point or offset, or 0 if it has neither.
+  float ZeroOf(int64_t k) const {
+    if (!format->has_zero()) return 0;
+    const int64_t place = scales + ScaleBytes(k) - buffers->scales;
+    if (format->zero == Zero::kPoint) return buffers->zeros[place / (format->scale.bits >> 3)];
+    return WideValue(format->scale, buffers->zeros + place);
   }
 };
 

@@ -43,8 +43,7 @@ Rounding ReadRounding(const Call& call, const std::string& name) {
     Require(rounding.element.bits == 4, "a global scale needs 4-bit elements");
   }
   if (rounding.has_float_scales()) {
-    Require(rounding.element.bits == 8 && !rounding.element.is_integer,
-            "a float32 scale needs float8 elements");
+    Require(rounding.element.bits == 8, "a float32 scale needs 8-bit elements");
     Require(rounding.block_lines == 1 || rounding.block_lines == rounding.block,
             "no kernel has this block size");
   } else {

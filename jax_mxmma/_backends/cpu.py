@@ -13,11 +13,13 @@ from jax_mxmma._backends.backend import Arrays, Lower
 from jax_mxmma._backends.xla import segments
 from jax_mxmma._core.formats import Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
-from jax_mxmma._core.problem import Problem
+from jax_mxmma._core.problem import Problem, Shape
 from jax_mxmma._core.products import Matmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 _SHORT_ROWS = 16
+# What csrc/cpu/product.h takes for a whole row.
+_ROW_BLOCK = 1 << 30
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -51,14 +53,8 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
     if isinstance(problem, Stacked):
         b_batch, bias_batch = getattr(problem, "index_batch", ()), ones
     return {
-        "a_element": describe(problem.a.element),
-        "a_block": _block(problem.a),
-        "a_table": _table(problem.a),
-        "a_shape": np.array([*problem.a_batch, problem.m, problem.k], np.int64),
-        "b_element": describe(problem.b.element),
-        "b_block": _block(problem.b),
-        "b_table": _table(problem.b),
-        "b_shape": np.array([*b_batch, problem.n, problem.k], np.int64),
+        **_operand("a", problem.a, (*problem.a_batch, problem.m, problem.k)),
+        **_operand("b", problem.b, (*b_batch, problem.n, problem.k)),
         "bias_element": describe(epilogue.bias or problem.out),
         "bias_batch": np.array(bias_batch, np.int64),
         "biases": np.int64(math.prod(epilogue.bias_batch)),
@@ -98,8 +94,15 @@ def describe(element: Element) -> dict[str, np.int32]:
     }
 
 
-def _block(format: Format) -> np.int32:
-    return np.int32(format.block if format.scale else 0)
+def _operand(name: str, format: Format, shape: Shape) -> dict[str, Any]:
+    no_scale = dict.fromkeys(describe(format.element), np.int32(0))
+    return {
+        f"{name}_element": describe(format.element),
+        f"{name}_scale_element": describe(format.scale) if format.scale else no_scale,
+        f"{name}_block": np.int32((format.block or _ROW_BLOCK) if format.scale else 0),
+        f"{name}_table": _table(format),
+        f"{name}_shape": np.array(shape, np.int64),
+    }
 
 
 @functools.cache

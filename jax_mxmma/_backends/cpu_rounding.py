@@ -7,11 +7,18 @@ import numpy as np
 
 from jax_mxmma._backends import cpu, extension
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core.formats import Element
+from jax_mxmma._core.formats import INTEGER_FORMATS, Element
+from jax_mxmma._core.problem import LeftToXlaError
 from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
+
+# These round as FP8 does under the same scales.
+_INTEGERS = ("int8_row", "int8_1x128")
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
+    for format in (x.format for x in problem.roundings.values()):
+        if format.name in INTEGER_FORMATS and format.name not in _INTEGERS:
+            raise LeftToXlaError(f"there is no quantising kernel for {format}")
     target = extension.PEAKS_TARGET if isinstance(problem, Peaks) else extension.QUANTIZE_TARGET
     return cpu.call(target, problem, buffers, attributes(problem))
 

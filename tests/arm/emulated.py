@@ -38,6 +38,17 @@ ROUTES = {
         ("nvfp4", "nvfp4", 2),
     ],
     "integer": [("mxint8", "mxfp4", 19), ("mxfp6_e2m3", "nvfp4", 19), ("int8", "int8", 19)],
+    "wide scales": [
+        ("float32", "int4_1x32_f16", 1),
+        ("float32", "uint8_1x64_offset", 4),
+        ("bfloat16", "uint4_1x32_bf16_offset", 19),
+        ("bfloat16", "int8_1x128_f16", 19),
+        ("mxint8", "int4_1x128_bf16", 2),
+        ("int8_row", "uint4_1x64_f16", 1),
+        ("mxint8", "uint4_row_offset", 2),
+        ("int8_row", "int8_row", 1),
+        ("mxint8", "uint4_1x32_offset", 19),
+    ],
 }
 
 

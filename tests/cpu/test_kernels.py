@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from reference import (
+    INTEGERS,
     PLAIN,
     SCALED,
     assert_product,
@@ -76,6 +77,16 @@ def test_few_rows_against_mxfp4(rng, a, m, k):
 )
 def test_one_or_two_rows_of_counts(rng, a, b, m, k):
     check_random(rng, a, b, m, 7, k)
+
+
+@pytest.mark.parametrize("b", INTEGERS)
+def test_integer_weights_on_every_route(b):
+    """A last chunk may be shorter than a vector of blocks, and a last block may be short."""
+    rng = np.random.default_rng(list(b.encode()))
+    for a in (rng.choice(["float32", "bfloat16", "fp8_1x128"]), rng.choice([*COUNTED, "int8_row"])):
+        m = int(rng.choice([1, 2, 3, 4, 7, 12, 19, 37]))
+        lengths = [32, 96, 160, 544, 2080, *[16416] * (m < 8)]
+        check_random(rng, a, b, m, int(rng.integers(1, 30)), int(rng.choice(lengths)))
 
 
 @pytest.mark.parametrize("b", ["mxfp4", "nvfp4"])

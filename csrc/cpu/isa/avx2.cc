@@ -17,6 +17,10 @@ MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a
 MXMMA_INLINE Floats BfloatsToFloats(Halves x) {
   return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16);
 }
+MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b) {
+  return (Floats)(half ? _mm256_unpackhi_epi32((__m256i)a, (__m256i)b)
+                       : _mm256_unpacklo_epi32((__m256i)a, (__m256i)b));
+}
 MXMMA_INLINE Floats Permute(Floats x, Ints from) {
   return _mm256_permutevar8x32_ps(x, (__m256i)from);
 }
@@ -48,6 +52,15 @@ MXMMA_INLINE Run ShortsToFloats(SignedCodes x) {
            ToFloats((Ints)_mm256_cvtepi16_epi32(High((__m256i)x)))}};
 }
 
+template <bool kIsSigned>
+MXMMA_INLINE Run BytesToFloats(const uint8_t* data) {
+  auto eight = [](const uint8_t* at) {
+    const __m128i bytes = _mm_cvtsi64_si128(Load<int64_t>(at));
+    return ToFloats((Ints)(kIsSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes)));
+  };
+  return {{eight(data), eight(data + kLanes)}};
+}
+
 MXMMA_INLINE Run HalvesToFloats(Codes x) {
   return {{_mm256_cvtph_ps(Low((__m256i)x)), _mm256_cvtph_ps(High((__m256i)x))}};
 }
@@ -62,8 +75,7 @@ struct NibbleDecoder {
   static constexpr int kBits = 4;
 
   MXMMA_INLINE NibbleDecoder(const Format& format, int64_t scale)
-      : low(Repeat16(format.scaled_nibbles[scale][0])),
-        high(Repeat16(format.scaled_nibbles[scale][1])) {}
+      : low(Repeat16(format.nibbles[scale][0])), high(Repeat16(format.nibbles[scale][1])) {}
 
   MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
     const __m256i codes =
@@ -170,7 +182,7 @@ MXMMA_INLINE Ints RepeatBytes(const uint8_t* bytes) {
 
 namespace mxmma::cpu {
 
-using Avx2Routes = Routes<IntegerFewRows<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
+using Avx2Routes = Routes<FindIntegerFewRows<4>, IntegerRoute<kStep>, IntegerRoute<kRun>>;
 constexpr auto ChooseRoute = Avx2Routes::WithFloat32<kMaxNibbleRows>;
 
 const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     ChooseRoute,

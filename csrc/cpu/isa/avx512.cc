@@ -18,6 +18,10 @@ MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a
 MXMMA_INLINE Floats BfloatsToFloats(Halves x) {
   return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)x) << 16);
 }
+MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b) {
+  return (Floats)(half ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b)
+                       : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
+}
 MXMMA_INLINE Floats Permute(Floats x, Ints from) { return _mm512_permutexvar_ps((__m512i)from, x); }
 
 // Four perfect shuffles transpose a square of 16.
@@ -42,6 +46,12 @@ MXMMA_INLINE void Transpose(const void* square, int stride, Floats* columns) {
 MXMMA_INLINE Run ShortsToFloats(SignedCodes x) {
   return {{ToFloats((Ints)_mm512_cvtepi16_epi32((__m256i)x))}};
 }
+template <bool kIsSigned>
+MXMMA_INLINE Run BytesToFloats(const uint8_t* data) {
+  const __m128i bytes = Load<__m128i>(data);
+  return {
+      {ToFloats((Ints)(kIsSigned ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes)))}};
+}
 MXMMA_INLINE Run HalvesToFloats(Codes x) { return {{_mm512_cvtph_ps((__m256i)x)}}; }
 MXMMA_INLINE Halves FloatsToHalves(Floats x) {
   return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
@@ -53,6 +63,7 @@ struct NibbleDecoder {
 
   MXMMA_INLINE NibbleDecoder(const Format& format, int64_t scale)
       : values(Load<Floats>(format.values) * format.scales[scale]) {}
+  MXMMA_INLINE explicit NibbleDecoder(Floats values) : values(values) {}
 
   MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
     const Words codes = (Words)Splat<Vector<uint64_t, 8>>(Load<uint64_t>(data + run * kRun / 2));
@@ -61,6 +72,12 @@ struct NibbleDecoder {
 
   Floats values;
 };
+
+template <bool kHasZero>
+MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kHasZero> affine,
+                                     const uint8_t* data, int run) {
+  return NibbleDecoder(affine.Scale(affine.Centre(Load<Floats>(format.values))))(data, run);
+}
 
 constexpr int KeptSource(int i) { return i; }
 MXMMA_INLINE Floats GatherKept(Floats low, Floats high, Ints positions) {
@@ -98,9 +115,18 @@ MXMMA_INLINE Ints FinishDot(Dot dot) { return dot; }
 // Scales as exponents. AMD's processors apply those on their adders, which leaves the multipliers
 // to the dot products.
 struct PowersOfTwo {
-  static MXMMA_INLINE Floats Prepare(Floats scales) { return _mm512_getexp_ps(scales); }
+  static MXMMA_INLINE Floats OfA(Floats scales) { return _mm512_getexp_ps(scales); }
+  static MXMMA_INLINE Floats OfB(Floats scales) { return OfA(scales); }
   static MXMMA_INLINE Floats AddScaled(Floats sum, Floats x, Floats a, float b) {
     return sum + _mm512_scalef_ps(x, a + b);
+  }
+};
+
+// The same where only `a` has powers of two.
+struct PowersOfTwoInA : PowersOfTwo {
+  static MXMMA_INLINE Floats OfB(Floats scales) { return scales; }
+  static MXMMA_INLINE Floats AddScaled(Floats sum, Floats x, Floats a, float b) {
+    return Fma(_mm512_scalef_ps(x, a), Splat<Floats>(b), sum);
   }
 };
 
@@ -157,9 +183,17 @@ MXMMA_INLINE Ints ByteCodes(const uint8_t* data, int count) {
 namespace mxmma::cpu {
 namespace {
 
-using IntelRoutes = Routes<IntegerFewRows<4>::Find, IntegerRoute<kStep>, IntegerRoute<kRun>>;
-using AmdRoutes =
-    Routes<IntegerFewRows<1>::Find, IntegerRoute<kStep, PowersOfTwo>, IntegerRoute<kRun>>;
+using IntelRoutes = Routes<FindIntegerFewRows<4>, IntegerRoute<kStep>, IntegerRoute<kRun>>;
+
+struct WholeBlocksOnAmd {
+  static Route For(const Product& product) {
+    if (!product.a.has_power_scales()) return IntegerRoute<kStep>::For(product);
+    return product.b.has_power_scales() ? IntegerRoute<kStep, PowersOfTwo>::For(product)
+                                        : IntegerRoute<kStep, PowersOfTwoInA>::For(product);
+  }
+};
+
+using AmdRoutes = Routes<FindIntegerFewRows<1>, WholeBlocksOnAmd, IntegerRoute<kRun>>;
 constexpr auto ChooseForIntel = IntelRoutes::WithFloat32<kMaxNibbleRows>;
 constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic>;
 

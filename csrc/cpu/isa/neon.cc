@@ -124,6 +124,14 @@ MXMMA_INLINE Run ShortsToFloats(SignedCodes x) {
            ToFloats(vmovl_s16(vget_low_s16(x.high))), ToFloats(vmovl_high_s16(x.high))}};
 }
 
+template <bool kIsSigned>
+MXMMA_INLINE Run BytesToFloats(const uint8_t* data) {
+  const int8x16_t bytes = Load<int8x16_t>(data);
+  if (kIsSigned) return ShortsToFloats({vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)});
+  return ShortsToFloats(
+      {(int16x8_t)Zip<1>(0, bytes, int8x16_t{}), (int16x8_t)Zip<1>(1, bytes, int8x16_t{})});
+}
+
 MXMMA_INLINE Run HalvesToFloats(Codes x) {
   const float16x8_t low = (float16x8_t)x.low, high = (float16x8_t)x.high;
   return {{vcvt_f32_f16(vget_low_f16(low)), vcvt_high_f32_f16(low),
@@ -138,8 +146,7 @@ struct NibbleDecoder {
   static constexpr int kBits = 4;
 
   MXMMA_INLINE NibbleDecoder(const Format& format, int64_t scale)
-      : low(RepeatTable(format.scaled_nibbles[scale][0])),
-        high(RepeatTable(format.scaled_nibbles[scale][1])) {}
+      : low(RepeatTable(format.nibbles[scale][0])), high(RepeatTable(format.nibbles[scale][1])) {}
 
   // Either half of a run, as bfloat16.
   MXMMA_INLINE Ints Bfloats(const uint8_t* data, int run, int half) const {

@@ -50,6 +50,12 @@ MXMMA_INLINE Run ShortsToFloats(SignedCodes x) {
   return Load<Run>(&floats);
 }
 
+template <bool kIsSigned>
+MXMMA_INLINE Run BytesToFloats(const uint8_t* data) {
+  const Codes codes = Spread<8>(data, 0);
+  return ShortsToFloats(kIsSigned ? (SignedCodes)codes >> 8 : (SignedCodes)(codes >> 8));
+}
+
 MXMMA_INLINE Run HalvesToFloats(Codes x) {
   Run result;
   for (int v = 0; v < kRunVectors; ++v) {
@@ -75,6 +81,16 @@ MXMMA_INLINE Halves FloatsToHalves(Floats x) {
   return __builtin_convertvector(half | ((Ints)x >> 16 & 0x8000), Halves);
 }
 
+MXMMA_INLINE Run LookUpNibbles(const float* values, const uint8_t* data) {
+  Run result;
+  for (Floats& v : result.v) {
+    v = Floats{values[data[0] & 15], values[data[0] >> 4], values[data[1] & 15],
+               values[data[1] >> 4]};
+    data += 2;
+  }
+  return result;
+}
+
 // Decodes 4-bit floats under one scale byte. It may give element NibbleSource(i) of a run in place
 // i.
 constexpr int NibbleSource(int i) { return i; }
@@ -85,20 +101,23 @@ struct NibbleDecoder {
       : values(format.values), scale(format.scales[scale]) {}
 
   MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
-    data += run * kRun / 2;
-    Run result;
-    for (Floats& v : result.v) {
-      v = Floats{values[data[0] & 15], values[data[0] >> 4], values[data[1] & 15],
-                 values[data[1] >> 4]} *
-          scale;
-      data += 2;
-    }
+    Run result = LookUpNibbles(values, data + run * kRun / 2);
+    for (Floats& v : result.v) v *= scale;
     return result;
   }
 
   const float* values;
   float scale;
 };
+
+// The same for 4-bit integers. Processors whose NibbleDecoder reads `nibbles` need none.
+template <bool kHasZero>
+MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kHasZero> affine,
+                                     const uint8_t* data, int run) {
+  Run result = LookUpNibbles(format.values, data + run * kRun / 2);
+  for (Floats& v : result.v) v = affine.Scale(affine.Centre(v));
+  return result;
+}
 
 // Lane i picks from group i / 2 of four dense elements, by the low two bits of its position.
 // Place i of a run of those elements holds element KeptSource(i).

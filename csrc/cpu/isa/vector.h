@@ -13,6 +13,7 @@
 #include "cpu/instruction_set.h"
 
 #define MXMMA_INLINE inline __attribute__((always_inline))
+#define MXMMA_BODY __attribute__((always_inline))
 #define MXMMA_UNROLL _Pragma("GCC unroll 32")
 
 namespace mxmma::cpu {
@@ -52,6 +53,23 @@ MXMMA_INLINE Ints LaneIndex() {
   static constexpr int32_t kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return Load<Ints>(kIndex);
 }
+
+MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c);
+
+// What one step of integers stands for: `scale * (element - point) + rest`. A signed one has only
+// the scale. `table` is the point as an index.
+template <bool kHasZero>
+struct Affine {
+  MXMMA_INLINE Floats Centre(Floats elements) const {
+    return kHasZero ? elements - point : elements;
+  }
+  MXMMA_INLINE Floats Scale(Floats centred) const {
+    return kHasZero ? Fma(centred, Splat<Floats>(scale), Splat<Floats>(rest)) : centred * scale;
+  }
+
+  float scale, point, rest;
+  int32_t table;
+};
 
 template <typename V>
 MXMMA_INLINE V Larger(V a, V b) {

@@ -27,6 +27,17 @@ MXMMA_INLINE Ints LookUp(const Ints (&tables)[4], Ints codes) {
   return (Ints)(has_bit(5) ? (has_bit(4) ? part(3) : part(2)) : (has_bit(4) ? part(1) : part(0)));
 }
 
+// Interleaves the first or the second halves of each 128 bits.
+MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b);
+
+// Transposes a square of four in each 128 bits.
+MXMMA_INLINE void TransposeQuads(Floats (&x)[4]) {
+  const Floats pairs[2][2] = {{ZipQuads(0, x[0], x[2]), ZipQuads(0, x[1], x[3])},
+                              {ZipQuads(1, x[0], x[2]), ZipQuads(1, x[1], x[3])}};
+  MXMMA_UNROLL
+  for (int i = 0; i < 4; ++i) x[i] = ZipQuads(i % 2, pairs[i / 2][0], pairs[i / 2][1]);
+}
+
 // Which two bytes hold each code of a run, and the factor that moves it to the top of them.
 struct SpreadPattern {
   constexpr SpreadPattern(int bits, int first_byte) {

@@ -106,7 +106,10 @@ void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
       const int64_t block = step * (kStep / kBlock) + v * kLanes / kBlock;
       signs[v] = Load<Ints>(x + v * kLanes);
       if (kIntegers && kDraws == Draws::kNone) {
-        codes[v] = encoder.NearestSigned((Floats)signs[v] * group.scales[block]);
+        const Floats value = (Floats)signs[v];
+        const float scale = group.scales[block];
+        codes[v] =
+            encoder.NearestSigned(kScaling == Scaling::kPowers ? value * scale : value / scale);
         continue;
       }
       Floats magnitude = (Floats)MagnitudeBits((Floats)signs[v]);
@@ -135,7 +138,10 @@ template <Draws kDraws>
 auto ChooseEncoder(const Rounding& rounding) {
   const Grid& grid = rounding.element;
   if (rounding.has_global_scale()) return EncodeGroup<4, false, Scaling::kTwice, kDraws>;
-  if (rounding.has_float_scales()) return EncodeGroup<8, false, Scaling::kFloats, kDraws>;
+  if (rounding.has_float_scales()) {
+    return grid.is_integer ? EncodeGroup<8, true, Scaling::kFloats, kDraws>
+                           : EncodeGroup<8, false, Scaling::kFloats, kDraws>;
+  }
   if (grid.is_integer) return EncodeGroup<8, true, Scaling::kPowers, kDraws>;
   return grid.bits == 8   ? EncodeGroup<8, false, Scaling::kPowers, kDraws>
          : grid.bits == 6 ? EncodeGroup<6, false, Scaling::kPowers, kDraws>

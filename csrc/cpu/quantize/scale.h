@@ -183,6 +183,9 @@ MXMMA_INLINE const float* ScaleByFloats(const Lines& lines, const Patch& patch, 
         peak = Larger(peak, step_peaks[step]);
 
       float divisor = Larger(Load<float>(&peak) / rounding.element.largest, 0x1p-126f);
+      // The largest value of all may round up to a scale under which it would be infinite.
+      if (__builtin_isinf(divisor * rounding.element.largest))
+        Store(&divisor, Load<int32_t>(&divisor) - 1);
       float scale = peak < kNormalBits ? 0 : divisor;
       if (peak >= kInfinityBits) {
         if (x != scratch) std::memcpy(scratch, x, patch.lines * patch.length * sizeof(float));

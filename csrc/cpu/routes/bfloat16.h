@@ -16,6 +16,12 @@ MXMMA_INLINE Bfloats ToBfloats(Floats low, Floats high) {
   return (Bfloats)_mm512_cvtne2ps_pbh(high, low);
 }
 
+// The table holds the 16 values twice.
+MXMMA_INLINE Bfloats LookUpNibbles(Bfloats table, const uint8_t* data) {
+  const Words pairs = (Words)_mm512_cvtepu8_epi32(Load<__m128i>(data));
+  return (Bfloats)_mm512_permutexvar_epi16((__m512i)(pairs | pairs << 12), (__m512i)table);
+}
+
 // Looks up the unscaled values of kStep elements.
 template <int kBits>
 struct BfloatTable {
@@ -29,8 +35,7 @@ struct BfloatTable {
 
   MXMMA_INLINE Bfloats operator()(const uint8_t* data) const {
     if constexpr (kBits == 4) {
-      const Words pairs = (Words)_mm512_cvtepu8_epi32(Load<__m128i>(data));
-      return (Bfloats)_mm512_permutexvar_epi16((__m512i)(pairs | pairs << 12), parts[0]);
+      return LookUpNibbles((Bfloats)parts[0], data);
     } else if constexpr (kBits == 6) {
       const Bfloats codes = (Bfloats)_mm512_inserti64x4(
           _mm512_zextsi256_si512((__m256i)Spread<6>(data, 0)), (__m256i)Spread<6>(data, 1), 1);
@@ -70,6 +75,18 @@ struct Bfloat16Arithmetic : WordByWord<DotBfloats> {
      : bits == 8                           ? DecodeByTable<8>
      : bits == 6                           ? DecodeByTable<6>
                                            : DecodeByTable<4>)(x, rows, k, raise, out, stride);
+  }
+
+  // These two write a step of integers less their point.
+  template <typename AnyAffine>
+  static MXMMA_INLINE void StoreNibbles(const Format& format, AnyAffine affine, const uint8_t* data,
+                                        float* out) {
+    const Floats values = affine.Centre(Load<Floats>(format.values));
+    Store(out, LookUpNibbles(ToBfloats(values, values), data));
+  }
+
+  static MXMMA_INLINE void StoreExact(const Run (&runs)[2], float* out) {
+    Store(out, ToBfloats(runs[0].v[0], runs[1].v[0]));
   }
 
  private:

@@ -10,7 +10,7 @@ namespace mxmma::cpu {
 namespace {
 
 // Processors differ in their quickest integer routes: one for few rows, if `kFindFewRows` has one
-// for the product; one for kStep elements under a power of two; and one for kRun under any scale.
+// for the product; one for kStep elements under a scale; and one for kRun.
 template <const Route* kFindFewRows(const Product&), typename WholeBlocks, typename HalfBlocks,
           typename Float32 = Float32Arithmetic>
 struct Routes {
@@ -23,10 +23,8 @@ struct Routes {
     // The integer route is so much quicker than the float route that it overtakes the few-rows
     // routes sooner.
     if (product.m > kMaxFewRows / 3) {
-      // A call's attributes may give blocks of kStep any scales.
-      const bool powers = product.a.has_power_scales() && product.b.has_power_scales();
-      if (powers && SumsAsCounts(product, kStep)) return WholeBlocks::kRoute;
-      if (SumsAsCounts(product, kRun)) return HalfBlocks::kRoute;
+      if (SumsAsCounts(product, kStep)) return WholeBlocks::For(product);
+      if (SumsAsCounts(product, kRun) && !product.b.has_zero()) return HalfBlocks::For(product);
     }
     if (product.m <= max_few_rows && SuitsFloatFewRows(product)) return ChooseFloatFewRows(product);
     return float_route;
@@ -41,10 +39,11 @@ struct Routes {
   template <typename Arithmetic>
   static Route WithBfloat16(const Product& product) {
     auto holds = [](Element x) { return x.bits <= 8 || (x.bits == 16 && x.exponent_bits == 8); };
-    if (!holds(product.a) || !holds(product.b) || product.out.is_integer())
+    if (!holds(product.a) || !holds(product.b) || product.out.is_integer() || product.a.is_affine())
       return WithFloat32(product);
-    const bool decodes_quickly = Arithmetic::HasTable(product.b) && !product.sparse;
-    const Route& route = product.a.has_float_scales() || product.b.has_float_scales()
+    const bool decodes_quickly =
+        (Arithmetic::HasTable(product.b) || product.b.is_affine()) && !product.sparse;
+    const Route& route = product.a.has_float_scales() || product.b.has_wide_scales()
                              ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
                              : FloatRoute<Arithmetic>::kRoute;
     return Choose(product, route, decodes_quickly ? kMaxFewRows / 2 : kMaxFewRows);

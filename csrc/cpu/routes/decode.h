@@ -1,93 +1,13 @@
-// Stored elements to floats.
-//
-// A decoder reads run 0 or 1 of the kStep elements at an address, and never a byte beyond them.
-// What it returns, times its `factor`, is exactly the elements' values.
+// Rows of an operand to their scaled values, as floats.
 
 #pragma once
 
 #include <type_traits>
 
-#include "cpu/isa/vector.h"
+#include "cpu/routes/affine.h"
 
 namespace mxmma::cpu {
 namespace {
-
-// Moves the fields of a small float to where float16 has them, which also gets subnormals right.
-template <int kWidth>
-struct MinifloatDecoder {
-  static constexpr int kBits = kWidth;
-
-  explicit MinifloatDecoder(const Format& format) : shift(5 - format.exponent_bits) {
-    const int mantissa_bits = kBits - 1 - format.exponent_bits;
-    const int lowest = 1 << (10 - mantissa_bits), top_code = (1 << (kBits - 1)) - 1;
-    factor = format.unit() * (0x4000 << mantissa_bits);
-    fields = Splat<Codes>(static_cast<uint16_t>(0x8000 | top_code * lowest));
-    const bool top_is_nan = format.values[top_code] != format.values[top_code];
-    nan_carry = Splat<Codes>(static_cast<uint16_t>(top_is_nan ? lowest : 0));
-  }
-
-  MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
-    Codes half = (Codes)((SignedCodes)Spread<kBits>(data, run) >> shift) & fields;
-    if (kBits == 8) half |= (half + nan_carry) & 0x4000;
-    return HalvesToFloats(half);
-  }
-
-  int shift;
-  float factor;
-  Codes fields, nan_carry;
-};
-
-template <int kWidth>
-struct IntegerDecoder {
-  static constexpr int kBits = kWidth;
-
-  explicit IntegerDecoder(const Format& format)
-      : factor(format.unit()),
-        mask(Splat<SignedCodes>(static_cast<int16_t>(format.min_count ? -1 : (1 << kBits) - 1))) {}
-
-  MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
-    return ShortsToFloats(((SignedCodes)Spread<kBits>(data, run) >> (16 - kBits)) & mask);
-  }
-
-  float factor;
-  SignedCodes mask;
-};
-
-template <int kWidth, int kExponentBits>
-struct WideDecoder {
-  static constexpr int kBits = kWidth;
-  static constexpr float factor = 1;
-
-  explicit WideDecoder(const Element&) {}
-
-  MXMMA_INLINE Run operator()(const uint8_t* data, int run) const {
-    data += run * kRun * kBits / 8;
-    if (kExponentBits == 5) return HalvesToFloats(Load<Codes>(data));
-    Run result;
-    MXMMA_UNROLL
-    for (int v = 0; v < kRunVectors; ++v, data += kLanes * kBits / 8) {
-      result.v[v] = kBits == 32 ? Load<Floats>(data) : BfloatsToFloats(Load<Halves>(data));
-    }
-    return result;
-  }
-};
-
-template <typename Visitor>
-auto WithWideDecoder(const Element& format, Visitor visit) {
-  if (format.bits == 32) return visit(WideDecoder<32, 8>(format));
-  if (format.exponent_bits == 8) return visit(WideDecoder<16, 8>(format));
-  return visit(WideDecoder<16, 5>(format));
-}
-
-template <typename Visitor>
-auto WithDecoder(const Format& format, Visitor visit) {
-  if (format.bits > 8) return WithWideDecoder(format, visit);
-  if (format.is_integer()) {
-    return format.bits == 8 ? visit(IntegerDecoder<8>(format)) : visit(IntegerDecoder<4>(format));
-  }
-  if (format.bits == 8) return visit(MinifloatDecoder<8>(format));
-  return format.bits == 6 ? visit(MinifloatDecoder<6>(format)) : visit(MinifloatDecoder<4>(format));
-}
 
 // Puts one run of kept values in their places among kStep. Two in one place add up. As a
 // template, this gives way to an instruction set's own.
@@ -159,9 +79,19 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
   }
 }
 
+// As DecodeRows, but nibbles come in the order of NibbleSource.
+template <typename Decoder, typename Sink>
+void DecodeAffineRows(const Decoder decode, const Matrix& x, int rows, int k, Sink sink) {
+  ForEachAffineStep<Decoder>(
+      x, rows, k, [=](int row, int64_t step, const uint8_t* data, auto affine) MXMMA_BODY {
+        const Run values[] = {decode(data, 0, affine), decode(data, 1, affine)};
+        sink(row, step * kStep, values);
+      });
+}
+
 // The scaled values of `rows` x `k` elements: exact, or under a float32 scale rounded once, or else
 // not finite. They go to `sink(row, column, runs)`, kStep at a time. The rows that follow are
-// prefetched.
+// prefetched. The format is not affine.
 template <typename Sink>
 void DecodeRows(const Matrix& x, int rows, int k, Sink sink) {
   WithDecoder(*x.format, [&](auto decode) {
@@ -176,19 +106,38 @@ void DecodeRows(const Matrix& x, int rows, int k, Sink sink) {
   });
 }
 
-bool HasNibbles(const Format& x) { return x.bits == 4 && !x.is_integer() && x.block; }
+bool HasNibbles(const Format& x) {
+  return x.bits == 4 && (x.is_affine() || (!x.is_integer() && x.block));
+}
 
+auto StoreRuns(float* out, int stride) {
+  return [=](int row, int64_t column, const Run(&runs)[2]) MXMMA_BODY {
+    MXMMA_UNROLL
+    for (int v = 0; v < kStep / kLanes; ++v)
+      Store(out + row * stride + column + v * kLanes, runs[v / kRunVectors].v[v % kRunVectors]);
+  };
+}
+
+template <bool kIsUndone = false>
 void OrderAsNibbles(float* row, int k) {
   for (int i = 0; i < k; i += kRun) {
     float run[kRun];
     MXMMA_UNROLL
-    for (int j = 0; j < kRun; ++j) run[j] = row[i + NibbleSource(j)];
+    for (int j = 0; j < kRun; ++j)
+      run[kIsUndone ? NibbleSource(j) : j] = row[i + (kIsUndone ? j : NibbleSource(j))];
     std::memcpy(row + i, run, sizeof run);
   }
 }
 
+void DecodeAffineRows(const Matrix& x, int rows, int k, float* out, int stride) {
+  WithAffineDecoder(*x.format, [&](auto decode) {
+    DecodeAffineRows(decode, x, rows, k, StoreRuns(out, stride));
+  });
+}
+
 // Half the work of DecodeRows, but the other operand must be ordered likewise.
 void DecodeNibbles(const Matrix x, int rows, int k, float* out, int stride) {
+  if (x.format->is_affine()) return DecodeAffineRows(x, rows, k, out, stride);
   auto decode_rows = [&](auto block) {
     for (int row = 0; row < rows; ++row, out += stride) {
       const uint8_t *data = x.data + row * x.row_bytes,
@@ -211,12 +160,12 @@ void DecodeNibbles(const Matrix x, int rows, int k, float* out, int stride) {
   x.format->block == kRun ? decode_rows(Constant<kRun>()) : decode_rows(Constant<kStep>());
 }
 
+// The same for any format, into rows `stride` floats apart.
 void DecodeRows(const Matrix& x, int rows, int k, float* out, int stride) {
-  DecodeRows(x, rows, k, [=](int row, int64_t column, const Run(&runs)[2]) {
-    MXMMA_UNROLL
-    for (int v = 0; v < kStep / kLanes; ++v)
-      Store(out + row * stride + column + v * kLanes, runs[v / kRunVectors].v[v % kRunVectors]);
-  });
+  if (!x.format->is_affine()) return DecodeRows(x, rows, k, StoreRuns(out, stride));
+  DecodeAffineRows(x, rows, k, out, stride);
+  for (int row = 0; row < rows && x.format->bits == 4; ++row)
+    OrderAsNibbles</*kIsUndone=*/true>(out + row * stride, k);
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 // The route for a few rows of `a` against weights that decode straight to their scaled values: wide
-// floats, and 4-bit ones, whose table is chosen by the scale. K lies across the lanes.
+// floats; 4-bit ones, whose table is chosen by the scale; and integers under wide scales. K lies
+// across the lanes.
 
 #pragma once
 
+#include <optional>
 #include <type_traits>
 
 #include "cpu/routes/decode.h"
@@ -10,12 +12,24 @@
 namespace mxmma::cpu {
 namespace {
 
+// What a decoder needs of the scales of one row's chunk. Most need only their bytes.
+template <typename Decoder, int kSteps>
+struct ChunkScales {
+  static constexpr bool kIsAffine = false;
+  const uint8_t* bytes;
+};
+
+template <int kBits, bool kHasZero, int kSteps>
+struct ChunkScales<AffineDecoder<kBits, kHasZero>, kSteps> : Affines<kSteps, kHasZero> {
+  static constexpr bool kIsAffine = true;
+};
+
 // A scale covers kGroup elements. With kIsTall there are so many rows that arithmetic binds, and
 // not memory: a strip is then wider, since a chunk of `a` stays in the L1 cache only while that
 // passes.
 template <typename Decoder, int kGroup, bool kIsTall>
 struct DirectFewRows {
-  static constexpr bool kHasNibbles = std::is_same_v<Decoder, NibbleDecoder>;
+  static constexpr bool kHasNibbles = Decoder::kBits == 4;
   static constexpr bool kIsWide = kLanes == 16;
   // A burst of prefetches keeps them out of the loop, but stalls AVX-512 on one or two rows.
   static constexpr bool kFetchesChunks = kHasNibbles && (kIsTall || !kIsWide);
@@ -24,6 +38,7 @@ struct DirectFewRows {
   static constexpr int kStrip = kIsTall ? 32 : 4;
   static constexpr int kStepBytes = kStep * Decoder::kBits / 8;
   using Tile = Run[kChunk / kRun];
+  using Scales = ChunkScales<Decoder, kChunk / kStep>;
 
   static void Pack(const Product&, const Matrix& a, int, int k, void* tile) {
     float* row = static_cast<float*>(tile);
@@ -31,11 +46,13 @@ struct DirectFewRows {
     if (kHasNibbles) OrderAsNibbles(row, k);
   }
 
-  static MXMMA_INLINE Run Decode(const Format& format, const uint8_t* data, const uint8_t* scales,
+  static MXMMA_INLINE Run Decode(const Format& format, const uint8_t* data, const Scales& scales,
                                  int64_t step, int run) {
     data += step * kStepBytes;
-    if constexpr (kHasNibbles) {
-      return NibbleDecoder(format, scales[kGroup == kRun ? 2 * step + run : step])(data, run);
+    if constexpr (Scales::kIsAffine) {
+      return Decoder(format)(data, run, scales[step]);
+    } else if constexpr (kHasNibbles) {
+      return NibbleDecoder(format, scales.bytes[kGroup == kRun ? 2 * step + run : step])(data, run);
     } else {
       return Decoder(format)(data, run);
     }
@@ -68,14 +85,25 @@ struct DirectFewRows {
     // The same place in the next strip, unless that is too far off to stay in cache.
     const bool fetches_strips = kIsTall && b.row_bytes <= kAhead;
     const int64_t ahead = fetches_strips ? kStrip * b.row_bytes : kAhead / 4;
+    const int64_t scales_ahead = fetches_strips      ? kStrip * b.scale_row_bytes
+                                 : Scales::kIsAffine ? 512
+                                                     : 128;
+    std::optional<BlockReader> reader;
+    if (Scales::kIsAffine) reader.emplace(b, scales_ahead);
     for (int first = 0; first < n; first += kColumns) {
-      const uint8_t *data[kColumns], *scales[kColumns];
+      const uint8_t* data[kColumns];
+      Scales scales[kColumns];
       MXMMA_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         const int64_t column = Min(first + c, n - 1);
         data[c] = b.data + column * b.row_bytes;
-        scales[c] = b.scale_row_bytes ? b.scales + column * b.scale_row_bytes : kFirstScale;
-        if (kHasNibbles) Prefetch(scales[c], fetches_strips ? kStrip * b.scale_row_bytes : 128);
+        const uint8_t* bytes = b.scales + column * b.scale_row_bytes;
+        if constexpr (Scales::kIsAffine) {
+          scales[c].Read(*reader, bytes, k);
+        } else if (kHasNibbles) {
+          scales[c].bytes = b.scale_row_bytes ? bytes : kFirstScale;
+          Prefetch(bytes, scales_ahead);
+        }
         if (kFetchesChunks) {
           MXMMA_UNROLL
           for (int i = 0; i < kChunk / 2; i += 64) PrefetchFar(data[c], ahead + i);

@@ -207,6 +207,10 @@ bool SuitsFloatFewRows(const Product& product) {
 }
 
 Route ChooseFloatFewRows(const Product& product) {
+  if (product.b.is_affine()) {
+    return WithAffineDecoder(
+        product.b, [&](auto decode) { return ChooseDirectFewRows<decltype(decode)>(product); });
+  }
   if (product.b.has_float_scales())
     return FloatFewRows<InterleavedDecoder, kLongBlock>::For(product);
   return WithDecoder(product.b, [&](auto decode) {

@@ -45,8 +45,8 @@ struct Float32Arithmetic : WordByWord<Fma> {
   }
 };
 
-// An arithmetic whose elements are too short to take float32 scales leaves those out. Its route
-// then needs kScalesChains, which applies them to the sum of each block.
+// An arithmetic whose elements are too short to take wide scales leaves those out. Its route
+// then needs kScalesChains, which applies them to the sum of each block, and adds any rests.
 template <typename Arithmetic, bool kScalesChains = false>
 struct FloatRoute {
   // 256 products of bytes sum exactly in a float.
@@ -55,62 +55,128 @@ struct FloatRoute {
   // No sum takes more terms than this before it is set aside. That keeps the worst case for
   // K = 8192 to 161 roundings, which is under 1e-5.
   static constexpr int kChainWords = kLongBlock / Arithmetic::kPerWord;
-  // The scales of a row's chains follow its words, padded to a vector.
-  static constexpr int kRowWords = kTileWords + (kScalesChains ? kLanes : 0);
+  // A row's words are followed by the scale of each step. Then comes each step's rest in `b`, and
+  // its sum in `a`.
+  static constexpr int kSteps = kChunk / kStep, kStepWords = kStep / Arithmetic::kPerWord;
+  static constexpr int kScalesAt = kTileWords, kRestsAt = kScalesAt + kSteps;
+  static constexpr int kRowWords = kTileWords + (kScalesChains ? 2 * kSteps : 0);
   using Tile = Floats[kRowWords];
 
   static bool LooksUp(const Format& b) { return Arithmetic::kPerWord == 1 && HasNibbles(b); }
 
   template <int kRows>
-  static void Pad(const Matrix& x, int rows, int k, float (&out)[kRows][kRowWords]) {
-    for (int row = rows; row < kRows; ++row)
+  static void Pad(int rows, int k, float (&out)[kRows][kRowWords]) {
+    for (int row = rows; row < kRows; ++row) {
       std::memset(out[row], 0, k / Arithmetic::kPerWord * sizeof(float));
-    if constexpr (kScalesChains) {
-      for (int row = 0; row < kRows; ++row) {
-        Store(out[row] + kTileWords, Splat<Floats>(1.0f));
-        if (row >= rows || !x.format->has_float_scales()) continue;
-        for (int i = 0; i < k; i += kLongBlock) {
-          out[row][kTileWords + i / kLongBlock] = x.At(row).Scale(i);
+      std::memset(out[row] + kTileWords, 0, (kRowWords - kTileWords) * sizeof(float));
+    }
+  }
+
+  static void ReadScales(const Matrix& x, int rows, int k, float (*out)[kRowWords]) {
+    for (int row = 0; row < rows; ++row) {
+      const Matrix own = x.At(row);
+      for (int i = 0; i < k; i += kLongBlock) {
+        const float scale = x.format->has_float_scales() ? own.Scale(i) : 1;
+        Store(out[row] + kScalesAt + i / kStep, Splat<Vector<float, kLongBlock / kStep>>(scale));
+      }
+    }
+  }
+
+  static void SumSteps(const Matrix& a, int m, int k, float (*out)[kRowWords]) {
+    DecodeRows(a, m, k, [=](int row, int64_t column, const Run(&runs)[2]) {
+      Floats sum = {};
+      ForEachSum<2, kRunVectors>([&](int run, int v) { sum += runs[run].v[v]; });
+      out[row][kRestsAt + column / kStep] = SumLanes(sum);
+    });
+  }
+
+  // The elements less their points are exact. Says whether any rest is not zero.
+  template <typename Decoder>
+  static bool DecodeCentred(const Decoder decode, const Matrix& b, int n, int k,
+                            float (*out)[kRowWords]) {
+    const BlockReader reader(b, n * b.scale_row_bytes);
+    Ints any_rest = {};
+    for (int row = 0; row < n; ++row) {
+      const uint8_t* data = b.data + row * b.row_bytes;
+      Affines<kSteps, Decoder::kHasZero> affines;
+      affines.Read(reader, b.scales + row * b.scale_row_bytes, k);
+      for (int first = 0; first < k / kStep; first += kLanes) {
+        Store(out[row] + kScalesAt + first, Load<Floats>(affines.scale + first));
+        if (!Decoder::kHasZero) continue;
+        Store(out[row] + kRestsAt + first, Load<Floats>(affines.rest + first));
+        any_rest |= Load<Ints>(affines.rest + first);
+      }
+      for (int i = 0; i < k * Decoder::kBits / 8; i += 64) Prefetch(data, n * b.row_bytes + i);
+      for (int64_t step = 0; step < k / kStep; ++step, data += kStep * Decoder::kBits / 8) {
+        auto centring = affines[step];
+        centring.scale = 1, centring.rest = -0.0f;
+        float* to = out[row] + step * kStepWords;
+        if constexpr (Decoder::kBits == 4) {
+          Arithmetic::StoreNibbles(decode.format, centring, data, to);
+        } else {
+          Arithmetic::StoreExact({decode(data, 0, centring), decode(data, 1, centring)}, to);
         }
       }
     }
+    return Any((any_rest & 0x7fffffff) != 0);
   }
 
   static void Pack(const Product& product, const Matrix& a, int m, int k, void* tile) {
     alignas(64) float rows[kLanes][kRowWords];
     Arithmetic::Decode(a, m, k, Arithmetic::kHeadroom, rows[0], kRowWords);
     for (int row = 0; row < m && LooksUp(product.b); ++row) OrderAsNibbles(rows[row], k);
-    Pad(a, m, k, rows);
+    if constexpr (kScalesChains) {
+      ReadScales(a, m, k, rows);
+      if (product.b.has_zero()) SumSteps(a, m, k, rows);
+    }
+    Pad(m, k, rows);
     auto transpose = [&](int i) {
       Transpose(&rows[0][i], kRowWords, static_cast<Floats*>(tile) + i);
     };
     for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) transpose(i);
-    if constexpr (kScalesChains) transpose(kTileWords);
+    for (int i = kTileWords; i < kRowWords; i += kLanes) transpose(i);
     Arithmetic::ArrangeTile(static_cast<Floats*>(tile), k / Arithmetic::kPerWord);
   }
 
   using Strip = float[kFloatStrip][kRowWords];
 
   template <int kTiles>
-  static void MultiplyTiles(const Tile* tiles, const Strip& strip, int words, Sums sums,
-                            bool integers) {
+  static MXMMA_INLINE void SumChain(const Tile* tiles, const Strip& strip, int64_t i, int64_t end,
+                                    Floats (&chain)[kFloatStrip][kTiles]) {
+    ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] = Floats{}; });
+    do {
+      Arithmetic::AddStep(tiles, strip, i, chain);
+    } while ((i += Arithmetic::kStepWords) < end);
+    Arithmetic::ArrangeSums(chain);
+  }
+
+  template <int kTiles>
+  static void MultiplyTiles(const Product& product, const Tile* tiles, const Strip& strip,
+                            int words, bool has_rests, Sums sums) {
     PrefetchSums<kFloatStrip, kTiles>(sums);
+    // Terms that are centred may be twice the size of their values, so their chains are shorter.
+    const int longest = product.b.zero == Zero::kOffset ? kLongBlock / 2 : kLongBlock;
+    const int chain_words = kScalesChains && product.b.is_affine()
+                                ? Min(product.b.block, longest) / Arithmetic::kPerWord
+                                : kChainWords;
     Floats total[kFloatStrip][kTiles], chain[kFloatStrip][kTiles];
-    for (int64_t start = 0;; start += kChainWords) {
-      const int64_t end = Min<int64_t>(start + kChainWords, words);
-      ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] = Floats{}; });
-      int64_t i = start;
-      do {
-        Arithmetic::AddStep(tiles, strip, i, chain);
-      } while ((i += Arithmetic::kStepWords) < end);
-      Arithmetic::ArrangeSums(chain);
+    for (int64_t start = 0;; start += chain_words) {
+      const int64_t end = Min<int64_t>(start + chain_words, words);
+      SumChain(tiles, strip, start, end, chain);
       if constexpr (kScalesChains) {
         // The product of the two scales alone could underflow. With the headroom, this one cannot.
-        const int64_t scale = kTileWords + start / kChainWords;
-        ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
-          chain[n][t] =
-              Fma(chain[n][t] * strip[n][scale], tiles[t][scale], start ? total[n][t] : Floats{});
-        });
+        const int64_t scale = kScalesAt + start / kStepWords;
+        if (product.a.has_float_scales()) {
+          ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+            chain[n][t] =
+                Fma(chain[n][t] * strip[n][scale], tiles[t][scale], start ? total[n][t] : Floats{});
+          });
+        } else {
+          ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+            chain[n][t] =
+                Fma(chain[n][t], Splat<Floats>(strip[n][scale]), start ? total[n][t] : Floats{});
+          });
+        }
       } else if (start) {
         ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
       }
@@ -121,24 +187,41 @@ struct FloatRoute {
     }
     ForEachSum<kFloatStrip, kTiles>(
         [&](int n, int t) { chain[n][t] /= uint64_t{1} << Arithmetic::kHeadroom; });
-    AddToSums(sums, chain, integers);
+    if constexpr (kScalesChains) {
+      for (int64_t i = kRestsAt; has_rests && i < kRestsAt + words / kStepWords; ++i)
+        WordByWord<Fma>::AddStep(tiles, strip, i, chain);
+    }
+    AddToSums(sums, chain, product.out.is_integer());
+  }
+
+  // Says whether the strip has rests to add.
+  static bool DecodeStrip(const Matrix& b, int n, int k, Strip& strip) {
+    if constexpr (kScalesChains) {
+      if (b.format->is_affine()) {
+        return WithAffineDecoder(
+            *b.format, [&](auto decode) { return DecodeCentred(decode, b, n, k, strip); });
+      }
+      ReadScales(b, n, k, strip);
+    }
+    if (LooksUp(*b.format)) {
+      DecodeNibbles(b, n, k, strip[0], kRowWords);
+    } else {
+      Arithmetic::Decode(b, n, k, 0, strip[0], kRowWords);
+    }
+    return false;
   }
 
   static void Multiply(const Product& product, const void* panel, int m, const Matrix& b, int n,
                        int k, Sums sums) {
     alignas(64) Strip strip;
-    if (LooksUp(product.b)) {
-      DecodeNibbles(b, n, k, strip[0], kRowWords);
-    } else {
-      Arithmetic::Decode(b, n, k, 0, strip[0], kRowWords);
-    }
-    Pad(b, n, k, strip);
+    const bool has_rests = DecodeStrip(b, n, k, strip);
+    Pad(n, k, strip);
     Arithmetic::ArrangeStrip(strip, k / Arithmetic::kPerWord);
     for (int i = 0; i < m; i += 2 * kLanes) {
       (m - i > kLanes ? MultiplyTiles<2>
-                      : MultiplyTiles<1>)(static_cast<const Tile*>(panel) + i / kLanes, strip,
-                                          k / Arithmetic::kPerWord, {sums.At(i, 0), sums.stride},
-                                          product.out.is_integer());
+                      : MultiplyTiles<1>)(product, static_cast<const Tile*>(panel) + i / kLanes,
+                                          strip, k / Arithmetic::kPerWord, has_rests,
+                                          {sums.At(i, 0), sums.stride});
     }
   }
 

@@ -6,13 +6,16 @@
 
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/routes/counts.h"
 
 namespace mxmma::cpu {
 namespace {
 
 // With one stream the four rows are neighbours. With four they lie a quarter of a strip apart.
-template <int kStreams>
+// Weights have powers of two as their scales, unless kIsAffine.
+template <int kStreams, bool kIsAffine = false, Zero kZero = Zero::kNone>
 struct IntegerFewRows {
   static constexpr int kColumns = 4;
   static constexpr int kStepBlocks = kLanes / kColumns;
@@ -24,7 +27,7 @@ struct IntegerFewRows {
 
   struct Step {
     Ints even, odd;  // Counts that meet the low and the high nibbles.
-    Ints excess;
+    Ints excess;  // What the offset of the weights' counts adds; with zeros, the sum of each block.
     Floats scale;
   };
   static constexpr int kSteps = kChunk / kWidth;
@@ -35,7 +38,7 @@ struct IntegerFewRows {
   }
 
   static void Pack(const Product& product, const Matrix& a, int, int k, void* tile) {
-    const Ints offset = OffsetBytes(product.b);
+    const Ints offset = kZero == Zero::kNone ? OffsetBytes(product.b) : Splat<Ints>(0x01010101);
     // A short last chunk reaches back into the one before.
     alignas(64) uint8_t padded[kWidth + kChunk + sizeof(Counts)];
     uint8_t* counts = padded + kWidth;
@@ -61,7 +64,8 @@ struct IntegerFewRows {
       step.odd = Load<Ints>(odd) & is_new;
       const Dot excess = BlockDots(step, offset, offset);
       step.excess = SumQuads({excess, excess, excess, excess});
-      step.scale = Select(is_new, scales * (product.a.unit() * product.b.unit()), Floats{});
+      if (kZero != Zero::kNone) step.excess = (Ints)ToFloats(step.excess);
+      step.scale = Select(is_new, TimesUnits(scales, product), Floats{});
     }
   }
 
@@ -83,23 +87,72 @@ struct IntegerFewRows {
     }
   }
 
+  // The scales of each step of a span, which starts at block `first` and ends at block `end`.
+  struct ExponentSpan {
+    MXMMA_INLINE ExponentSpan(const Matrix& b, const Columns& scales, int64_t first, int64_t end,
+                              int64_t blocks)
+        : start(Min(first, end - kStepBlocks)) {
+      Interleave(scales, start, end - start, together);
+      for (const uint8_t* row : scales)
+        Prefetch(row, first + (kStreams == 1 ? kColumns * blocks : 0) + 128);
+    }
+
+    MXMMA_INLINE BlockLanes At(int64_t /*step*/, int64_t block) const {
+      return {ExponentScales(together[block - start], LaneIndex()), Floats{}};
+    }
+
+    int64_t start;
+    alignas(64) uint8_t together[kSpan][kColumns];
+  };
+
+  struct AffineSpan {
+    // Four steps are read at once, so ordered that transposing each 128 bits parts them.
+    MXMMA_INLINE AffineSpan(const Matrix& b, const Columns& scales, int first, int end, int64_t) {
+      const BlockReader reader(b, (kStreams == 1 ? kColumns * b.scale_row_bytes : 0) + 256);
+      const int last = end - kStepBlocks;
+      for (BlockLanes* out = steps; first < end; first += kLanes, out += 4) {
+        const Ints starts = Smaller((LaneIndex() & 3) * kStepBlocks + first, Splat<Ints>(last));
+        Floats scale[kColumns], zero[kColumns];
+        MXMMA_UNROLL
+        for (int c = 0; c < kColumns; ++c) {
+          const BlockLanes lanes =
+              reader.Read(scales[c], Min(first, last), starts + (LaneIndex() >> 2));
+          scale[c] = lanes.scale, zero[c] = lanes.zero;
+        }
+        TransposeQuads(scale), TransposeQuads(zero);
+        MXMMA_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          out[i].scale = scale[i];
+          if (kZero != Zero::kNone) out[i].zero = zero[i];
+        }
+      }
+    }
+
+    MXMMA_INLINE BlockLanes At(int64_t step, int64_t /*block*/) const { return steps[step]; }
+
+    BlockLanes steps[kSpan / kStepBlocks];
+  };
+
   template <int kRows>
   static MXMMA_INLINE void AddStep(const Step* a, Ints table, const Columns& data, int64_t byte,
-                                   const uint8_t* scales, Floats (&sums)[kRows]) {
+                                   BlockLanes blocks, Floats (&sums)[kRows]) {
     Dot dots[kRows][kColumns];
     MXMMA_UNROLL
     for (int c = 0; c < kColumns; ++c) {
-      const Words pairs = Load<Words>(data[c] + byte);
-      const Ints even = LookUp(table, (Ints)(pairs & 0x0f0f0f0f));
-      const Ints odd = LookUp(table, (Ints)(pairs >> 4 & 0x0f0f0f0f));
+      // Flipping its top bit adds 8 to a signed nibble.
+      const Words pairs =
+          Load<Words>(data[c] + byte) ^ (kIsAffine && kZero == Zero::kNone ? 0x88888888 : 0);
+      Ints even = (Ints)(pairs & 0x0f0f0f0f), odd = (Ints)(pairs >> 4 & 0x0f0f0f0f);
+      if (!kIsAffine) even = LookUp(table, even), odd = LookUp(table, odd);
       MXMMA_UNROLL
       for (int m = 0; m < kRows; ++m) dots[m][c] = BlockDots(a[m * kSteps], even, odd);
     }
-    const Floats scale = ExponentScales(scales, LaneIndex());
     MXMMA_UNROLL
     for (int m = 0; m < kRows; ++m) {
       const Step& step = a[m * kSteps];
-      sums[m] = Fma(ToFloats(SumQuads(dots[m]) - step.excess) * scale, step.scale, sums[m]);
+      const Ints counts = SumQuads(dots[m]) - (kZero == Zero::kNone ? step.excess : Ints{});
+      sums[m] =
+          Fma(ScaleDots<kZero>(ToFloats(counts), blocks, (Floats)step.excess), step.scale, sums[m]);
     }
   }
 
@@ -116,19 +169,19 @@ struct IntegerFewRows {
   }
 
   template <int kRows>
-  static MXMMA_INLINE void MultiplyStrip(const Step* a, Ints table, const Columns& data,
-                                         const Columns& scales, int64_t blocks, int64_t row_bytes,
+  static MXMMA_INLINE void MultiplyStrip(const Step* a, const Matrix& b, Ints table,
+                                         const Columns& data, const Columns& scales, int64_t blocks,
                                          Floats (&total)[kRows]) {
     constexpr int kBlockBytes = kStep / 2, kLineBlocks = 64 / kBlockBytes;
+    const int64_t row_bytes = b.row_bytes;
     for (int64_t first = 0; first < blocks; first += kSpan) {
-      const int64_t end = Min(first + kSpan, blocks), start = Min(first, end - kStepBlocks);
-      alignas(64) uint8_t together[kSpan][kColumns];
-      Interleave(scales, start, end - start, together);
-      for (const uint8_t* row : scales)
-        Prefetch(row, first + (kStreams == 1 ? kColumns * blocks : 0) + 128);
+      const int64_t end = Min(first + kSpan, blocks);
+      const std::conditional_t<kIsAffine, AffineSpan, ExponentSpan> span(b, scales, first, end,
+                                                                         blocks);
       Floats sums[kRows] = {};
-      auto add = [&](int64_t block) {
-        AddStep(a++, table, data, block * kBlockBytes, together[block - start], sums);
+      int64_t step = 0;
+      auto add = [&](int64_t block) MXMMA_BODY {
+        AddStep(a++, table, data, block * kBlockBytes, span.At(step++, block), sums);
       };
       int64_t block = first;
       for (; block + kLineBlocks <= end; block += kLineBlocks) {
@@ -156,7 +209,7 @@ struct IntegerFewRows {
         scales[c] = b.scales + column * b.scale_row_bytes;
       }
       Floats total[kRows] = {};
-      MultiplyStrip(a[0], table, data, scales, k / kStep, b.row_bytes, total);
+      MultiplyStrip(a[0], b, table, data, scales, k / kStep, total);
       for (int m = 0; m < kRows; ++m) {
         const auto whole = SumQuarters(total[m]);
         MXMMA_UNROLL
@@ -178,18 +231,22 @@ struct IntegerFewRows {
     }
   }
 
-  static bool Suits(const Product& product) {
-    // SumQuads adds up to eight products in a short lane, offset and all: the bound for 32 without.
-    return DotFits(product, kStep) && product.k >= kWidth && product.a.block == kStep &&
-           product.b.block == kStep && product.b.bits == 4 && product.b.has_exponent_scale;
-  }
-
   static constexpr Route kRoute = {1, kColumns, kChunk, sizeof(Tile), false, Pack, Multiply, true};
-
-  static const Route* Find(const Product& product) {
-    return product.m <= kMaxIntegerFewRows && Suits(product) ? &kRoute : nullptr;
-  }
 };
+
+// Null if none serves.
+template <int kStreams>
+const Route* FindIntegerFewRows(const Product& product) {
+  const Format &a = product.a, &b = product.b;
+  // SumQuads adds up to eight products in a short lane, offset and all: the bound for 32 without.
+  if (product.m > kMaxIntegerFewRows || !DotFits(product, kStep)) return nullptr;
+  if (product.k < IntegerFewRows<kStreams>::kWidth || a.block < kStep || b.bits != 4)
+    return nullptr;
+  if (b.block == kStep && b.has_exponent_scale) return &IntegerFewRows<kStreams>::kRoute;
+  if (b.zero == Zero::kPoint) return &IntegerFewRows<kStreams, true, Zero::kPoint>::kRoute;
+  if (b.zero == Zero::kOffset) return &IntegerFewRows<kStreams, true, Zero::kOffset>::kRoute;
+  return b.is_affine() ? &IntegerFewRows<kStreams, true>::kRoute : nullptr;
+}
 
 }  // namespace
 }  // namespace mxmma::cpu

@@ -12,7 +12,8 @@ namespace {
 
 // A way to hold scales, and to add `x` times two of them to a sum.
 struct AnyScales {
-  static MXMMA_INLINE Floats Prepare(Floats scales) { return scales; }
+  static MXMMA_INLINE Floats OfA(Floats scales) { return scales; }
+  static MXMMA_INLINE Floats OfB(Floats scales) { return scales; }
   static MXMMA_INLINE Floats AddScaled(Floats sum, Floats x, Floats a, float b) {
     return Fma(x * b, a, sum);  // The product of the two scales alone could underflow.
   }
@@ -24,6 +25,8 @@ struct IntegerRoute {
   // The sum of 512 products of a signed byte and any byte is exact in a float.
   static constexpr int kChunk = 512;
   static constexpr int kGroups = kChunk / kGroup;
+  // CountOffset, for the only formats that have rests.
+  static constexpr int kNibbleOffset = 15;
 
   struct Group {
     Dot start;
@@ -33,19 +36,14 @@ struct IntegerRoute {
   using Tile = Group[kGroups];
 
   template <int kRows>
-  struct Rows {
-    Rows(const Matrix& x, int rows, int k, int offset) {
-      DecodeCounts(x, rows, k, offset, counts[0], kChunk);
-      for (int row = 0; row < rows; ++row)
-        DecodeScales<kGroup>(*x.format, x.scales + row * x.scale_row_bytes, k, scales[row]);
-      for (int row = rows; row < kRows; ++row) {
-        std::memset(counts[row], offset, k);
-        std::memset(scales[row], 0, sizeof scales[row]);
-      }
+  struct Rows : GroupScales<kGroup, kRows> {
+    Rows(const Matrix& x, int rows, int k, int offset) : GroupScales<kGroup, kRows>(x, rows, k) {
+      DecodeCounts(x, rows, k, offset, counts[0], kChunk,
+                   x.format->has_zero() ? this->points : nullptr);
+      for (int row = rows; row < kRows; ++row) std::memset(counts[row], offset, k);
     }
 
     alignas(64) uint8_t counts[kRows][kChunk];
-    alignas(64) float scales[kRows][kGroups];
   };
 
   static void Pack(const Product& product, const Matrix& a, int m, int k, void* tile) {
@@ -64,7 +62,7 @@ struct IntegerRoute {
         excess = AddDot(excess, OffsetBytes(product.b), group.quads[q]);
       }
       group.start = -excess;
-      group.scale = Scales::Prepare(scales[g] * (product.a.unit() * product.b.unit()));
+      group.scale = Scales::OfA(TimesUnits(scales[g], product));
     }
   }
 
@@ -87,6 +85,17 @@ struct IntegerRoute {
                                         tiles[t][g].scale, strip.scales[n][g]);
       });
     }
+    // A rest meets the sum of a group of `a`, which its start holds, times minus the offset.
+    for (int64_t g = 0; strip.has_rests && g < groups; ++g) {
+      Floats group_sums[kTiles];
+      for (int t = 0; t < kTiles; ++t) {
+        const Floats count = ToFloats(FinishDot(tiles[t][g].start)) * (-1.0f / kNibbleOffset);
+        group_sums[t] = Scales::AddScaled(Floats{}, count, tiles[t][g].scale, 1);
+      }
+      ForEachSum<kIntegerStrip, kTiles>([&](int n, int t) {
+        total[n][t] = Fma(group_sums[t], Splat<Floats>(strip.rests[n][g]), total[n][t]);
+      });
+    }
     AddToSums(sums, total, integers);
   }
 
@@ -95,7 +104,7 @@ struct IntegerRoute {
     Rows<kIntegerStrip> strip(b, n, k, CountOffset(product.b));
     for (auto& row : strip.scales) {
       for (int g = 0; g < k / kGroup; g += kLanes)
-        Store(row + g, Scales::Prepare(Load<Floats>(row + g)));
+        Store(row + g, Scales::OfB(Load<Floats>(row + g)));
     }
     for (int i = 0; i < m; i += 2 * kLanes) {
       (m - i > kLanes ? MultiplyTiles<2>
@@ -105,8 +114,9 @@ struct IntegerRoute {
     }
   }
 
-  static constexpr Route kRoute = {kLanes, kIntegerStrip, kChunk,  sizeof(Tile),
-                                   false,  Pack,          Multiply};
+  static Route For(const Product&) {
+    return {kLanes, kIntegerStrip, kChunk, sizeof(Tile), false, Pack, Multiply};
+  }
 };
 
 }  // namespace

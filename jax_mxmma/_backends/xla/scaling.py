@@ -194,7 +194,10 @@ class FloatScales(BlockScales):
 
     @classmethod
     def choose(cls, rounding: Rounding, peaks: jax.Array, overall: jax.Array | None) -> Self:
-        wanted = divide(peaks, jnp.float32(rounding.format.element.largest))
+        largest = jnp.float32(rounding.format.element.largest)
+        wanted = divide(peaks, largest)
+        # The largest value of all may round up to a scale under which it would be infinite.
+        wanted = packing.from_bits(wanted.view(jnp.int32) - jnp.isinf(wanted * largest))
         return cls.at_least(rounding.format, wanted, peaks > 0)
 
     @classmethod

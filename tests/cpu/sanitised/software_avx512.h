@@ -176,6 +176,7 @@ inline __m512 DotBfloats(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_castsi512_si256(x) software::At<__m256i>(x, 0)
 #define _mm512_cmpgt_epi32_mask software::Greater
 #define _mm512_cvtepi16_epi32 software::Extend<int16_t>
+#define _mm512_cvtepi8_epi32 software::Extend<int8_t>
 #define _mm512_cvtepu16_epi32 software::Extend<uint16_t>
 #define _mm512_cvtepu8_epi16 software::Extend<uint8_t, int16_t>
 #define _mm512_cvtepu8_epi32 software::Extend<uint8_t>

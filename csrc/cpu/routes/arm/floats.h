@@ -100,6 +100,25 @@ struct BfloatMatrices : MatrixOrder {
     (x.format->block == kRun ? DecodeByTable<kRun> : DecodeByTable<kStep>)(x, rows, k, out, stride);
   }
 
+  // These two write a step of integers less their point.
+  template <typename AnyAffine>
+  static MXMMA_INLINE void StoreNibbles(const Format& format, AnyAffine affine, const uint8_t* data,
+                                        float* out) {
+    const NibbleDecoder decode(format, affine.table);
+    Ints values[2][2];
+    ForEachSum<2, 2>(
+        [&](int run, int half) { values[run][half] = decode.Bfloats(data, run, half); });
+    ForEachSum<2, 2>(
+        [&](int run, int half) { Store(out + (2 * run + half) * kLanes, values[run][half]); });
+  }
+
+  static MXMMA_INLINE void StoreExact(const Run (&runs)[2], float* out) {
+    ForEachSum<2, 2>([&](int run, int half) {
+      Store(out + (2 * run + half) * kLanes,
+            Unzip<2>(1, runs[run].v[2 * half], runs[run].v[2 * half + 1]));
+    });
+  }
+
  private:
   using Bfloats = Vector<uint16_t, 2 * kLanes>;
   static constexpr int kMantissaBits = 7;

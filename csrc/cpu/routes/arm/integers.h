@@ -6,6 +6,8 @@
 
 #pragma once
 
+#include <optional>
+
 #include "cpu/routes/arm/floats.h"
 #include "cpu/routes/counts.h"
 
@@ -48,6 +50,7 @@ struct PairedIntegerRoute {
   struct Group {
     Ints words[kGroup / 4];
     Floats scale;
+    Floats sum;  // Of each row's values, if `b` has zeros.
   };
   using Tile = Group[kGroups];
 
@@ -59,16 +62,24 @@ struct PairedIntegerRoute {
   using Rows = PairedGroup[kGroups][kRows / 2];
 
   // An odd last row is its own partner.
-  template <int kBits, int kRows>
-  static void DecodeCounts(const Matrix x, int rows, int k, Rows<kRows>& out) {
+  template <int kBits, int kRows, bool kHasPoints = false>
+  static void DecodeCounts(const Matrix x, int rows, int k, const uint8_t (*points)[kStep],
+                           Rows<kRows>& out) {
     constexpr int kStepBytes = kStep * kBits / 8, kLineSteps = 64 / kStepBytes;
     const CountTable<kBits> look_up(*x.format, 0);
     for (int row = 0; row < rows; row += 2) {
       const uint8_t* first = x.data + row * x.row_bytes;
       const uint8_t* second = x.data + Min(row + 1, rows - 1) * x.row_bytes;
       auto* groups = out;
+      int step = 0;
       auto decode_step = [&] {
         Ints codes[4];
+        Counts point = {};
+        if constexpr (kHasPoints) {
+          point = Zip<8>(0, Splat<Counts>(points[row][step]),
+                         Splat<Counts>(points[Min(row + 1, rows - 1)][step]));
+          ++step;
+        }
         MXMMA_UNROLL
         for (int v = 0; v < 4; ++v) {
           if constexpr (kBits == 4) {
@@ -80,8 +91,10 @@ struct PairedIntegerRoute {
                                 ByteCodes<kBits>(second + run, kRun));
           }
         }
-        ForEachSum<kStep / kGroup, kEights>(
-            [&](int g, int i) { groups[g][row / 2].counts[i] = look_up(codes[g * kEights + i]); });
+        ForEachSum<kStep / kGroup, kEights>([&](int g, int i) {
+          const Ints own = codes[g * kEights + i];
+          groups[g][row / 2].counts[i] = kHasPoints ? (Ints)((Counts)own - point) : look_up(own);
+        });
         first += kStepBytes, second += kStepBytes, groups += kStep / kGroup;
       };
       int steps = k / kStep;
@@ -107,50 +120,56 @@ struct PairedIntegerRoute {
     }
   }
 
-  // Rows beyond the last have scales of zero.
+  // Rows beyond the last have scales of zero. Scales that are not the usual ones are also `found`.
   template <int kRows>
-  static void Decode(const Matrix x, int rows, int k, Rows<kRows>& out) {
+  static void Decode(const Matrix x, int rows, int k, Rows<kRows>& out,
+                     std::optional<GroupScales<kGroup, kRows>>& found) {
     if (rows < kRows) std::memset(out, 0, k / kGroup * sizeof out[0]);
     const Format& format = *x.format;
-    (format.bits == 8   ? DecodeCounts<8, kRows>
-     : format.bits == 6 ? DecodeCounts<6, kRows>
-                        : DecodeCounts<4, kRows>)(x, rows, k, out);
     const bool is_usual = format.has_exponent_scale && format.block == kGroup && k == kChunk;
+    if (!is_usual || rows % 2) found.emplace(x, rows, k);
+    (format.has_zero()  ? DecodeCounts<4, kRows, true>
+     : format.bits == 8 ? DecodeCounts<8, kRows>
+     : format.bits == 6 ? DecodeCounts<6, kRows>
+                        : DecodeCounts<4, kRows>)(x, rows, k, found ? found->points : nullptr, out);
     for (int row = 0; row < rows; row += 2) {
       auto bytes = [&](int n) { return x.scales + (row + n) * x.scale_row_bytes; };
       Prefetch(bytes(0), rows * x.scale_row_bytes), Prefetch(bytes(1), rows * x.scale_row_bytes);
-      if (is_usual && row + 1 < rows) {
+      if (found) {
+        PairScales<kRows>(out, row / 2, k / kGroup, [&](int n, int first) {
+          return Load<Floats>(&found->scales[row + n][first]);
+        });
+      } else {
         PairScales<kRows>(out, row / 2, kGroups, [&](int n, int first) {
           return ExponentScales(bytes(n) + first, LaneIndex());
         });
-        continue;
       }
-      float scales[2][kGroups] = {};
-      for (int n = 0; n < Min(2, rows - row); ++n)
-        DecodeScales<kGroup>(format, bytes(n), k, scales[n]);
-      PairScales<kRows>(out, row / 2, k / kGroup,
-                        [&](int n, int first) { return Load<Floats>(&scales[n][first]); });
     }
   }
 
   static void Pack(const Product& product, const Matrix& a, int m, int k, void* tile) {
     Rows<kLanes> rows;
-    Decode<kLanes>(a, m, k, rows);
+    std::optional<GroupScales<kGroup, kLanes>> found;
+    Decode<kLanes>(a, m, k, rows, found);
     for (int g = 0; g < k / kGroup; ++g) {
       Group& group = static_cast<Group*>(tile)[g];
       ForEachSum<kEights, 2>([&](int i, int word) {
         group.words[2 * i + word] = Unzip<4>(word, rows[g][0].counts[i], rows[g][1].counts[i]);
       });
+      group.scale = TimesUnits(Unzip<4>(0, rows[g][0].scales, rows[g][1].scales), product);
+      if (product.b.has_zero()) {
+        Ints counts = {};
+        for (const Ints word : group.words) counts = AddDot(counts, word, Splat<Ints>(0x01010101));
+        group.sum = ToFloats(counts) * group.scale;
+      }
       Products::ArrangeTile(group.words, kGroup / 4);
-      group.scale =
-          Unzip<4>(0, rows[g][0].scales, rows[g][1].scales) * (product.a.unit() * product.b.unit());
     }
   }
 
   using Strip = Rows<kIntegerStrip>;
 
-  static void MultiplyTile(const Tile& tile, const Strip& strip, int groups, Sums sums,
-                           bool integers) {
+  static void MultiplyTile(const Tile& tile, const Strip& strip, const float (*rests)[kGroups],
+                           int groups, Sums sums, bool integers) {
     PrefetchSums<kIntegerStrip, 1>(sums);
     Floats total[kIntegerStrip][1] = {};
     for (int64_t g = 0; g < groups; ++g) {
@@ -173,6 +192,15 @@ struct PairedIntegerRoute {
         }
       }
     }
+    for (int64_t g = 0; rests && g < groups; ++g) {
+      ForEachSum<kIntegerStrip / 2, 2>([&](int pair, int v) {
+        const Floats two =
+            Zip<8>(0, Splat<Floats>(rests[2 * pair][g]), Splat<Floats>(rests[2 * pair + 1][g]));
+        Floats& sum = total[2 * pair + v][0];
+        sum = Fma(Products::ScalesOfA(v, tile[g].sum), Splat<Floats>(Products::ScalesOfB(v, two)),
+                  sum);
+      });
+    }
     Products::ArrangeSums(total);
     AddToSums(sums, total, integers);
   }
@@ -180,15 +208,18 @@ struct PairedIntegerRoute {
   static void Multiply(const Product& product, const void* panel, int m, const Matrix& b, int n,
                        int k, Sums sums) {
     Strip strip;
-    Decode<kIntegerStrip>(b, n, k, strip);
+    std::optional<GroupScales<kGroup, kIntegerStrip>> found;
+    Decode<kIntegerStrip>(b, n, k, strip, found);
+    const auto* rests = found && found->has_rests ? found->rests : nullptr;
     for (int i = 0; i < m; i += kLanes) {
-      MultiplyTile(static_cast<const Tile*>(panel)[i / kLanes], strip, k / kGroup,
+      MultiplyTile(static_cast<const Tile*>(panel)[i / kLanes], strip, rests, k / kGroup,
                    {sums.At(i, 0), sums.stride}, product.out.is_integer());
     }
   }
 
-  static constexpr Route kRoute = {kLanes, kIntegerStrip, kChunk,  sizeof(Tile),
-                                   false,  Pack,          Multiply};
+  static Route For(const Product&) {
+    return {kLanes, kIntegerStrip, kChunk, sizeof(Tile), false, Pack, Multiply};
+  }
 };
 
 }  // namespace
