@@ -73,10 +73,10 @@ struct NibbleDecoder {
   Floats values;
 };
 
-template <bool kHasZero>
-MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kHasZero> affine,
+template <int kTerms>
+MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kTerms> affine,
                                      const uint8_t* data, int run) {
-  return NibbleDecoder(affine.Scale(affine.Centre(Load<Floats>(format.values))))(data, run);
+  return NibbleDecoder(affine(Load<Floats>(format.values)))(data, run);
 }
 
 constexpr int KeptSource(int i) { return i; }

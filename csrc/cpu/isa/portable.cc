@@ -111,11 +111,11 @@ struct NibbleDecoder {
 };
 
 // The same for 4-bit integers. Processors whose NibbleDecoder reads `nibbles` need none.
-template <bool kHasZero>
-MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kHasZero> affine,
+template <int kTerms>
+MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, Affine<kTerms> affine,
                                      const uint8_t* data, int run) {
   Run result = LookUpNibbles(format.values, data + run * kRun / 2);
-  for (Floats& v : result.v) v = affine.Scale(affine.Centre(v));
+  for (Floats& v : result.v) v = affine(v);
   return result;
 }
 

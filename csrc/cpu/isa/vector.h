@@ -56,19 +56,23 @@ MXMMA_INLINE Ints LaneIndex() {
 
 MXMMA_INLINE Floats Fma(Floats a, Floats b, Floats c);
 
-// What one step of integers stands for: `scale * (element - point) + rest`. A signed one has only
-// the scale. `table` is the point as an index.
-template <bool kHasZero>
+// Integers stand for `scale * (element - point) + rest`. A kernel asks a decoder for the terms that
+// it does not apply to whole sums.
+enum Terms { kPointTerm = 1, kScaleTerm = 2, kRestTerm = 4 };
+
+template <int kTerms>
 struct Affine {
-  MXMMA_INLINE Floats Centre(Floats elements) const {
-    return kHasZero ? elements - point : elements;
+  MXMMA_INLINE Floats operator()(Floats elements) const {
+    return Scale(kTerms & kPointTerm ? elements - point : elements);
   }
   MXMMA_INLINE Floats Scale(Floats centred) const {
-    return kHasZero ? Fma(centred, Splat<Floats>(scale), Splat<Floats>(rest)) : centred * scale;
+    if (kTerms & kRestTerm) return Fma(centred, Splat<Floats>(scale), Splat<Floats>(rest));
+    return kTerms & kScaleTerm ? centred * scale : centred;
   }
+  int64_t table() const { return kTerms & kPointTerm ? whole_point : 0; }
 
   float scale, point, rest;
-  int32_t table;
+  int32_t whole_point;
 };
 
 template <typename V>

@@ -28,6 +28,7 @@ class BlockReader {
   BlockReader(const Matrix& x, int64_t ahead)
       : type_(x.format->scale),
         zero_(x.format->zero),
+        block_(x.format->block),
         size_shift_(type_.bits / 16),
         step_shift_(x.format->is_by_row() ? 0 : __builtin_ctz(x.format->block / kStep)),
         step_mask_(x.format->is_by_row() ? 0 : -1),
@@ -35,20 +36,25 @@ class BlockReader {
         ahead_(ahead),
         buffers_(*x.buffers) {}
 
-  // Lane i is for step `steps[i]` of the row with these `scales`. Those lie from `first` on, and
-  // within kLanes of it. Lanes beyond the row's end may hold anything.
+  // Lane i is for step `steps[i]` of the row with these `scales`. Those lie from `first` on, in at
+  // most kLanes blocks. Lanes beyond the row's end may hold anything.
   MXMMA_INLINE BlockLanes Read(const uint8_t* scales, int first, Ints steps) const {
     const int block = first >> step_shift_ & step_mask_;
     const Ints from = (steps >> step_shift_ & step_mask_) - block;
-    const int64_t place = scales - buffers_.scales + block * (1 << size_shift_);
-    BlockLanes lanes = {Permute(Wide(buffers_.scales, place), from), Floats{}};
-    if (zero_ == Zero::kOffset) lanes.zero = Permute(Wide(buffers_.zeros, place), from);
-    if (zero_ == Zero::kPoint) lanes.zero = Permute(Points(place >> size_shift_), from);
-    return lanes;
+    const BlockLanes lanes = ReadBlocks(scales, block);
+    return {Permute(lanes.scale, from), Permute(lanes.zero, from)};
   }
 
-  MXMMA_INLINE CentredLanes ReadCentred(const uint8_t* scales, int first, Ints steps) const {
-    const auto [scale, zero] = Read(scales, first, steps);
+  // The same for consecutive groups of kGroup elements, from group `first` on.
+  template <int kGroup>
+  MXMMA_INLINE BlockLanes ReadGroups(const uint8_t* scales, int first) const {
+    if (block_ == kGroup) return ReadBlocks(scales, first);
+    return Read(scales, first * kGroup / kStep,
+                (Ints)((Words)(LaneIndex() + first) * kGroup / kStep));
+  }
+
+  MXMMA_INLINE CentredLanes Centre(BlockLanes lanes) const {
+    const auto [scale, zero] = lanes;
     if (zero_ == Zero::kNone) return {scale, Floats{}, Floats{}};
     const Floats top = Splat<Floats>(top_);
     if (zero_ == Zero::kPoint) {
@@ -62,9 +68,19 @@ class BlockReader {
     return {scale, point, Fma(point, scale - coarse, Fma(point, coarse, zero))};
   }
 
+  Zero zero() const { return zero_; }
+  bool has_offsets() const { return zero_ == Zero::kOffset; }
+
  private:
   // What a decoder reads for one run, at the most.
   static constexpr int kReach = kRun * sizeof(float);
+
+  MXMMA_INLINE BlockLanes ReadBlocks(const uint8_t* scales, int64_t first) const {
+    const int64_t place = scales - buffers_.scales + first * (1 << size_shift_);
+    const Floats scale = Wide(buffers_.scales, place);
+    if (zero_ == Zero::kNone) return {scale, Floats{}};
+    return {scale, has_offsets() ? Wide(buffers_.zeros, place) : Points(place >> size_shift_)};
+  }
 
   template <typename Decode>
   static MXMMA_INLINE Floats Within(const uint8_t* at, int64_t left, Decode decode) {
@@ -84,41 +100,51 @@ class BlockReader {
   MXMMA_INLINE Floats Points(int64_t block) const {
     Prefetch(buffers_.zeros, block + (ahead_ >> size_shift_));
     const int64_t left = (buffers_.scale_bytes >> size_shift_) - block;
-    return Within(buffers_.zeros + block, left, [](const uint8_t* at) MXMMA_BODY {
-      return ShortsToFloats((SignedCodes)(Spread<8>(at, 0) >> 8));
-    });
+    return Within(buffers_.zeros + block, left,
+                  [](const uint8_t* at) MXMMA_BODY { return BytesToFloats<false>(at); });
   }
 
   Element type_;
   Zero zero_;
-  int size_shift_, step_shift_, step_mask_;
+  int block_, size_shift_, step_shift_, step_mask_;
   float top_;
   int64_t ahead_;
   OperandBuffers buffers_;
 };
 
-// What each of up to kSteps steps of a row stands for, where kernels can broadcast it from.
-template <int kSteps, bool kHasZero>
+// The terms of up to kGroups groups of a row, where kernels can broadcast them from. Each group has
+// kGroup elements, and lies within a block.
+template <int kGroups, int kGroup = kStep>
 struct Affines {
-  MXMMA_INLINE void Read(const BlockReader& reader, const uint8_t* scales, int k) {
-    for (int first = 0; first < k / kStep; first += kLanes) {
-      const CentredLanes lanes = reader.ReadCentred(scales, first, LaneIndex() + first);
-      Store(scale + first, lanes.scale);
-      if constexpr (kHasZero) {
-        Store(point + first, lanes.point), Store(rest + first, lanes.rest);
-        Store(table + first, __builtin_convertvector(lanes.point, Ints));
+  // Zero points stay as they are, and leave rests of zero. So do the groups beyond `k`.
+  template <bool kHasZero>
+  MXMMA_INLINE void Read(const BlockReader reader, const uint8_t* scales, int k) {
+    for (int first = 0; first < k / kGroup; first += kLanes) {
+      const BlockLanes stored = reader.ReadGroups<kGroup>(scales, first);
+      CentredLanes lanes = {stored.scale, stored.zero, Floats{}};
+      if (kHasZero && reader.has_offsets()) {
+        lanes = reader.Centre(stored);
+        lanes.rest = Select(LaneIndex() + first < k / kGroup, lanes.rest, Floats{});
       }
+      Store(scale + first, lanes.scale);
+      if (!kHasZero) continue;
+      Store(point + first, lanes.point), Store(rest + first, lanes.rest);
+      if (kLanes < 16) Store(whole_point + first, __builtin_convertvector(lanes.point, Ints));
     }
   }
 
-  MXMMA_INLINE Affine<kHasZero> operator[](int64_t step) const {
-    if constexpr (kHasZero) return {scale[step], point[step], rest[step], table[step]};
-    return {scale[step]};
+  template <int kTerms>
+  MXMMA_INLINE Affine<kTerms> At(int64_t group) const {
+    Affine<kTerms> affine = {scale[group]};
+    if (kTerms & kPointTerm) affine.point = point[group];
+    if (kTerms & kPointTerm && kLanes < 16) affine.whole_point = whole_point[group];
+    if (kTerms & kRestTerm) affine.rest = rest[group];
+    return affine;
   }
 
-  static constexpr int kSize = RoundUp(kSteps, kLanes);
+  static constexpr int kSize = RoundUp(kGroups, kLanes);
   alignas(64) float scale[kSize], point[kSize], rest[kSize];
-  int32_t table[kSize];
+  int32_t whole_point[kSize];  // AVX-512 needs no tables, and so no index.
 };
 
 // The elements less their point are looked up. As the wider template, this gives way to an
@@ -126,7 +152,7 @@ struct Affines {
 template <typename AnyAffine>
 MXMMA_INLINE Run DecodeAffineNibbles(const Format& format, AnyAffine affine, const uint8_t* data,
                                      int run) {
-  Run values = NibbleDecoder(format, affine.table)(data, run);
+  Run values = NibbleDecoder(format, affine.table())(data, run);
   for (Floats& x : values.v) x = affine.Scale(x);
   return values;
 }
@@ -136,13 +162,15 @@ template <int kWidth, bool kZero>
 struct AffineDecoder {
   static constexpr int kBits = kWidth;
   static constexpr bool kHasZero = kZero;
+  static constexpr int kCentring = kZero ? kPointTerm : 0;
 
   explicit AffineDecoder(const Format& format) : format(format) {}
 
-  MXMMA_INLINE Run operator()(const uint8_t* data, int run, Affine<kHasZero> affine) const {
+  template <int kTerms>
+  MXMMA_INLINE Run operator()(const uint8_t* data, int run, Affine<kTerms> affine) const {
     if constexpr (kBits == 4) return DecodeAffineNibbles(format, affine, data, run);
     Run values = BytesToFloats<!kHasZero>(data + run * kRun);
-    for (Floats& x : values.v) x = affine.Scale(affine.Centre(x));
+    for (Floats& x : values.v) x = affine(x);
     return values;
   }
 
@@ -157,27 +185,6 @@ auto WithAffineDecoder(const Format& format, Visitor visit) {
   }
   return format.bits == 4 ? visit(AffineDecoder<4, false>(format))
                           : visit(AffineDecoder<8, false>(format));
-}
-
-// Calls `visit(row, step, data, affine)` for each step of `rows` x `k` elements. The rows that
-// follow are prefetched.
-template <typename Decoder, typename Visitor>
-MXMMA_INLINE void ForEachAffineStep(const Matrix& x, int rows, int k, Visitor visit) {
-  constexpr int kSteps = 16, kStepBytes = kStep * Decoder::kBits / 8;
-  const BlockReader reader(x, rows * x.scale_row_bytes);
-  for (int first = 0; first < k; first += kSteps * kStep) {
-    const Matrix part = x.At(0, first);
-    const int count = Min(kSteps * kStep, k - first);
-    for (int row = 0; row < rows; ++row) {
-      const uint8_t* data = part.data + row * x.row_bytes;
-      Affines<kSteps, Decoder::kHasZero> affines;
-      affines.Read(reader, part.scales + row * x.scale_row_bytes, count);
-      for (int i = 0; i < count / kStep * kStepBytes; i += 64)
-        Prefetch(data, rows * x.row_bytes + i);
-      for (int64_t step = 0; step < count / kStep; ++step)
-        visit(row, first / kStep + step, data + step * kStepBytes, affines[step]);
-    }
-  }
 }
 
 }  // namespace

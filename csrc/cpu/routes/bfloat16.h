@@ -81,7 +81,7 @@ struct Bfloat16Arithmetic : WordByWord<DotBfloats> {
   template <typename AnyAffine>
   static MXMMA_INLINE void StoreNibbles(const Format& format, AnyAffine affine, const uint8_t* data,
                                         float* out) {
-    const Floats values = affine.Centre(Load<Floats>(format.values));
+    const Floats values = affine(Load<Floats>(format.values));
     Store(out, LookUpNibbles(ToBfloats(values, values), data));
   }
 

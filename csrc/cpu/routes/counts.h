@@ -110,8 +110,7 @@ struct GroupScales {
       for (int g = 0; g < kGroups; g += kLanes) {
         if (g * kGroup >= k) break;
         const CentredLanes lanes =
-            reader.ReadCentred(x.scales + row * x.scale_row_bytes, g * kGroup / kStep,
-                               (LaneIndex() + g) * kGroup / kStep);
+            reader.Centre(reader.ReadGroups<kGroup>(x.scales + row * x.scale_row_bytes, g));
         Store(scales[row] + g, lanes.scale);
         if (!has_zero) continue;
         Store(rests[row] + g, lanes.rest);

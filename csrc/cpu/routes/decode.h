@@ -82,11 +82,24 @@ void DecodeRowsWith(Decoder decode, Matrix x, int rows, int k, Sink sink) {
 // As DecodeRows, but nibbles come in the order of NibbleSource.
 template <typename Decoder, typename Sink>
 void DecodeAffineRows(const Decoder decode, const Matrix& x, int rows, int k, Sink sink) {
-  ForEachAffineStep<Decoder>(
-      x, rows, k, [=](int row, int64_t step, const uint8_t* data, auto affine) MXMMA_BODY {
+  constexpr int kSteps = 16, kStepBytes = kStep * Decoder::kBits / 8;
+  constexpr int kTerms = Decoder::kCentring | kScaleTerm | (Decoder::kHasZero ? kRestTerm : 0);
+  const BlockReader reader(x, rows * x.scale_row_bytes);
+  for (int first = 0; first < k; first += kSteps * kStep) {
+    const Matrix part = x.At(0, first);
+    const int steps = Min(kSteps, (k - first) / kStep);
+    for (int row = 0; row < rows; ++row) {
+      const uint8_t* data = part.data + row * x.row_bytes;
+      Affines<kSteps> affines;
+      affines.Read<Decoder::kHasZero>(reader, part.scales + row * x.scale_row_bytes, steps * kStep);
+      for (int i = 0; i < steps * kStepBytes; i += 64) Prefetch(data, rows * x.row_bytes + i);
+      for (int64_t step = 0; step < steps; ++step, data += kStepBytes) {
+        const auto affine = affines.At<kTerms>(step);
         const Run values[] = {decode(data, 0, affine), decode(data, 1, affine)};
-        sink(row, step * kStep, values);
-      });
+        sink(row, first + step * kStep, values);
+      }
+    }
+  }
 }
 
 // The scaled values of `rows` x `k` elements: exact, or under a float32 scale rounded once, or else

@@ -12,17 +12,10 @@
 namespace mxmma::cpu {
 namespace {
 
-// What a decoder needs of the scales of one row's chunk. Most need only their bytes.
-template <typename Decoder, int kSteps>
-struct ChunkScales {
-  static constexpr bool kIsAffine = false;
-  const uint8_t* bytes;
-};
-
-template <int kBits, bool kHasZero, int kSteps>
-struct ChunkScales<AffineDecoder<kBits, kHasZero>, kSteps> : Affines<kSteps, kHasZero> {
-  static constexpr bool kIsAffine = true;
-};
+template <typename Decoder>
+constexpr bool kIsAffineDecoder = false;
+template <int kBits, bool kHasZero>
+constexpr bool kIsAffineDecoder<AffineDecoder<kBits, kHasZero>> = true;
 
 // A scale covers kGroup elements. With kIsTall there are so many rows that arithmetic binds, and
 // not memory: a strip is then wider, since a chunk of `a` stays in the L1 cache only while that
@@ -37,22 +30,39 @@ struct DirectFewRows {
   static constexpr int kChunk = (!kIsTall ? 128 : kIsWide ? 64 : 96) * kLanes;
   static constexpr int kStrip = kIsTall ? 32 : 4;
   static constexpr int kStepBytes = kStep * Decoder::kBits / 8;
-  using Tile = Run[kChunk / kRun];
-  using Scales = ChunkScales<Decoder, kChunk / kStep>;
+  static constexpr bool kIsAffine = kIsAffineDecoder<Decoder>;
+  // The loop takes this many steps at a time.
+  static constexpr int kSpan = CeilDiv(kGroup, kStep);
+  // A look-up cannot apply a wide scale. With few rows it then costs less on a group's sums.
+  static constexpr bool kScalesSums = kIsAffine && !kIsTall && !(kIsWide && kHasNibbles);
+  // A row's elements are followed by the sum of each group, which meets the weights' rests.
+  static constexpr int kSumsAt = kChunk / kRun;
+  static constexpr int kTileRuns = kSumsAt + (kIsAffine ? CeilDiv(kChunk / kGroup, kRun) : 0);
+  using Tile = Run[kTileRuns];
+  using Scales = std::conditional_t<kIsAffine, Affines<kChunk / kGroup, kGroup>, const uint8_t*>;
 
-  static void Pack(const Product&, const Matrix& a, int, int k, void* tile) {
+  static void Pack(const Product& product, const Matrix& a, int, int k, void* tile) {
     float* row = static_cast<float*>(tile);
     DecodeRows(a, 1, k, row, 0);
     if (kHasNibbles) OrderAsNibbles(row, k);
+    if (!kIsAffine || product.b.zero != Zero::kOffset) return;
+    std::memset(row + kChunk, 0, (kTileRuns - kSumsAt) * sizeof(Run));
+    for (int group = 0; group < k / kGroup; ++group) {
+      Floats sum = {};
+      for (int i = 0; i < kGroup; i += kLanes) sum += Load<Floats>(row + group * kGroup + i);
+      row[kChunk + group] = SumLanes(sum);
+    }
   }
 
+  // `run` counts from the start of the span.
   static MXMMA_INLINE Run Decode(const Format& format, const uint8_t* data, const Scales& scales,
-                                 int64_t step, int run) {
-    data += step * kStepBytes;
-    if constexpr (Scales::kIsAffine) {
-      return Decoder(format)(data, run, scales[step]);
+                                 int64_t span, int run) {
+    data += (span * kSpan + run / 2) * kStepBytes;
+    if constexpr (kIsAffine) {
+      constexpr int kTerms = Decoder::kCentring | (kScalesSums ? 0 : kScaleTerm);
+      return Decoder(format)(data, run % 2, scales.template At<kTerms>(span));
     } else if constexpr (kHasNibbles) {
-      return NibbleDecoder(format, scales.bytes[kGroup == kRun ? 2 * step + run : step])(data, run);
+      return NibbleDecoder(format, scales[kGroup == kRun ? 2 * span + run : span])(data, run);
     } else {
       return Decoder(format)(data, run);
     }
@@ -85,11 +95,11 @@ struct DirectFewRows {
     // The same place in the next strip, unless that is too far off to stay in cache.
     const bool fetches_strips = kIsTall && b.row_bytes <= kAhead;
     const int64_t ahead = fetches_strips ? kStrip * b.row_bytes : kAhead / 4;
-    const int64_t scales_ahead = fetches_strips      ? kStrip * b.scale_row_bytes
-                                 : Scales::kIsAffine ? 512
-                                                     : 128;
+    const int64_t scales_ahead = fetches_strips ? kStrip * b.scale_row_bytes
+                                 : kIsAffine    ? 512
+                                                : 128;
     std::optional<BlockReader> reader;
-    if (Scales::kIsAffine) reader.emplace(b, scales_ahead);
+    if (kIsAffine) reader.emplace(b, scales_ahead);
     for (int first = 0; first < n; first += kColumns) {
       const uint8_t* data[kColumns];
       Scales scales[kColumns];
@@ -98,10 +108,10 @@ struct DirectFewRows {
         const int64_t column = Min(first + c, n - 1);
         data[c] = b.data + column * b.row_bytes;
         const uint8_t* bytes = b.scales + column * b.scale_row_bytes;
-        if constexpr (Scales::kIsAffine) {
-          scales[c].Read(*reader, bytes, k);
+        if constexpr (kIsAffine) {
+          scales[c].template Read<Decoder::kHasZero>(*reader, bytes, k);
         } else if (kHasNibbles) {
-          scales[c].bytes = b.scale_row_bytes ? bytes : kFirstScale;
+          scales[c] = b.scale_row_bytes ? bytes : kFirstScale;
           Prefetch(bytes, scales_ahead);
         }
         if (kFetchesChunks) {
@@ -110,24 +120,42 @@ struct DirectFewRows {
         }
       }
       Floats total[kColumns][kRows] = {};
+      if constexpr (kIsAffine) {
+        for (int i = 0; reader->has_offsets() && i < k / kGroup; i += kLanes) {
+          ForEachSum<kColumns, kRows>([&](int c, int m) {
+            const Floats group_sums =
+                Load<Floats>(reinterpret_cast<const float*>(a[m] + kSumsAt) + i);
+            total[c][m] = Fma(group_sums, Load<Floats>(scales[c].rest + i), total[c][m]);
+          });
+        }
+      }
       const Run* x = a[0];
-      for (int64_t step = 0; step < k / kStep; ++step, x += 2) {
-        ForEachSum<kColumns / kSharing, 2>([&](int group, int run) {
+      for (int64_t span = 0; span < k / (kSpan * kStep); ++span, x += 2 * kSpan) {
+        // A longer sum would wait for its own additions.
+        constexpr int kRuns = Min(2 * kSpan, 4);
+        Floats unscaled[kSharing][kRows];
+        ForEachSum<kColumns / kSharing, 2 * kSpan>([&](int group, int run) {
           Run weights[kSharing];
           ForEachSum<kSharing, 1>([&](int j, int) {
             const int c = group * kSharing + j;
-            for (int i = 0; !kFetchesChunks && !run && i < kStepBytes; i += 64) {
-              PrefetchFar(data[c], ahead + step * kStepBytes + i);
+            for (int i = 0; !kFetchesChunks && !run && i < kSpan * kStepBytes; i += 64) {
+              PrefetchFar(data[c], ahead + span * kSpan * kStepBytes + i);
             }
-            weights[j] = Decode(format, data[c], scales[c], step, run);
+            weights[j] = Decode(format, data[c], scales[c], span, run);
           });
           // Or the compiler keeps `a` for the next column, in more registers than AVX2 has.
-          if (kLanes == 8 && kRows > 1 && !run) asm("" : "+r"(x));
+          if (kLanes == 8 && (kRows > 1 || kSpan > 1) && !run) asm("" : "+r"(x));
           ForEachSum<kRunVectors, kRows>([&](int v, int m) {
-            const Floats input = static_cast<Input&>(x[m * (kChunk / kRun) + run].v[v]);
+            const Floats input = static_cast<Input&>(x[m * kTileRuns + run].v[v]);
             ForEachSum<kSharing, 1>([&](int j, int) {
-              Floats& sum = total[group * kSharing + j][m];
-              sum = Fma(input, weights[j].v[v], sum);
+              const int c = group * kSharing + j;
+              Floats& sum = kScalesSums ? unscaled[j][m] : total[c][m];
+              const bool starts = kScalesSums && run % kRuns == 0 && !v;
+              sum = starts ? input * weights[j].v[v] : Fma(input, weights[j].v[v], sum);
+              if constexpr (kScalesSums) {
+                if (run % kRuns < kRuns - 1 || v < kRunVectors - 1) return;
+                total[c][m] = Fma(sum, Splat<Floats>(scales[c].scale[span]), total[c][m]);
+              }
             });
           });
         });
@@ -149,7 +177,9 @@ struct DirectFewRows {
         if (m - i >= 3) rows = 3, multiply = MultiplyRows<3, (kIsWide ? 4 : 2)>;
         if (m - i == 4 || m - i > 5) rows = 4, multiply = MultiplyRows<4, (kIsWide ? 4 : 2)>;
       }
-      if constexpr (kIsTall && kMaxFewRows > 5) {
+      // AVX2 has too few registers for so many rows beside a table that changes, and a scale.
+      constexpr bool kIsCramped = kLanes == 8 && std::is_same_v<Decoder, AffineDecoder<4, true>>;
+      if constexpr (kIsTall && kMaxFewRows > 5 && !kIsCramped) {
         if (m - i == 6) rows = 6, multiply = MultiplyRows<6, 2>;
         if (m - i >= 8) rows = 8, multiply = MultiplyRows<8, (kLanes == 8 ? 1 : 2)>;
       }
@@ -164,6 +194,14 @@ struct DirectFewRows {
 
 template <typename Decoder, int kGroup = kStep>
 Route ChooseDirectFewRows(const Product& product) {
+  // Shorter vectors would need too many registers for groups of several steps.
+  if constexpr (kIsAffineDecoder<Decoder> && Decoder::kBits == 4 && kLanes >= 8) {
+    auto suits = [&](int group) {
+      return product.m <= 2 && product.b.block >= group && product.k % group == 0;
+    };
+    if (suits(4 * kStep)) return DirectFewRows<Decoder, 4 * kStep, false>::kRoute;
+    if (suits(2 * kStep)) return DirectFewRows<Decoder, 2 * kStep, false>::kRoute;
+  }
   return product.m > 2 ? DirectFewRows<Decoder, kGroup, true>::kRoute
                        : DirectFewRows<Decoder, kGroup, false>::kRoute;
 }

@@ -90,26 +90,25 @@ struct FloatRoute {
     });
   }
 
-  // The elements less their points are exact. Says whether any rest is not zero.
+  // The elements less their points are exact.
   template <typename Decoder>
-  static bool DecodeCentred(const Decoder decode, const Matrix& b, int n, int k,
+  static void DecodeCentred(const Decoder decode, const Matrix& b, int n, int k,
                             float (*out)[kRowWords]) {
     const BlockReader reader(b, n * b.scale_row_bytes);
-    Ints any_rest = {};
+    Affines<kSteps> affines[kFloatStrip];
+    for (int row = 0; row < n; ++row) {
+      affines[row].template Read<Decoder::kHasZero>(reader, b.scales + row * b.scale_row_bytes, k);
+      for (int i = 0; i < k / kStep; i += kLanes) {
+        Store(out[row] + kScalesAt + i, Load<Floats>(affines[row].scale + i));
+        if (reader.has_offsets())
+          Store(out[row] + kRestsAt + i, Load<Floats>(affines[row].rest + i));
+      }
+    }
     for (int row = 0; row < n; ++row) {
       const uint8_t* data = b.data + row * b.row_bytes;
-      Affines<kSteps, Decoder::kHasZero> affines;
-      affines.Read(reader, b.scales + row * b.scale_row_bytes, k);
-      for (int first = 0; first < k / kStep; first += kLanes) {
-        Store(out[row] + kScalesAt + first, Load<Floats>(affines.scale + first));
-        if (!Decoder::kHasZero) continue;
-        Store(out[row] + kRestsAt + first, Load<Floats>(affines.rest + first));
-        any_rest |= Load<Ints>(affines.rest + first);
-      }
       for (int i = 0; i < k * Decoder::kBits / 8; i += 64) Prefetch(data, n * b.row_bytes + i);
       for (int64_t step = 0; step < k / kStep; ++step, data += kStep * Decoder::kBits / 8) {
-        auto centring = affines[step];
-        centring.scale = 1, centring.rest = -0.0f;
+        const auto centring = affines[row].template At<Decoder::kCentring>(step);
         float* to = out[row] + step * kStepWords;
         if constexpr (Decoder::kBits == 4) {
           Arithmetic::StoreNibbles(decode.format, centring, data, to);
@@ -118,7 +117,6 @@ struct FloatRoute {
         }
       }
     }
-    return Any((any_rest & 0x7fffffff) != 0);
   }
 
   static void Pack(const Product& product, const Matrix& a, int m, int k, void* tile) {
@@ -127,7 +125,7 @@ struct FloatRoute {
     for (int row = 0; row < m && LooksUp(product.b); ++row) OrderAsNibbles(rows[row], k);
     if constexpr (kScalesChains) {
       ReadScales(a, m, k, rows);
-      if (product.b.has_zero()) SumSteps(a, m, k, rows);
+      if (product.b.zero == Zero::kOffset) SumSteps(a, m, k, rows);
     }
     Pad(m, k, rows);
     auto transpose = [&](int i) {
@@ -152,10 +150,11 @@ struct FloatRoute {
 
   template <int kTiles>
   static void MultiplyTiles(const Product& product, const Tile* tiles, const Strip& strip,
-                            int words, bool has_rests, Sums sums) {
+                            int words, Sums sums) {
     PrefetchSums<kFloatStrip, kTiles>(sums);
     // Terms that are centred may be twice the size of their values, so their chains are shorter.
-    const int longest = product.b.zero == Zero::kOffset ? kLongBlock / 2 : kLongBlock;
+    const bool has_rests = product.b.zero == Zero::kOffset;
+    const int longest = has_rests ? kLongBlock / 2 : kLongBlock;
     const int chain_words = kScalesChains && product.b.is_affine()
                                 ? Min(product.b.block, longest) / Arithmetic::kPerWord
                                 : kChainWords;
@@ -194,12 +193,11 @@ struct FloatRoute {
     AddToSums(sums, chain, product.out.is_integer());
   }
 
-  // Says whether the strip has rests to add.
-  static bool DecodeStrip(const Matrix& b, int n, int k, Strip& strip) {
+  static void DecodeStrip(const Matrix& b, int n, int k, Strip& strip) {
     if constexpr (kScalesChains) {
       if (b.format->is_affine()) {
-        return WithAffineDecoder(
-            *b.format, [&](auto decode) { return DecodeCentred(decode, b, n, k, strip); });
+        return WithAffineDecoder(*b.format,
+                                 [&](auto decode) { DecodeCentred(decode, b, n, k, strip); });
       }
       ReadScales(b, n, k, strip);
     }
@@ -208,19 +206,18 @@ struct FloatRoute {
     } else {
       Arithmetic::Decode(b, n, k, 0, strip[0], kRowWords);
     }
-    return false;
   }
 
   static void Multiply(const Product& product, const void* panel, int m, const Matrix& b, int n,
                        int k, Sums sums) {
     alignas(64) Strip strip;
-    const bool has_rests = DecodeStrip(b, n, k, strip);
+    DecodeStrip(b, n, k, strip);
     Pad(n, k, strip);
     Arithmetic::ArrangeStrip(strip, k / Arithmetic::kPerWord);
     for (int i = 0; i < m; i += 2 * kLanes) {
       (m - i > kLanes ? MultiplyTiles<2>
                       : MultiplyTiles<1>)(product, static_cast<const Tile*>(panel) + i / kLanes,
-                                          strip, k / Arithmetic::kPerWord, has_rests,
+                                          strip, k / Arithmetic::kPerWord,
                                           {sums.At(i, 0), sums.stride});
     }
   }

@@ -109,6 +109,8 @@ struct IntegerFewRows {
     // Four steps are read at once, so ordered that transposing each 128 bits parts them.
     MXMMA_INLINE AffineSpan(const Matrix& b, const Columns& scales, int first, int end, int64_t) {
       const BlockReader reader(b, (kStreams == 1 ? kColumns * b.scale_row_bytes : 0) + 256);
+      // The compiler then knows it.
+      if (reader.zero() != kZero) __builtin_unreachable();
       const int last = end - kStepBlocks;
       for (BlockLanes* out = steps; first < end; first += kLanes, out += 4) {
         const Ints starts = Smaller((LaneIndex() & 3) * kStepBlocks + first, Splat<Ints>(last));

@@ -25,15 +25,16 @@ struct IntegerRoute {
   // The sum of 512 products of a signed byte and any byte is exact in a float.
   static constexpr int kChunk = 512;
   static constexpr int kGroups = kChunk / kGroup;
-  // CountOffset, for the only formats that have rests.
-  static constexpr int kNibbleOffset = 15;
 
   struct Group {
     Dot start;
     Ints quads[kGroup / 4];
     Floats scale;
   };
-  using Tile = Group[kGroups];
+  struct Tile {
+    Group groups[kGroups];
+    Floats sums[kGroups];  // Of each group's values, which meet the rests of `b` if it has any.
+  };
 
   template <int kRows>
   struct Rows : GroupScales<kGroup, kRows> {
@@ -54,7 +55,7 @@ struct IntegerRoute {
     Floats scales[kGroups];
     for (int g = 0; g < k / kGroup; g += kLanes) Transpose(&rows.scales[0][g], kGroups, scales + g);
     for (int g = 0; g < k / kGroup; ++g) {
-      Group& group = static_cast<Group*>(tile)[g];
+      Group& group = static_cast<Tile*>(tile)->groups[g];
       Dot excess = {};
       MXMMA_UNROLL
       for (int q = 0; q < kGroup / 4; ++q) {
@@ -62,7 +63,11 @@ struct IntegerRoute {
         excess = AddDot(excess, OffsetBytes(product.b), group.quads[q]);
       }
       group.start = -excess;
-      group.scale = Scales::OfA(TimesUnits(scales[g], product));
+      const Floats scale = TimesUnits(scales[g], product);
+      group.scale = Scales::OfA(scale);
+      if (!product.b.has_zero()) continue;
+      const Floats count = ToFloats(FinishDot(excess)) * (1.0f / CountOffset(product.b));
+      static_cast<Tile*>(tile)->sums[g] = count * scale;
     }
   }
 
@@ -77,23 +82,18 @@ struct IntegerRoute {
       for (int q = 0; q < kGroup / 4; ++q) {
         ForEachSum<kIntegerStrip, kTiles>([&](int n, int t) {
           const Ints b = SplatWord(&strip.counts[n][g * kGroup + 4 * q]);
-          dots[n][t] = AddDot(q ? dots[n][t] : tiles[t][g].start, b, tiles[t][g].quads[q]);
+          dots[n][t] =
+              AddDot(q ? dots[n][t] : tiles[t].groups[g].start, b, tiles[t].groups[g].quads[q]);
         });
       }
       ForEachSum<kIntegerStrip, kTiles>([&](int n, int t) {
         total[n][t] = Scales::AddScaled(total[n][t], ToFloats(FinishDot(dots[n][t])),
-                                        tiles[t][g].scale, strip.scales[n][g]);
+                                        tiles[t].groups[g].scale, strip.scales[n][g]);
       });
     }
-    // A rest meets the sum of a group of `a`, which its start holds, times minus the offset.
     for (int64_t g = 0; strip.has_rests && g < groups; ++g) {
-      Floats group_sums[kTiles];
-      for (int t = 0; t < kTiles; ++t) {
-        const Floats count = ToFloats(FinishDot(tiles[t][g].start)) * (-1.0f / kNibbleOffset);
-        group_sums[t] = Scales::AddScaled(Floats{}, count, tiles[t][g].scale, 1);
-      }
       ForEachSum<kIntegerStrip, kTiles>([&](int n, int t) {
-        total[n][t] = Fma(group_sums[t], Splat<Floats>(strip.rests[n][g]), total[n][t]);
+        total[n][t] = Fma(tiles[t].sums[g], Splat<Floats>(strip.rests[n][g]), total[n][t]);
       });
     }
     AddToSums(sums, total, integers);

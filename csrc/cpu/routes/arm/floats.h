@@ -104,7 +104,7 @@ struct BfloatMatrices : MatrixOrder {
   template <typename AnyAffine>
   static MXMMA_INLINE void StoreNibbles(const Format& format, AnyAffine affine, const uint8_t* data,
                                         float* out) {
-    const NibbleDecoder decode(format, affine.table);
+    const NibbleDecoder decode(format, affine.table());
     Ints values[2][2];
     ForEachSum<2, 2>(
         [&](int run, int half) { values[run][half] = decode.Bfloats(data, run, half); });
