@@ -25,6 +25,7 @@ SECTIONS = {
     "few_rows": sections.few_rows,
     "products": sections.products,
     "fp8": sections.fp8,
+    "integers": sections.integers,
     "quantize": sections.quantize,
     "experts": sections.experts,
     "threads": sections.threads,

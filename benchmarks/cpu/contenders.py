@@ -60,6 +60,10 @@ def normal(seed: int, *shape: int) -> jax.Array:
 def operand(name: str, x: jax.Array) -> Any:
     if name == "sparse":
         return mx.sparsify(x.astype(jnp.bfloat16))
+    if name.endswith("_offset"):
+        q = mx.quantize(x, name.removesuffix("_offset"))
+        offset = -q.scale * q.zero_point.astype(q.scale.dtype)
+        return mx.MXArray(q.data, q.scale, offset=offset, format=q.format, shape=q.shape)
     return x.astype(name.partition(">")[0]) if "float" in name else mx.quantize(x, name)
 
 

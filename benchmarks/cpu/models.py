@@ -1,4 +1,4 @@
-"""Whole models of random MXFP4 weights, in the examples' code and in llama.cpp."""
+"""Whole models of random 4-bit weights, from one GGUF file, in the examples' code and llama.cpp."""
 
 import ctypes
 import dataclasses
@@ -27,6 +27,8 @@ import llama
 PROMPT, GENERATED = 128, 64
 TOKENS = np.int32(np.arange(PROMPT + GENERATED) * 7919 % 30000)
 HEAD = 64
+# The scales from which the blocks of each GGUF type draw theirs.
+SCALES = {"MXFP4": np.uint8([118, 119, 120]), "Q4_0": np.float16([-0.004, -0.002, 0.001, 0.003])}
 # A generator of tokens, the first of which comes when the prompt has been read.
 Contender = Callable[[], Iterator[Any]]
 
@@ -40,6 +42,7 @@ class Shapes:
     inner: int
     vocabulary: int
     experts: int = 0
+    type: str = "MXFP4"
 
     def tensors(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         """Each tensor's names in GGUF and in Hugging Face's layout, and its shape."""
@@ -79,25 +82,29 @@ class Shapes:
         used = [
             4 * x[1] * x[2] if len(x) == 3 else x[0] * x[1] for x in shapes[bool(self.experts) :]
         ]
-        return sum(used) * 17 / 32
+        return sum(used) * (16 + SCALES[self.type].itemsize) / 32
 
 
 MODELS = {
     "SmolLM2-135M": Shapes(30, 576, 9, 3, 1536, 49152),
     "Llama 1B": Shapes(16, 2048, 32, 8, 8192, 128256),
+    "Llama 1B in Q4_0": Shapes(16, 2048, 32, 8, 8192, 128256, type="Q4_0"),
     "gpt-oss-20b, four layers": Shapes(4, 2880, 64, 8, 2880, 32768, experts=32),
 }
 
 
 def contenders(shapes: Shapes) -> dict[str, Contender]:
     """By the format of our activations, and llama.cpp if it is installed."""
-    weights = {ours: _ours(name, shape) for name, ours, shape in shapes.tensors()}
+    with tempfile.TemporaryDirectory() as folder:
+        _write_gguf(shapes, path := Path(folder, "model.gguf"))
+        loaded, peers = mx.load(path), {"llama.cpp": _peer(path)} if ggml.is_installed() else {}
+    weights = {ours: loaded.pop(name) for name, ours, _ in shapes.tensors()}
     build = _gpt_oss if shapes.experts else _llama
     found = {
         name: functools.partial(model.generate, TOKENS[:PROMPT], GENERATED)
         for name, model in zip(("mxint8", "float32"), build(shapes, weights), strict=True)
     }
-    return found | ({"llama.cpp": _peer(shapes)} if ggml.is_installed() else {})
+    return found | peers
 
 
 def time_turn(contender: Contender) -> tuple[float, float]:
@@ -109,22 +116,6 @@ def time_turn(contender: Contender) -> tuple[float, float]:
 
 def _is_packed(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and name.endswith("weight") and "gate_inp" not in name
-
-
-def _draw(name: str, shape: tuple[int, ...]) -> Any:
-    rng = np.random.default_rng(list(name.encode()))
-    if not _is_packed(name, shape):
-        return np.float32(rng.normal("norm" in name, 0.02, shape))
-    *rows, k = shape
-    data = np.frombuffer(rng.bytes(np.prod(shape) // 2), np.uint8).reshape(*rows, k // 2)
-    return data, rng.integers(118, 121, (*rows, k // 32), np.uint8)
-
-
-def _ours(name: str, shape: tuple[int, ...]) -> Any:
-    drawn = _draw(name, shape)
-    if not _is_packed(name, shape):
-        return jnp.asarray(drawn)
-    return mx.MXArray(*drawn, format="mxfp4", shape=shape)
 
 
 def _llama(shapes: Shapes, weights: dict[str, Any]) -> list[Any]:
@@ -162,25 +153,27 @@ def _write_gguf(shapes: Shapes, path: Path) -> None:
     for name, value in settings.items():
         getattr(file, f"add_{name}")(value)
     for name, _, shape in shapes.tensors():
+        rng = np.random.default_rng(list(name.encode()))
         if _is_packed(name, shape):
-            blocks = ggml.blocks(*_draw(name, shape)).reshape(*shape[:-1], -1)
-            file.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.MXFP4)
+            count = np.prod(shape) // 32
+            scales = rng.choice(SCALES[shapes.type], (count, 1)).view(np.uint8)
+            codes = np.frombuffer(rng.bytes(16 * count), np.uint8).reshape(count, 16)
+            blocks = np.concatenate([scales, codes], 1).reshape(*shape[:-1], -1)
+            file.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[shapes.type])
         else:
-            file.add_tensor(name, _draw(name, shape))
+            file.add_tensor(name, np.float32(rng.normal("norm" in name, 0.02, shape)))
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
     file.close()
 
 
-def _peer(shapes: Shapes) -> Contender:
+def _peer(path: Path) -> Contender:
     import llama_cpp as c
 
     c.llama_backend_init()
     c.llama_log_set(ctypes.cast(ggml.SILENCE, c.llama_log_callback), None)
-    with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(shapes, path := Path(folder, "model.gguf"))
-        model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
+    model = c.llama_model_load_from_file(bytes(path), c.llama_model_default_params())
     settings = c.llama_context_default_params()
     settings.n_ctx, settings.n_threads, settings.n_threads_batch = 256, THREADS, THREADS
     context = c.llama_init_from_model(model, settings)

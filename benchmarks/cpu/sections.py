@@ -1,6 +1,7 @@
 """Each section of the benchmark yields the lines of a Markdown table."""
 
 import functools
+import itertools
 import multiprocessing
 import os
 import re
@@ -46,13 +47,21 @@ LAYERS = {
 }
 FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8", "mxint8", "nvfp4")
 FLOAT_SCALED = ("fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor")
+INTEGERS = (
+    "int4_1x32_f16",
+    "int4_1x128_f16",
+    "uint4_1x128_f16",
+    "uint4_1x64_f16_offset",
+    "int8_row",
+)
 PAIRS = (("mxfp4", "mxfp4"), ("bfloat16", "mxfp4"), ("mxfp8", "mxfp8"))
 
 
 def whole_models(_: Path | None) -> Iterator[str]:
     yield from _head(
         "Whole models",
-        f"Tokens a second, with random MXFP4 weights and a prompt of {models.PROMPT} tokens. In "
+        f"Tokens a second, with random weights and a prompt of {models.PROMPT} tokens. Both read "
+        "the same GGUF file, which is in MXFP4 unless a row says otherwise. In "
         "brackets is the multiple of llama.cpp's, which rounds activations to 8 bits. Memory's "
         "limit is that of reading each weight in use once.",
         ["shapes", "phase", "llama.cpp", "ours, `mxint8`", "ours, float32", "memory's limit"],
@@ -147,6 +156,24 @@ def fp8(_: Path | None) -> Iterator[str]:
             ratios = (f"{times[name] / times['mxfp8']:.2f}" for name in FLOAT_SCALED)
             label = f"{a or 'the same format'}, {' x '.join(map(str, shape))}"
             yield _row(label, _ms(times["mxfp8"]), *ratios)
+
+
+def integers(_: Path | None) -> Iterator[str]:
+    yield from _head(
+        "Integer weights",
+        "N = K = 4096. The 4-bit formats' times are multiples of MXFP4's, and `int8_row`'s of "
+        "MXINT8's. Scales are float16, and `uint4_1x64` has offsets, as MLX's weights do.",
+        ["kernels", "activations", "M", "mxfp4, ms", *(x.partition("_f16")[0] for x in INTEGERS)],
+    )
+    kinds = ("float32", "bfloat16", "float32>mxint8")
+    for isa in [x for x in cpu.instruction_sets() if x in (cpu.instruction_set(), "avx2")]:
+        for a, m in itertools.product(kinds, (1, 4, 16, 256)):
+            if a == "bfloat16" and (m < 16 or "bf16" not in isa):
+                continue  # They take float32's routes.
+            works = (Work(a, b, m, 4096, 4096, isa) for b in ("mxfp4", "mxint8", *INTEGERS))
+            times = best_seconds({x.b: dict(Race(x).ours())["ours"] for x in works}, rounds=6)
+            ratios = (times[x] / times["mxint8" if "int8" in x else "mxfp4"] for x in INTEGERS)
+            yield _row(isa, a, m, _ms(times["mxfp4"]), *(f"{x:.2f}" for x in ratios))
 
 
 def quantize(_: Path | None) -> Iterator[str]:

@@ -42,9 +42,13 @@ struct Method {
 struct Rounding : Method {
   Grid element;
   Grid scale;  // Of no bits for powers of two and for float32, which have no global scale.
+  // For groups of integers, the type of their scales, and whether they are unsigned.
+  Element group_scale;
+  bool has_zero_point;
 
+  bool has_groups() const { return group_scale.bits != 0; }
   bool has_global_scale() const { return scale.bits != 0; }
-  bool has_float_scales() const { return block == kLongBlock || block == kWhole; }
+  bool has_float_scales() const { return has_groups() || block == kLongBlock || block == kWhole; }
   bool has_squares() const { return block_lines == kLongBlock; }
   bool has_line_peaks() const { return block == kWhole && block_lines == 1; }
   bool needs_peaks() const { return has_global_scale() || block == kWhole; }
@@ -52,6 +56,7 @@ struct Rounding : Method {
   int run() const { return has_float_scales() ? kStep : block; }
   // The bytes of a line's scales.
   int64_t ScaleBytes(int64_t length) const {
+    if (has_groups()) return group_scale.bits / 8 * CeilDiv(length, block);
     if (!has_float_scales()) return RoundUp(length, kStep) / block;
     return sizeof(float) * (block == kWhole ? 1 : CeilDiv(length, kLongBlock));
   }
@@ -78,6 +83,7 @@ struct Lines {
 
   uint8_t* data;
   uint8_t* scale;
+  uint8_t* zero_point;
 };
 
 // What a kernel takes at once: the same whole steps of neighbouring lines. It cuts no block of

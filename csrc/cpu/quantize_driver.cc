@@ -178,6 +178,8 @@ Lines QuantizeJob::DescribeWithResults(const Direction& direction, int64_t matri
   const int64_t before = lines_before * RoundUp(lines.length, kStep);
   lines.data = direction.data + before / 8 * rounding.element.bits;
   lines.scale = direction.scale + lines_before * rounding.ScaleBytes(lines.length);
+  if (direction.zero_point)
+    lines.zero_point = direction.zero_point + lines_before * CeilDiv(lines.length, rounding.block);
   if (direction.seeds) lines.seeds = direction.seeds + before / rounding.run() * 4;
   if (rounding.stream != kNoStream) {
     lines.top = StreamState(sweep_.key, matrix, rounding.stream) + Word(sweep_.origin, 2 * matrix);

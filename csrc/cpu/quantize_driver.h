@@ -21,6 +21,7 @@ struct Direction {
   uint8_t* data;
   uint8_t* scale;
   uint8_t* global_scale;
+  uint8_t* zero_point;
 };
 
 // One read of `x[matrices, m, k]`.

@@ -26,11 +26,11 @@ const char* Name(bool is_columns) { return is_columns ? "columns" : "rows"; }
 
 Grid ReadGrid(const Call& call, const std::string& name) {
   const auto grid = call.Attribute<Grid>(name);
-  Require(grid.bits == 8 || (!grid.is_integer && (grid.bits == 4 || grid.bits == 6)),
+  Require(grid.bits == 8 || grid.bits == 4 || (!grid.is_integer && grid.bits == 6),
           "no kernel rounds to this type");
   Require(0 <= grid.mantissa_bits && grid.mantissa_bits < grid.bits && -32 < grid.min_exponent &&
               grid.min_exponent < 32 && 4 <= grid.largest && grid.largest < 0x1p32f &&
-              0 < grid.largest_code && grid.largest_code < 1 << (grid.bits - 1),
+              0 < grid.largest_code && grid.largest_code < 1 << (grid.bits - !grid.is_integer),
           "a type's values are out of range");
   return grid;
 }
@@ -42,7 +42,20 @@ Rounding ReadRounding(const Call& call, const std::string& name) {
     Require(rounding.scale.bits == 8 && !rounding.scale.is_integer, "a scale must be a float8");
     Require(rounding.element.bits == 4, "a global scale needs 4-bit elements");
   }
-  if (rounding.has_float_scales()) {
+  rounding.group_scale = call.Attribute<Element>(name + "_group_scale");
+  rounding.has_zero_point = rounding.element.largest_code >> (rounding.element.bits - 1);
+  const bool is_int8 = rounding.element.bits == 8 && !rounding.has_zero_point;
+  Require(!rounding.element.is_integer || is_int8 || rounding.has_groups(),
+          "these integers need wide scales for groups");
+  if (rounding.has_groups()) {
+    Require(IsWideFloat(rounding.group_scale) && rounding.element.is_integer &&
+                !rounding.has_global_scale(),
+            "groups are of integers, under one wide scale");
+    Require(
+        (rounding.block == kStep || rounding.block == 2 * kStep || rounding.block == kLongBlock) &&
+            rounding.block_lines == 1,
+        "no kernel has this block size");
+  } else if (rounding.has_float_scales()) {
     Require(rounding.element.bits == 8, "a float32 scale needs 8-bit elements");
     Require(rounding.block_lines == 1 || rounding.block_lines == rounding.block,
             "no kernel has this block size");
@@ -81,7 +94,7 @@ Sweep ReadSweep(const Call& call, const char* suffix) {
 struct Slots {
   Slot x, key, origin;
   struct {
-    Slot seeds, peaks, new_peaks, data, scale, global_scale;
+    Slot seeds, peaks, new_peaks, data, scale, global_scale, zero_point;
   } directions[2];
 };
 
@@ -131,6 +144,10 @@ Slots TakeForQuantize(const Sweep& sweep, Call& call) {
     if (rounding.needs_peaks()) {
       own.peaks = call.Input(name + "_peaks", {matrices, PeakCount(sweep, direction), 4});
     }
+    if (rounding.has_zero_point) {
+      own.zero_point =
+          call.Output(name + "_zero_point", {matrices, lines, CeilDiv(length, rounding.block)});
+    }
     if (rounding.has_global_scale()) {
       own.global_scale = call.Output(name + "_global_scale", {matrices, lines, 4});
     }
@@ -142,8 +159,9 @@ Sweep WithData(Sweep sweep, const Slots& slots, const Addresses& at) {
   sweep.x = at[slots.x], sweep.key = at[slots.key], sweep.origin = at[slots.origin];
   for (Direction& direction : sweep.directions) {
     const auto& own = slots.directions[direction.is_columns];
-    direction = {direction.is_columns, direction.rounding, at[own.seeds], at[own.peaks],
-                 at[own.new_peaks],    at[own.data],       at[own.scale], at[own.global_scale]};
+    direction = {direction.is_columns, direction.rounding,   at[own.seeds],
+                 at[own.peaks],        at[own.new_peaks],    at[own.data],
+                 at[own.scale],        at[own.global_scale], at[own.zero_point]};
   }
   return sweep;
 }

@@ -11,7 +11,7 @@ import numpy as np
 from jax_mxmma._backends import extension
 from jax_mxmma._backends.backend import Arrays, Lower
 from jax_mxmma._backends.xla import segments
-from jax_mxmma._core.formats import Element, Format
+from jax_mxmma._core.formats import F32, Element, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
 from jax_mxmma._core.problem import Problem, Shape
 from jax_mxmma._core.products import Matmul
@@ -79,8 +79,10 @@ def call(target: str, problem: Problem, buffers: Arrays, attributes: dict[str, A
     return extension.call(target, inputs, outputs, buffers, attributes)
 
 
-def describe(element: Element) -> dict[str, np.int32]:
-    """An `Element` of csrc/cpu/product.h."""
+def describe(element: Element | None) -> dict[str, np.int32]:
+    """An `Element` of csrc/cpu/product.h. None has no bits."""
+    if element is None:
+        return dict.fromkeys(describe(F32), np.int32(0))
     counts = np.zeros(1)
     if element.bits <= 8:
         multiples = element.values() / element.values()[1]
@@ -95,10 +97,9 @@ def describe(element: Element) -> dict[str, np.int32]:
 
 
 def _operand(name: str, format: Format, shape: Shape) -> dict[str, Any]:
-    no_scale = dict.fromkeys(describe(format.element), np.int32(0))
     return {
         f"{name}_element": describe(format.element),
-        f"{name}_scale_element": describe(format.scale) if format.scale else no_scale,
+        f"{name}_scale_element": describe(format.scale),
         f"{name}_block": np.int32((format.block or _ROW_BLOCK) if format.scale else 0),
         f"{name}_table": _table(format),
         f"{name}_shape": np.array(shape, np.int64),

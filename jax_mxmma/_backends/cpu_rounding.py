@@ -7,17 +7,14 @@ import numpy as np
 
 from jax_mxmma._backends import cpu, extension
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._core.formats import INTEGER_FORMATS, Element
+from jax_mxmma._core.formats import F32, WHOLE, Element
 from jax_mxmma._core.problem import LeftToXlaError
 from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
-
-# These round as FP8 does under the same scales.
-_INTEGERS = ("int8_row", "int8_1x128")
 
 
 def run(problem: Peaks | Quantize, buffers: Arrays, config: object = None) -> Arrays:
     for format in (x.format for x in problem.roundings.values()):
-        if format.name in INTEGER_FORMATS and format.name not in _INTEGERS:
+        if format.block == WHOLE and (format.is_lopsided or format.scale != F32):
             raise LeftToXlaError(f"there is no quantising kernel for {format}")
     target = extension.PEAKS_TARGET if isinstance(problem, Peaks) else extension.QUANTIZE_TARGET
     return cpu.call(target, problem, buffers, attributes(problem))
@@ -50,7 +47,9 @@ def _rounding(direction: str, rounding: Rounding) -> dict[str, Any]:
         sign_stream=-1 if rotation.sign_stream is None else rotation.sign_stream,
         stream=-1 if rounding.stream is None else rounding.stream,
     )
+    has_groups = format.element.is_integer and format.has_float_scale and format.block != WHOLE
     return {
+        f"{direction}_group_scale": cpu.describe(format.scale if has_groups else None),
         direction: method | {"rounds_scales_up": rounding.rounds_scales_up},
         f"{direction}_element": _grid(format.element),
         f"{direction}_has_global_scale": format.has_global_scale,

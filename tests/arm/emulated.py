@@ -87,6 +87,7 @@ def check_quantiser(name, rng):
         (BF16, rounding("mxint8"), rounding("mxfp4", "rceil", Rotation(32, 2), stream=1)),
         (F16, rounding("mxfp6_e2m3", is_seeded=True), rounding("fp8_row")),
         (F32, rounding("fp8_128x128"), rounding("mxfp8_e5m2", "even", Rotation(16))),
+        (F16, rounding("int4_1x32"), rounding("uint8_1x128", stream=0)),
     ]
     problems = [Quantize(input, (70, 150), *both) for input, *both in directions]
 

@@ -13,11 +13,13 @@ from ties import blocks_of_every_size, near_nvfp4_ties
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu, cpu_rounding, extension
 from jax_mxmma._backends.xla import quantizing
-from jax_mxmma._core.formats import BF16, F16, F32, SCALED_FORMATS
+from jax_mxmma._core.formats import BF16, F16, F32, INTEGER_FORMATS, SCALED_FORMATS
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 
 MXFP4, NVFP4 = SCALED_FORMATS["mxfp4"], SCALED_FORMATS["nvfp4"]
-FLOAT_SCALED = [format for format in SCALED_FORMATS.values() if format.has_float_scale]
+GROUPS = [format for format in INTEGER_FORMATS.values() if format.block and not format.has_offset]
+NATIVE = [x for x in SCALED_FORMATS.values() if x.block or not x.is_lopsided]
+FLOAT_SCALED = [format for format in NATIVE if format.has_float_scale and format not in GROUPS]
 SHAPES = [(1, 1), (3, 700), (2, 3, 37, 50), (290, 33), (160, 256), (131, 389), (2, 64, 96)]
 ROTATIONS = [None, Rotation(32, 2), None, Rotation(16, 5), None, Rotation(32), None, Rotation(16)]
 DRAWS = [{}, {"stream": 0}, {"is_seeded": True}]
@@ -83,7 +85,7 @@ def check(problem, *cases):
 
 def sample(seed):
     """Every format meets every kind of draw, and the rest is left to chance."""
-    rng, formats = np.random.default_rng(seed), [*SCALED_FORMATS.values()]
+    rng, formats = np.random.default_rng(seed), NATIVE
 
     def pick(choices):
         return choices[rng.integers(len(choices))]
@@ -114,6 +116,17 @@ def test_blocks_of_every_size_and_of_any_bits(rng, rounding):
     x = blocks_of_every_size(rng)
     problem = Quantize(F32, x.shape, rounding)
     check(problem, random_inputs(rng, problem) | {"x": x})
+
+
+@pytest.mark.parametrize("format", GROUPS, ids=str)
+def test_groups_of_integers(format):
+    rng = np.random.default_rng(list(format.name.encode()))
+    rows, columns = (
+        Rounding(format, rotation=rng.choice(ROTATIONS), **rng.choice(DRAWS)) for _ in range(2)
+    )
+    shape = [*SHAPES, (2, 4200)][rng.integers(len(SHAPES) + 1)]
+    problem = Quantize(rng.choice([F32, BF16, F16]), shape, rows, columns)
+    check(problem, *(random_inputs(rng, problem) for _ in range(4)))
 
 
 @pytest.mark.parametrize("rule", ["floor", "rceil"])
@@ -233,12 +246,12 @@ def changed(attribute, **fields):
         ({"instruction_set": "sve"}, "cannot run the sve kernels"),
         (changed("rows", block=8), "block size"),
         (changed("rows", block_lines=128), "block size"),
-        (changed("rows", block=128), "needs float8 elements"),
+        (changed("rows", block=128), "needs 8-bit elements"),
         (changed("rows", rotation=64), "rotation"),
         (changed("rows", shift=1), "scale rule"),
         (changed("rows", scale_carry=-1), "scale rule"),
         (changed("rows", stream=-2), "stream is negative"),
-        (changed("rows_element", bits=5), "rounds to this type"),
+        (changed("rows_element", bits=5), "need wide scales for groups"),
         (changed("rows_element", is_integer=True), "rounds to this type"),
         (changed("rows_element", mantissa_bits=4), "out of range"),
         (changed("rows_scale", largest=np.nan), "out of range"),

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "cpu/quantize/scale.h"
+#include "cpu/quantize/integers.h"
 
 namespace mxmma::cpu {
 namespace {
@@ -56,11 +56,6 @@ void FindLinePeaks(const Lines& lines, const Patch& patch, Lookahead& ahead, uin
   }
 }
 
-// Where one of a patch's lines starts in the result, in elements.
-MXMMA_INLINE uint64_t Position(const Lines& lines, const Patch& patch, int line) {
-  return (patch.line + line) * ((lines.length + kStep - 1) & -kStep) + patch.start;
-}
-
 // A seed for each run of a patch: as given, or a hash of where the run starts in the matrix.
 MXMMA_INLINE void FindSeeds(const Lines& lines, const Patch& patch, uint32_t* seeds) {
   const int run = lines.rounding.run(), runs = patch.length / run;
@@ -107,6 +102,12 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
 
   const float* x = LoadPatch(lines, patch, scratch);
   if (is_stochastic) FindSeeds(lines, patch, seeds);
+  if (rounding.has_groups()) {
+    return (lines.seeds ? ChooseIntegerQuantizer<Draws::kSeeded>
+            : is_stochastic
+                ? ChooseIntegerQuantizer<Draws::kStream>
+                : ChooseIntegerQuantizer<Draws::kNone>)(rounding)(lines, patch, x, seeds, ahead);
+  }
   float divisors[kPatchSteps];
   if (!has_scale_bytes) x = ScaleByFloats(lines, patch, x, scratch, divisors);
   uint8_t* data = is_gapless ? data_at(0) : own_data;

@@ -113,6 +113,11 @@ const float* LoadPatch(const Lines& lines, const Patch& patch, float* scratch) {
   return scratch;
 }
 
+// Where one of a patch's lines starts in the result, in elements.
+MXMMA_INLINE uint64_t Position(const Lines& lines, const Patch& patch, int line) {
+  return (patch.line + line) * ((lines.length + kStep - 1) & -kStep) + patch.start;
+}
+
 // Fetches a group's share of what is wanted next, a little with each step.
 class Fetcher {
  public:
