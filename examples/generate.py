@@ -28,6 +28,7 @@ CHAT = (
     "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 FORMATS = ("mxfp8_e4m3", "mxfp8_e5m2", "mxint8", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4", "mxfp4")
+FORMATS += ("int8_row", "int4_1x32", "uint4_1x64")
 
 
 def parse_arguments():
