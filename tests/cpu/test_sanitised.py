@@ -24,6 +24,9 @@ FLAGS = [
     "-Wno-psabi",
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
+    # Unoptimised code that is inlined all the same takes far longer to compile.
+    "-Dalways_inline=unused",
+    "-Dflatten=unused",
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 
