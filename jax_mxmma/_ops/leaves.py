@@ -118,7 +118,8 @@ def float_scale(name: str, scale: Any, format: Format, shape: Shape) -> Any:
     """A scale for each row of elements of `shape`, from those that checkpoints store."""
     *rows, k = shape
     part, full = format.parts[1], (*rows, format.blocks(k))
-    if (scale.dtype, scale.shape) == (part.bits_dtype, full):
+    if scale.dtype == part.bits_dtype:  # Bits come only as an `MXArray` holds them.
+        check(part._replace(name=name), scale, format, shape, str(format), [part.bits_dtype])
         return scale
     # Any other type would be rounded.
     dtypes = FLOAT_SCALE_DTYPES if part.dtype == np.float32 else [part.dtype]
