@@ -222,3 +222,17 @@ def test_a_zero_is_never_dropped_or_guessed(rng):
         mx.quantize(x, q.format, scale=q.scale)
     with pytest.raises(ValueError, match="offsets come only from checkpoints"):
         mx.quantize(x, "uint4_1x32_offset")
+
+
+@pytest.mark.parametrize("other", [np.float32, md.bfloat16])
+def test_orbax_never_reads_scales_as_another_type(rng, tmp_path, other):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    w = uneven(rng, 8, 128)
+    q, target = (mx.quantize(w.astype(x), "uint4_1x32").astype(other) for x in (np.float16, other))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "q", {"w": q})
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "q", jax.eval_shape(lambda: {"w": q}))
+        np.testing.assert_array_equal(mx.dequantize(restored["w"]), mx.dequantize(q))
+        with pytest.raises(ValueError, match="f16_scale_bits"):
+            checkpointer.restore(tmp_path / "q", {"w": target})

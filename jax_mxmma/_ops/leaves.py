@@ -123,7 +123,8 @@ def float_scale(name: str, scale: Any, format: Format, shape: Shape) -> Any:
         return scale
     # Any other type would be rounded.
     dtypes = FLOAT_SCALE_DTYPES if part.dtype == np.float32 else [part.dtype]
-    checks.dtype_in(name, scale, dtypes, f" for {format}")
+    advice = ". Bits do not say which they are: pass q.scale" * (scale.dtype == np.uint16)
+    checks.dtype_in(name, scale, dtypes, f" for {format}{advice}")
     scale = scale.astype(part.dtype)
     if scale.shape == full:
         return scale

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_mxmma._backends.xla import packing
-from jax_mxmma._core.formats import GLOBAL_SCALE, Format, scaled_format
+from jax_mxmma._core.formats import BF16, F16, GLOBAL_SCALE, Format, scaled_format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops import array_sharding, checks, leaves
 from jax_mxmma._ops.blocking import Blocking
@@ -26,6 +26,7 @@ class MXArray:
     Its leaves are `data_bits`, `scale_bits` and `global_scale_bits`. They are unsigned integers, so
     JAX moves them unchanged and never differentiates them. Each argument may also be such bits.
     An unsigned integer format has `zero_point_bits` or `offset_bits` in the place of the last.
+    Scales of 16 bits must be given in their own type, which their leaf's key also names.
 
     Args:
       data: the elements, with the blocked axis last and padded with zeros to whole blocks. The
@@ -85,7 +86,7 @@ class MXArray:
         self._blocking = Blocking(found.name, length, axis - len(shape), inner, own_dtype)
 
     data_bits = property(lambda self: self._leaves[0])
-    scale_bits = property(lambda self: self._leaves[1])
+    scale_bits = f16_scale_bits = bf16_scale_bits = property(lambda self: self._leaves[1])
     global_scale_bits = property(lambda self: parts_of(self).get("global_scale"))
     zero_point_bits = zero_point = property(lambda self: parts_of(self).get("zero_point"))
     offset_bits = property(lambda self: parts_of(self).get("offset"))
@@ -227,7 +228,9 @@ class MXArray:
         if getattr(data, "dtype", None) != np.uint8 or not data.shape or self._find_axis() is None:
             return f"MXArray({self.format}, data_bits={data!r}, scale_bits={scale!r})"
         axis = self.blocked_axes if self._blocking.inner else self.axis
-        return f"MXArray({self.format}, shape={self.shape}, axis={axis}, dtype={self.dtype})"
+        return (
+            f"MXArray({self._blocking.format}, shape={self.shape}, axis={axis}, dtype={self.dtype})"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(
@@ -322,7 +325,10 @@ def _slots(format: Format) -> tuple[str, str, str]:
 
 
 def _leaf_names(q: MXArray) -> list[str]:
-    return [f"{name}_bits" for name in _slots(format_of(q))]
+    """Orbax reads bits as its target's type. With the type in the key, a mismatch raises."""
+    data, scale, last = _slots(format := format_of(q))
+    scale = f"{format.scale}_{scale}" if format.scale in (F16, BF16) else scale
+    return [f"{name}_bits" for name in (data, scale, last)]
 
 
 def _join_axes(shape: Shape, axis: int | tuple[int, ...]) -> tuple[Shape, int, Shape]:

@@ -35,6 +35,8 @@ def quantize(problem: Quantize, buffers: Arrays, config: object = None) -> Array
         found = buffers.get(f"{direction}_peaks")
         overall = None if found is None else jnp.max(found, -1, keepdims=True)
         scales = scaling.by_rule(rounding, runs, largest, overall)
+        if rounding.format.is_lopsided:  # Or XLA chooses the scale anew for each element.
+            scales = lax.optimization_barrier(scales)
         data = elements_under(scales, runs, _thresholds(buffers, direction, rounding, runs.shape))
         parts = {"data": data} | scales.parts
         outputs |= {buffer_name(direction, name): part for name, part in parts.items()}
