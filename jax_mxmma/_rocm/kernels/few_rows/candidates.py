@@ -132,9 +132,10 @@ def _registers(plan: FewRowsPlan) -> int:
         if feed.is_decoded
     )
     others = _OTHER_REGISTERS * (1 + feeding.decodings)
-    # The passes for extreme scales hold the sums twice too, but they have only one stage.
+    # The passes for extreme scales have only one stage, but LLVM keeps up to three sets of sums.
     looping = plan.stages * stage + sums * (2 if feeding.float_block else 1)
-    return max(looping, stage + 2 * sums) + addresses + terms + others
+    is_banded = any(feed.is_banded for feed in plan.feeds.values())
+    return max(looping, stage + (3 if is_banded else 2) * sums) + addresses + terms + others
 
 
 def _feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:

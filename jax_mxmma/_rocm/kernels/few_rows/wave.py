@@ -51,6 +51,8 @@ class LaneLoader:
                 is_inside = emit.less(emit.opaque(self._byte) + byte, source.row_bytes - start)
                 offset = emit.select(is_inside, offset, tile.MASKED)
             piece = buffer.load(source.width, offset, start, self._policy)
+            # Or LLVM sinks loads to their uses, or orders them in the loop unlike those before it.
+            tile.keep_order()
             yield emit.convert("extui", piece, "i32")
 
     def join(self, loaded: Iterator[Value]) -> Value:
@@ -125,9 +127,7 @@ class FewRowsWave:
         return emit.repeat(self._plan.tiles[2], turn, self._start())
 
     def _load(self, turn: Int, exists: Value | None = None, may_end: bool = False) -> list[Value]:
-        loaded = [x for loader in self._loaders for x in loader.load(turn, exists, may_end)]
-        tile.keep_order()  # Or LLVM sinks the loads to their uses, to save registers.
-        return loaded
+        return [x for loader in self._loaders for x in loader.load(turn, exists, may_end)]
 
     def _multiply(
         self, loaded: list[Value], state: list[Value], chosen: dict[str, Value]
@@ -144,6 +144,8 @@ class FewRowsWave:
         for step in range(plan.steps):
             fetches = [functools.partial(self._fetch, operands, *pair, step) for pair in pairs]
             sums = [add_product(plan, *each, chosen) for each in zip(sums, fetches, strict=True)]
+            if chosen:  # Such a pass holds more sums, and would spill if it also decoded ahead.
+                tile.keep_order()
         if plan.feeding.float_block:
             sums = [
                 floats.fma(each, self._float_scales(each, operands, *pair), total)
