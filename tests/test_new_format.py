@@ -37,7 +37,7 @@ ROWS = [
     Format("new_q4", I4, F16, 32),
     Format("new_int4", I4, F32, 128),
     Format("new_int4_row", I4, BF16, WHOLE),
-    Format("new_int8_tiles", I8, F32, 64, block_rows=8),
+    Format("new_int8_tiles", I8, F32, 16, block_rows=8),
     Format("new_mxint4", I4, E8M0, 64, shift=-2),
     Format("new_two_level", I8, E5M2, 64),
     Format("new_fp4_row", E2M1, F32, WHOLE),

@@ -97,7 +97,10 @@ def contenders(shapes: Shapes) -> dict[str, Contender]:
     """By the format of our activations, and llama.cpp if it is installed."""
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(shapes, path := Path(folder, "model.gguf"))
-        loaded, peers = mx.load(path), {"llama.cpp": _peer(path)} if ggml.is_installed() else {}
+        loaded, peers = (
+            mx.load(path, progress=False),
+            {"llama.cpp": _peer(path)} if ggml.is_installed() else {},
+        )
     weights = {ours: loaded.pop(name) for name, ours, _ in shapes.tensors()}
     build = _gpt_oss if shapes.experts else _llama
     found = {
