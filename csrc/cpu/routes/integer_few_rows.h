@@ -247,7 +247,8 @@ const Route* FindIntegerFewRows(const Product& product) {
   if (b.block == kStep && b.has_exponent_scale) return &IntegerFewRows<kStreams>::kRoute;
   if (b.zero == Zero::kPoint) return &IntegerFewRows<kStreams, true, Zero::kPoint>::kRoute;
   if (b.zero == Zero::kOffset) return &IntegerFewRows<kStreams, true, Zero::kOffset>::kRoute;
-  return b.is_affine() ? &IntegerFewRows<kStreams, true>::kRoute : nullptr;
+  // With these scales four streams are the quicker on Zen 5 too.
+  return b.is_affine() ? &IntegerFewRows<4, true>::kRoute : nullptr;
 }
 
 }  // namespace
