@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jax_mxmma._core.formats import FORMATS, Format
+from jax_mxmma._core.formats import FORMATS, INTEGER_FORMATS, Format
 from jax_mxmma._core.grouped import RaggedTransposedMatmul
 from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
 from jax_mxmma._core.products import TransposedMatmul
@@ -19,7 +19,7 @@ Lower = Callable[[Any, Arrays, Any], Arrays]
 
 # The fields of formats, products and roundings that every backend heeds. A new one starts in the
 # `also` of a backend that has learnt it.
-_FIELDS = """name element scale block shift block_rows
+_FIELDS = """name element scale block shift block_rows zero
     a b out m n k a_batch b_batch sparse segments index_batch groups has_global_scale
     epilogue row_scales column_scales bias bias_batch
     input shape rows columns format rotation size sign_stream scale_rule stream is_seeded peak
@@ -34,8 +34,9 @@ def devices_of(platform: str) -> list[jax.Device]:
         return []
 
 
-# Every kernel reads these. They are named, so that a new row of the table is never misread.
-KERNEL_FORMATS = frozenset(
+# Every backend takes these: the integer families, and the rest by name, so that a new row of the
+# table is never misread.
+KERNEL_FORMATS = frozenset(INTEGER_FORMATS.values()) | frozenset(
     FORMATS[name]
     for name in """mxfp8_e4m3 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4 fp8_1x128
         fp8_128x128 fp8_row fp8_tensor float32 bfloat16 float16 float8_e4m3fn float8_e5m2 int8 uint8

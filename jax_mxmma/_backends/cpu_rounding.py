@@ -47,7 +47,7 @@ def _rounding(direction: str, rounding: Rounding) -> dict[str, Any]:
         sign_stream=-1 if rotation.sign_stream is None else rotation.sign_stream,
         stream=-1 if rounding.stream is None else rounding.stream,
     )
-    has_groups = format.element.is_integer and format.has_float_scale and format.block != WHOLE
+    has_groups = format.is_scaled_integer and format.block != WHOLE
     return {
         f"{direction}_group_scale": cpu.describe(format.scale if has_groups else None),
         direction: method | {"rounds_scales_up": rounding.rounds_scales_up},

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_mxmma._backends import extension
-from jax_mxmma._backends.backend import KERNEL_FORMATS, Arrays, Lower, Lowering, devices_of, heeding
+from jax_mxmma._backends.backend import Arrays, Lower, Lowering, devices_of, heeding
 from jax_mxmma._backends.cuda_products import CudaProducts
-from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
@@ -75,8 +74,7 @@ def lowerings(
         IndexedMatmul: products.indexed,
         RaggedContraction: products.contraction,
     }
-    formats = KERNEL_FORMATS | {*INTEGER_FORMATS.values()}
-    return heeding(functions | {Quantize: rounding, Peaks: peaks}, "zero", formats)
+    return heeding(functions | {Quantize: rounding, Peaks: peaks})
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -87,7 +87,7 @@ class CudaProducts:
         )
 
     def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
-        if selecting.is_scaled_by_row(format):
+        if format.has_row_scale:
             # The epilogue has the scale. Without it, the first term is all that there is.
             ones = {f"{name}_scale": jnp.ones_like(buffers[f"{name}_scale"], format.parts[1].dtype)}
             return Expanded(matrix_units.expand(buffers | ones, name, format).terms[:1])
@@ -109,7 +109,7 @@ def _scales_to_epilogue(problem: Matmul, buffers: Arrays) -> tuple[Matmul, Array
     """Where integers have a scale for each row, it also comes as their global scale."""
     buffers = dict(buffers)
     for name, format in (("a", problem.a), ("b", problem.b)):
-        if selecting.is_scaled_by_row(format):
+        if format.has_row_scale:
             scales = scaling.of(format, parts_among(buffers, name, format))
             buffers[f"{name}_global_scale"] = scales.floats
     has_a, has_b = (f"{name}_global_scale" in buffers for name in "ab")

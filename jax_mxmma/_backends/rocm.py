@@ -7,9 +7,8 @@ from collections.abc import Callable
 import jax
 
 from jax_mxmma._backends import extension, panels
-from jax_mxmma._backends.backend import KERNEL_FORMATS, Arrays, Lowering, devices_of, heeding
+from jax_mxmma._backends.backend import Arrays, Lowering, devices_of, heeding
 from jax_mxmma._backends.xla import products
-from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
@@ -80,11 +79,7 @@ def lowerings(
         return launch(generate(problem, chip().name), buffers)
 
     kinds = Matmul, RaggedMatmul, IndexedMatmul, RaggedContraction
-    return heeding(
-        {**dict.fromkeys(kinds, matmul), Quantize: rounding, Peaks: rounding},
-        "clamp zero",
-        KERNEL_FORMATS | {*INTEGER_FORMATS.values()},
-    )
+    return heeding({**dict.fromkeys(kinds, matmul), Quantize: rounding, Peaks: rounding}, "clamp")
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

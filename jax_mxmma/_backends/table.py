@@ -4,16 +4,8 @@ import functools
 import warnings
 
 from jax_mxmma._backends import cpu, cpu_rounding, cuda, rocm, simulate
-from jax_mxmma._backends.backend import (
-    KERNEL_FORMATS,
-    Arrays,
-    Backend,
-    announce_plain,
-    asked_for,
-    heeding,
-)
+from jax_mxmma._backends.backend import Arrays, Backend, announce_plain, asked_for, heeding
 from jax_mxmma._backends.xla import grouped, matrix_units, products
-from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
 from jax_mxmma._core.rounding import Peaks, Quantize
@@ -23,11 +15,7 @@ from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 _AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=True)
 _NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
 _PLAIN = functools.partial(Backend, "plain JAX operations", "xla")
-_CPU = heeding(
-    {**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run},
-    "zero",
-    KERNEL_FORMATS | {*INTEGER_FORMATS.values()},
-)
+_CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run})
 
 BACKENDS = (
     Backend("the CPU kernels", "native", "cpu", _CPU),

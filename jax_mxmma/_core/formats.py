@@ -236,6 +236,16 @@ class Format(Settings):
         return self.element.is_integer and not self.scale
 
     @property
+    def is_scaled_integer(self) -> bool:
+        """Whether it is integers times a float scale, which MXINT8 is not."""
+        return self.element.is_integer and self.has_float_scale
+
+    @property
+    def has_row_scale(self) -> bool:
+        """Whether a row is its elements times one scale, which can wait for the finished sums."""
+        return self.block == WHOLE and not self.has_offset
+
+    @property
     def has_float_scale(self) -> bool:
         return self.scaling is Scaling.FLOAT
 

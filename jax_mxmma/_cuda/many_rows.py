@@ -50,7 +50,7 @@ def candidates(problem: Matmul, chip: NvidiaChip) -> list[ManyRows]:
     b = problem.b
     is_fp4, as_float8 = b.element == E2M1, is_float8(problem.a, b)
     # The slices of integers must share a scale, and those with offsets take twice the registers.
-    slices = 2 if source.is_integer(b) and (b.block == 32 or b.has_offset) else 4
+    slices = 2 if b.is_scaled_integer and (b.block == 32 or b.has_offset) else 4
     if isinstance(problem, RaggedMatmul):
         # Four warpgroups would have too few registers for these.
         is_cramped = as_float8 or b.has_offset or (b.block == WHOLE and b.element.bits == 8)
@@ -88,7 +88,7 @@ def generate(problem: Matmul, plan: ManyRows, chip: NvidiaChip) -> Kernel:
     a, b = others.pop("a"), others.pop("b")
     # exact.cuh needs their addresses, beside their tensor maps.
     has_scales = problem.epilogue.row_scales or problem.epilogue.column_scales
-    again = [a, b] * (has_scales or source.is_integer(problem.b))
+    again = [a, b] * (has_scales or problem.b.is_scaled_integer)
     tiles = _tiles(problem, plan)
     return source.make_kernel(
         plan.route,

@@ -23,7 +23,7 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
     The first pass gives `[batch, tiles, lines]`, or `[batch, tiles, 1]` if lines share scales. The
     second takes the largest over the tiles, as `rows_peak` or `columns_peak`.
     """
-    if any(source.is_integer(x.format) for x in problem.roundings.values()):
+    if any(x.format.is_scaled_integer for x in problem.roundings.values()):
         raise LeftToXlaError("there is no kernel that rounds to integer formats")
     if isinstance(problem, Quantize) and _is_in_pairs(problem, chip):
         return _in_pairs(problem, chip)

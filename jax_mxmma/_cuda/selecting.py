@@ -5,10 +5,10 @@ A choice that the caller names comes first, then one that `tune` has kept, then 
 
 import dataclasses
 
-from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS, WHOLE, Format
+from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS, Format
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product, source
+from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.few_rows import FewRows
 from jax_mxmma._cuda.many_rows import ManyRows
@@ -108,18 +108,14 @@ def _can_swap(problem: Matmul) -> bool:
     return type(problem) is Matmul and is_narrow(problem, "a")
 
 
-def is_scaled_by_row(format: Format) -> bool:
-    """Whether a row is small integers, which are exact in bfloat16, times one scale."""
-    return format.block == WHOLE and not format.has_offset
-
-
 def _terms(format: Format) -> int:
-    return 1 if is_scaled_by_row(format) else format.bfloat16_terms
+    # Without their row's scale, the elements are exact in bfloat16.
+    return 1 if format.has_row_scale else format.bfloat16_terms
 
 
 def in_bfloat16(problem: Matmul) -> Matmul:
     """The product with each row of `a` as its bfloat16 terms, whose sums are finished later."""
-    if is_scaled_by_row(problem.a):
+    if problem.a.has_row_scale:
         epilogue = dataclasses.replace(problem.epilogue, row_scales=True)
         problem = dataclasses.replace(problem, epilogue=epilogue)
     terms = _terms(problem.a)
@@ -160,10 +156,10 @@ def _keeps(problem: Matmul, route: type, side: str) -> bool:
     if route is ByLibrary:
         return False
     if side == "a":
-        return is_scaled_by_row(problem.a)
+        return problem.a.has_row_scale
     b = problem.b
-    if source.is_integer(b) and in_bfloat16(problem).epilogue.row_scales:
+    if b.is_scaled_integer and in_bfloat16(problem).epilogue.row_scales:
         return False  # A row's scale may raise a sum that a tiny one of `b` has cut short.
     # FP4 fits bfloat16 as the kernels decode it, and these others multiply a sum by b's scale.
-    scales_sums = route is FewRows or _is_in_float8(problem, route) or is_scaled_by_row(b)
+    scales_sums = route is FewRows or _is_in_float8(problem, route) or b.has_row_scale
     return scales_sums or b.element == E2M1

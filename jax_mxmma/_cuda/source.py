@@ -40,11 +40,6 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def is_integer(format: Format) -> bool:
-    """Whether its elements are an `Integer` of formats.cuh, which those of MXINT8 are not."""
-    return format.element.is_integer and format.has_float_scale
-
-
 def format_type(format: Format, element: str | None = None) -> str:
     """A `Format` of formats.cuh."""
     arguments = [element or ("FixedPoint" if format.shift else format.element.name.upper())]

@@ -148,4 +148,4 @@ def lowerings(dense: DenseProducts) -> dict[type[Problem], Lowering]:
         Quantize: quantizing.quantize,
         Peaks: quantizing.peaks,
     }
-    return heeding(functions, "zero", formats=None)
+    return heeding(functions, formats=None)

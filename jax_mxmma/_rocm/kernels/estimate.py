@@ -169,7 +169,7 @@ def decoding(chip: Chip, format: Format) -> float:
     if format.is_plain_integer:
         return _WIDENING
     column = 2 if chip.widens_mx else int(chip.converts_mx)
-    if format.has_float_scale and format.element.is_integer:
+    if format.is_scaled_integer:
         return _CENTRING[column * format.is_packed]
     scale = None if format.has_float_scale else format.scale  # That multiplies the sums instead.
     return _DECODING[format.element][column] + _SCALING[scale][column]

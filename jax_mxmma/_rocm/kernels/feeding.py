@@ -68,7 +68,7 @@ class Feed:
             return {}
         if format.has_offset:
             return {"scale": parts[:1], "zero_point": parts, "offset": parts}
-        return {part.name: (part,) for part in parts[has_row_scale(format) :]}
+        return {part.name: (part,) for part in parts[format.has_row_scale :]}
 
     @property
     def group(self) -> int:
@@ -156,11 +156,6 @@ class Feeding:
         return max(32, *sizes)
 
 
-def has_row_scale(format: Format) -> bool:
-    """Whether the format's scale can wait for the finished sums, as a global one does."""
-    return format.block == WHOLE and not format.has_offset
-
-
 def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Feeding]:
     """The feedings that `config` allows, best first."""
     _check_integers(problem)
@@ -205,10 +200,10 @@ def _has_integer_sums(problem: Matmul) -> bool:
 def _check_integers(problem: Matmul) -> None:
     """Raises for the uses of integers with float scales that no loop has."""
     a, b, epilogue = problem.a, problem.b, problem.epilogue
-    in_a, in_b = (x.element.is_integer and x.has_float_scale for x in (a, b))
+    in_a, in_b = a.is_scaled_integer, b.is_scaled_integer
     if in_a and (a.zero or a.block != WHOLE):
         raise LeftToXlaError(f"the AMD kernels take {a.family} only as b")
-    if in_b and not has_row_scale(b) and a.scale and a.block != WHOLE:
+    if in_b and not b.has_row_scale and a.scale and a.block != WHOLE:
         raise LeftToXlaError(f"the AMD kernels take {b} only beside an a that has no blocks")
     if (in_a or in_b) and isinstance(problem, RaggedContraction):
         raise LeftToXlaError("the AMD kernels take no integer formats in a ragged contraction")

@@ -11,7 +11,7 @@ from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT, THREAD_LIMIT, Chip
-from jax_mxmma._rocm.kernels.feeding import Feed, Feeding, has_row_scale
+from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,7 +103,7 @@ class TiledPlan:
     def row_scales(self) -> dict[str, str]:
         """For each operand that has one, the input with a scale for each of its rows."""
         names = {
-            name: f"{name}_scale" if has_row_scale(feed.stored) else f"{name}_global_scale"
+            name: f"{name}_scale" if feed.stored.has_row_scale else f"{name}_global_scale"
             for name, feed in self.feeds.items()
         }
         return {operand: name for operand, name in names.items() if name in self.problem.inputs}

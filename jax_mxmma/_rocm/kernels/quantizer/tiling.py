@@ -90,7 +90,7 @@ def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
     formats = [each.format for each in problem.roundings.values()]
     if any(format.block == WHOLE for format in formats):
         raise LeftToXlaError("there is no quantising kernel for scales that span whole rows")
-    if any(format.element.is_integer and format.has_float_scale for format in formats):
+    if any(format.is_scaled_integer for format in formats):
         raise LeftToXlaError("there is no quantising kernel for integers with float scales")
     block = max(format.block for format in formats)
     if block > RUN and (problem.columns or formats[0].block_rows > 1):
