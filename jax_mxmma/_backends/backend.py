@@ -7,11 +7,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.formats import FORMATS, INTEGER_FORMATS, Format
 from jax_mxmma._core.grouped import RaggedTransposedMatmul
 from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
-from jax_mxmma._core.products import TransposedMatmul
+from jax_mxmma._core.products import Product, TransposedMatmul
 
 Arrays = dict[str, jax.Array]
 # It takes a problem, that problem's inputs, and the caller's `config`.
@@ -20,7 +22,7 @@ Lower = Callable[[Any, Arrays, Any], Arrays]
 # The fields of formats, products and roundings that every backend heeds. A new one starts in the
 # `also` of a backend that has learnt it.
 _FIELDS = """name element scale block shift block_rows zero
-    a b out m n k a_batch b_batch sparse segments index_batch groups has_global_scale
+    a b out m n k a_batch b_batch inner_axes sparse segments index_batch groups has_global_scale
     epilogue row_scales column_scales bias bias_batch
     input shape rows columns format rotation size sign_stream scale_rule stream is_seeded peak
     has_peaks"""
@@ -32,6 +34,20 @@ def devices_of(platform: str) -> list[jax.Device]:
         return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
+
+
+def interleave(problem: Product, buffers: Arrays) -> Arrays:
+    """Puts the parts of `b` back in the order that they came in, so XLA cancels both moves.
+
+    They keep their shapes. Row `j` of matrix `i` is then row `(i // h * n + j) * h + i % h` of the
+    whole buffer, where `h` is `problem.interleaved`.
+    """
+
+    def move(x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x, -2, -2 - problem.inner_axes).reshape(x.shape)
+
+    moved = (x.name for x in problem.inputs.values() if x.operand == "b")
+    return buffers | {name: move_bits(move, buffers[name]) for name in moved}
 
 
 # Every backend takes these: the integer families, and the rest by name, so that a new row of the

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -29,7 +30,13 @@ from jax_mxmma._core.problem import (
 
 @dataclasses.dataclass(frozen=True)
 class Product(Problem):
-    """What all products share: sizes, and two operands whose batches broadcast."""
+    """What all products share: sizes, and two operands whose batches broadcast.
+
+    Attributes:
+      inner_axes: so many of the last batch axes of `b` came from behind its rows, as the heads of
+        a cache `[batch, position, head, size]` do. It changes no shape and no result. A backend
+        that reads `b` in that order saves a copy.
+    """
 
     a: Format
     b: Format
@@ -39,6 +46,7 @@ class Product(Problem):
     k: int = 0
     a_batch: Shape = ()
     b_batch: Shape = ()
+    inner_axes: int = 0
 
     def __post_init__(self) -> None:
         self._require(min(self.m, self.n, self.k) >= 0, "no negative size")
@@ -53,6 +61,11 @@ class Product(Problem):
     @functools.cached_property
     def batch(self) -> Shape:
         return np.broadcast_shapes(*self._batches())
+
+    @property
+    def interleaved(self) -> int:
+        """How many matrices of `b` take turns, row by row, in the order that it came in."""
+        return math.prod(self.b_batch[::-1][: self.inner_axes])
 
     @property
     def k_unit(self) -> int:
@@ -161,7 +174,7 @@ class TransposedMatmul(Product):
         super().__post_init__()
         self._require(self.k % K_MULTIPLE == 0, f"k to be a multiple of {K_MULTIPLE}")
         self._require(self.a.element in WIDE_FLOATS, "a wide float on the left")
-        self._require(self.out == F32, "float32 as the result")
+        self._require(self.out in WIDE_FLOATS, "a wide float as the result")
 
     def _inputs(self) -> Iterator[Buffer]:
         yield from self._operand("a", (*self.a_batch, self.m), self.n, "mn")

@@ -128,9 +128,9 @@ def _local_indexed(call: LocalCall, problem: IndexedMatmul, buffers: Arrays) -> 
     return {"out": lax.psum(out, call.axes("g"))}
 
 
-def _local_transposed(call: LocalCall, problem: Ragged, buffers: Arrays) -> Arrays:
-    out = call.run(problem, _own_table(call, problem, buffers))["out"]
-    return {"out": lax.psum(out, call.axes("gn"))}
+def _local_transposed(call: LocalCall, problem: RaggedTransposedMatmul, buffers: Arrays) -> Arrays:
+    out = dense.summed_across(call, problem, _own_table(call, problem, buffers))
+    return {"out": lax.psum(out, call.axes("g"))}
 
 
 def _local_contraction(call: LocalCall, problem: RaggedContraction, buffers: Arrays) -> Arrays:

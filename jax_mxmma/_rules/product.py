@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from jax_mxmma._backends.xla import decoding, products, segments
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
 from jax_mxmma._core.problem import Problem, Shape
-from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul, Product, TransposedMatmul
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
 
 _BIAS_TYPES = (*WIDE_FLOATS, I32)
+P = TypeVar("P", bound=Product)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,15 +88,21 @@ def fold_shared_batches(shape: Shape, g: jax.Array, other: Any) -> tuple[jax.Arr
 
 
 def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
-    # Trailing batch dimensions that share their weights are only more rows.
     shared = np.broadcast_shapes(problem.b_batch, problem.epilogue.bias_batch)
+    out = finished(call, *_as_more_rows(problem, buffers, shared))
+    return {"out": out.reshape(problem.out_shape)}
+
+
+def _as_more_rows(problem: P, buffers: Arrays, shared: Shape) -> tuple[P, Arrays]:
+    """Trailing batch dimensions along which the weights are `shared` are only more rows."""
     rank = max((i + 1 for i, size in enumerate(shared) if size != 1), default=0)
     buffers = {
         name: x.reshape(*x.shape[:rank], math.prod(x.shape[rank:-1]), x.shape[-1])
         for name, x in buffers.items()
     }
+    inner_axes = max(problem.inner_axes - (len(shared) - rank), 0)
     local = problem.resized({name: x.shape for name, x in buffers.items()})
-    return {"out": finished(call, local, buffers).reshape(problem.out_shape)}
+    return dataclasses.replace(local, inner_axes=inner_axes), buffers
 
 
 def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
@@ -174,7 +181,14 @@ def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | Non
 
 
 def _local_transposed(call: LocalCall, problem: TransposedMatmul, buffers: Arrays) -> Arrays:
-    return {"out": lax.psum(call.run(problem, buffers)["out"], call.axes("n"))}
+    out = summed_across(call, *_as_more_rows(problem, buffers, problem.b_batch))
+    return {"out": out.reshape(problem.outputs["out"].shape)}
+
+
+def summed_across(call: LocalCall, problem: TransposedMatmul, buffers: Arrays) -> jax.Array:
+    """One device's result. Where devices add up their sums, rounding comes afterwards."""
+    sums = dataclasses.replace(problem, out=F32) if call.axes("n") else problem
+    return lax.psum(call.run(sums, buffers)["out"], call.axes("n")).astype(problem.out.dtype)
 
 
 def _transposed_transpose(

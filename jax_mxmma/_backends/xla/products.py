@@ -98,7 +98,7 @@ def across_panels(
         return out + product(a, b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
-    return _fold_panels(add_panel, out, problem, elements)
+    return _fold_panels(add_panel, out, problem, elements).astype(problem.out.dtype)
 
 
 def global_scales(buffers: Arrays) -> list[jax.Array]:
