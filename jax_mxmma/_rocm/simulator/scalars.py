@@ -83,8 +83,8 @@ def decode(codes: np.ndarray, scalar: str) -> np.ndarray:
         return (codes if scalar[0] == "u" else signed(codes, width(scalar))).astype(np.float64)
     if width(scalar) <= 8:
         return _table(scalar).take(codes)
-    if scalar == "f16":
-        return codes.view(np.float16).astype(np.float64)
+    if scalar in ("f16", "f64"):
+        return codes.view(f"f{codes.itemsize}").astype(np.float64)
     if scalar == "bf16":
         codes = codes.astype(np.uint32) << 16
     values = codes.view(np.float32).astype(np.float64)
@@ -97,8 +97,8 @@ def decode(codes: np.ndarray, scalar: str) -> np.ndarray:
 
 def encode(values: np.ndarray, scalar: str) -> np.ndarray:
     """Rounds float64 values to a float type, to nearest even."""
-    if scalar == "f16":
-        return values.astype(np.float16).view(np.uint16)
+    if scalar in ("f16", "f64"):
+        return values.astype(f"f{width(scalar) // 8}").view(container(width(scalar)))
     codes = values.astype(np.float32).view(np.uint32)
     magnitude = np.abs(values)
     if (subnormal := (magnitude < 2.0**-126) & (magnitude > 0)).any():
