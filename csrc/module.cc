@@ -54,4 +54,5 @@ NB_MODULE(_native, module) {
     handlers["cuda"] = GpuStagesAndState(mxmma::gpu::CudaHandler());
     return handlers;
   });
+  module.def("amd_revision", &mxmma::gpu::AmdRevision);
 }

@@ -26,4 +26,7 @@ struct HandlerParts {
 HandlerParts RocmHandler();
 HandlerParts CudaHandler();
 
+// The revision of an AMD GPU's silicon, by HIP's number for the GPU. It is 0 if HIP cannot say.
+int AmdRevision(int device);
+
 }  // namespace mxmma::gpu

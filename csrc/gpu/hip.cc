@@ -12,6 +12,10 @@ struct Hip {
   static constexpr char kLaunch[] = "hipModuleLaunchKernel";
   static constexpr char kMachineName[] = "AMDGPU";
   static constexpr int kMachine = EM_AMDGPU, kAlignment = 1;
+  static constexpr int kAsicRevision = 10012;  // In hipDeviceAttribute_t.
+  // The first byte of a code object's flags, EF_AMDGPU_MACH, names its chip.
+  static constexpr size_t kChipAt = offsetof(Elf64_Ehdr, e_flags);
+  static constexpr char kGfx1250 = '\x49', kGfx1250Strict = '\xeb';
 
   template <typename... Arguments>
   using Call = LibraryCall<Hip, Arguments...>;
@@ -38,12 +42,40 @@ struct Hip {
     return error;
   }
 
-  static ffi::Error Load(const Routine& routine, Function* function) {
+  static ffi::Error Revision(int device, int* revision) {
+    static Call<int*, int, int> get_attribute("hipDeviceGetAttribute");
+    return get_attribute(revision, kAsicRevision, device);
+  }
+
+  // ROCm may call gfx1250's first silicon plain gfx1250. It then takes code that the silicon cannot
+  // run, and refuses code for gfx1250-strict, which every gfx1250 can run.
+  static ffi::Error LoadModule(const std::string& code_object, Module* module) {
     static Call<Module*, const void*> load("hipModuleLoadData");
+    const char chip = code_object[kChipAt];
+    if (chip == kGfx1250) {
+      Device device = 0;
+      int revision = 0;
+      if (ffi::Error error = CurrentDevice(&device); error.failure()) return error;
+      if (ffi::Error error = Revision(device, &revision); error.failure()) return error;
+      if (revision == 0) {
+        return ffi::Error(ffi::ErrorCode::kFailedPrecondition,
+                          "this GPU is gfx1250's first silicon; compile for gfx1250-strict");
+      }
+    }
+    ffi::Error error = load(module, code_object.data());
+    if (error.success() || chip != kGfx1250Strict) return error;
+    auto renamed = std::make_unique<std::string>(code_object);
+    (*renamed)[kChipAt] = kGfx1250;
+    error = load(module, renamed->data());
+    if (error.success()) renamed.release();  // HIP keeps its address, and modules stay for good.
+    return error;
+  }
+
+  static ffi::Error Load(const Routine& routine, Function* function) {
     static Call<Function*, Module, const char*> find("hipModuleGetFunction");
     static Call<Module> unload("hipModuleUnload");
     Module module = nullptr;
-    if (ffi::Error error = load(&module, routine.code_object.data()); error.failure()) return error;
+    if (ffi::Error error = LoadModule(routine.code_object, &module); error.failure()) return error;
     ffi::Error error = find(function, module, routine.name.c_str());
     if (error.failure()) unload(module);
     return error;
@@ -57,5 +89,10 @@ struct Hip {
 }  // namespace
 
 HandlerParts RocmHandler() { return CallSite<Hip>::MakeHandler(); }
+
+int AmdRevision(int device) {
+  int revision = 0;
+  return Hip::Revision(device, &revision).success() ? revision : 0;
+}
 
 }  // namespace mxmma::gpu

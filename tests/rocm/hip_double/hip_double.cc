@@ -10,6 +10,10 @@ int hipGetLastError() { return Forward(__func__); }
 
 int hipGetDevice(int* device) { return Forward(__func__, device); }
 
+int hipDeviceGetAttribute(int* value, int attribute, int device) {
+  return Forward(__func__, value, attribute, device);
+}
+
 int hipModuleLoadData(void** module, const void* image) { return Forward(__func__, module, image); }
 
 int hipModuleUnload(void* module) { return Forward(__func__, module); }

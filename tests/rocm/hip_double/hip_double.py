@@ -8,6 +8,7 @@ import numpy as np
 from launcher import doubles
 
 INVALID_VALUE, INVALID_HANDLE, NOT_FOUND, CAPTURE_UNSUPPORTED = 1, 400, 500, 900
+NO_BINARY, ASIC_REVISION = 209, 10012
 
 
 @dataclasses.dataclass
@@ -38,6 +39,8 @@ class Hip(doubles.Double):
     def reset(self, host, run):
         super().reset(host)
         self.last_error, self.run = 0, run
+        self.revisions = {}  # By device.
+        self.machine = None  # If set, the only chip whose code loads, as an ELF file numbers it.
 
     def _answer(self, name, arguments, count):
         if name == b"hipGetLastError":
@@ -50,10 +53,17 @@ class Hip(doubles.Double):
     def hipGetDevice(self, result):
         ctypes.c_int.from_address(result).value = self.device
 
+    def hipDeviceGetAttribute(self, result, attribute, device):
+        if attribute != ASIC_REVISION or device not in self.revisions:
+            return INVALID_VALUE
+        ctypes.c_int.from_address(result).value = self.revisions[device]
+
     def hipModuleLoadData(self, result, image):
         if self.capturing:
             return CAPTURE_UNSUPPORTED
-        table, entry, entries = struct.unpack("<40xQ10xHH2x", ctypes.string_at(image, 64))
+        table, machine, entry, entries = struct.unpack("<40xQB9xHH2x", ctypes.string_at(image, 64))
+        if self.machine not in (None, machine):
+            return NO_BINARY
         return self._make(result, self.device, ctypes.string_at(image, table + entry * entries))
 
     def hipModuleUnload(self, module):

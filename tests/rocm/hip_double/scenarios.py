@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from hip_double import Hip
 from launcher import doubles
 from reference import assert_product, random_buffers
 
-from jax_mxmma._backends import extension, table
+from jax_mxmma._backends import extension, rocm_devices, table
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
@@ -142,6 +143,57 @@ def test_a_hip_failure_is_an_xla_error_and_is_not_remembered(hip, attributes, fu
     assert hip.calls["hipModuleUnload"] == (function == "hipModuleGetFunction")
     hip.failing = {}
     np.testing.assert_array_equal(call(attributes), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("compiled_for", "reported", "revision", "error"),
+    [
+        ("gfx1250", "gfx1250", 1, None),
+        ("gfx1250", "gfx1250", 0, "first silicon; compile for gfx1250-strict"),
+        ("gfx1250-strict", "gfx1250", 0, None),
+        ("gfx1250-strict", "gfx1250", 1, None),
+        ("gfx1250-strict", "gfx1250-strict", 0, None),
+        ("gfx1250-strict", "gfx1201", 0, "hipModuleLoadData failed with HIP error 209"),
+    ],
+)
+def test_each_silicon_of_gfx1250_loads_what_it_can_run(
+    hip, compiled_for, reported, revision, error
+):
+    machines = {"gfx1201": 0x4E, "gfx1250": 0x49, "gfx1250-strict": 0xEB}  # From LLVM's ELF.h.
+    hip.machine, hip.revisions = machines[reported], {hip.device: revision}
+    attributes = attributes_of(dataclasses.replace(KERNEL, chip=compiled_for, wave_size=32))
+    attributes["code_object"] += b"%d" % next(SERIAL)
+    code = attributes["code_object"]
+    # Some versions of LLVM say that XNACK is on, and ROCr knows no such gfx1250.
+    assert code[49] & 3 < 2
+    if error:
+        with refused(error):
+            call(attributes).block_until_ready()
+        assert not hip.launches
+    else:
+        np.testing.assert_array_equal(call(attributes), EXPECTED)
+        assert code[49:].startswith(hip.launches[0].code_object[49:])
+    assert hip.last_error == 0
+
+
+@pytest.mark.parametrize(
+    ("reported", "revisions", "chips"),
+    [
+        (["gfx1250:sramecc+"], {0: 1}, ["gfx1250"]),
+        (["gfx1250"], {0: 0}, ["gfx1250-strict"]),
+        (["gfx1250"], {}, ["gfx1250-strict"]),
+        (["gfx1250", "gfx1250"], {0: 1, 1: 0}, ["gfx1250-strict"] * 2),
+        (["gfx1250", "gfx1250-strict"], {0: 1, 1: 0}, ["gfx1250-strict"] * 2),
+        (["gfx950", "gfx1250"], {0: 0, 1: 2}, ["gfx950", "gfx1250"]),
+    ],
+)
+def test_a_gfx1250_gets_strict_kernels_unless_all_are_later(hip, reported, revisions, chips):
+    hip.revisions = revisions
+    gpus = [
+        types.SimpleNamespace(compute_capability=name, local_hardware_id=number)
+        for number, name in enumerate(reported)
+    ]
+    assert rocm_devices.chip_names(gpus) == chips
 
 
 @pytest.mark.parametrize(
