@@ -58,8 +58,10 @@ def _check(documents: Documents, tensors: Mapping[str, Tensor], prefix: str) -> 
         scheme = rule.get("bits", 4), rule.get("group_size", 64)
         if scheme[0] not in range(1, 9) or scheme[1] <= 0 or scheme[1] % 8:
             raise ValueError(f"bits and group_size are {scheme}")
-        if not is_listed and prefix and scales.shape:
-            scheme = mlx_widths.settled(prefix[:-1], scheme, tensors, model)
+        is_open = not is_listed and prefix and scales.shape
+        if is_open and (schemes := mlx_widths.fitting(words, scales, scheme)):
+            _affine(data, scales, biases, *schemes[0])  # Shapes and types are checked first.
+            scheme = mlx_widths.settled(prefix[:-1], schemes, scheme, tensors, model)
         return _affine(data, scales, biases, *scheme)
 
 

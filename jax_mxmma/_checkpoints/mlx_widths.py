@@ -1,8 +1,8 @@
 """The bits and group size of an affine MLX layer that the config's table omits.
 
 Shapes give only their product: 4 bits in groups of 64 look like 8 bits in groups of 32. mlx-lm
-divides by the layer's width, which it has from the model's code. We have its name, the config
-and the codes themselves.
+divides by the layer's width, which it has from the model's code. We have two claims, the table's
+default and the layer's name. Unless they agree, the layer's own numbers must bear one of them out.
 """
 
 import re
@@ -21,74 +21,103 @@ Scheme = tuple[int, int]
 _SCHEMES = [(bits, group) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
 # The language model's sizes say nothing of these.
 _OTHER_TOWERS = re.compile("vis(ion|ual)|audio|encoder|projector|merger|mtp|draft|midlayer")
-# Layers by what they take: the hidden state, an MLP's inner one, or that of another part.
 _FROM_HIDDEN = re.compile(
     r"(q|k|v|qkv|q_a|gate|up|gate_up)_proj|gate|router|shared_expert_gate|embed_tokens|lm_head"
 )
-_FROM_MLP = re.compile(r"down_proj|w2|\w*fc2|dense_4h_to_h|output_linear")
-_FROM_INSIDE = re.compile(r"(o|out|c|x|dt|\w+_b)_proj|wo|dense|embed_q|unembed_out|per_layer_\w+")
-_HIDDEN_KEYS = r"hidden_size$|latent|embed\w*_(dim|size)$|^(d_model|n_embd|dim)$"
-_FEWEST_GROUPS, _MOST_GROUPS = 32, 512
+_HIDDEN_KEYS = re.compile(r"hidden_size$|latent|embed\w*_(dim|size)$|^(d_model|n_embd|dim)$")
+_SAMPLED_GROUPS = 512
+
+
+def fitting(words: Tensor, scales: Tensor, default: Scheme) -> list[Scheme]:
+    """The schemes that have these shapes, narrowest first."""
+    length, groups = 32 * words.shape[-1], scales.shape[-1]
+    return sorted({(b, g) for b, g in (*_SCHEMES, default) if b * g * groups == length})
 
 
 def settled(
-    layer: str, default: Scheme, tensors: Mapping[str, Tensor], model: dict[str, Any]
+    layer: str,
+    schemes: list[Scheme],
+    default: Scheme,
+    tensors: Mapping[str, Tensor],
+    model: dict[str, Any],
 ) -> Scheme:
-    if len(schemes := _schemes(layer, default, tensors, model)) > 1:
-        raise tensors[f"{layer}.weight"].error(
-            f"fits each of the bits and group sizes {schemes}; expected an entry for {layer!r}, "
-            'with "bits" and "group_size", in the "quantization" of config.json'
-        )
-    return schemes[0] if schemes else default
+    """The one of `schemes` that the layer is in."""
+    if len(schemes) == 1:
+        return schemes[0]
+    words, scales, biases = (tensors[f"{layer}.{x}"] for x in ("weight", "scales", "biases"))
+    width = _width(layer, tensors, model)
+    claimed = [x for x in schemes if x == default or x[1] * scales.shape[-1] == width]
+    if claimed == [default] and default[1] * scales.shape[-1] == width:
+        return default
+    if claimed:
+        groups, zeros = _sample(words, scales, biases)
+        # A layer that has only the code 0 has the same values in any scheme.
+        if not len(groups):
+            return default if default in claimed else claimed[0]
+        if (shown := _shown(schemes, groups, zeros)) in claimed:
+            return shown
+    raise words.error(
+        f"fits each of the bits and group sizes {schemes}; expected an entry for {layer!r}, "
+        'with "bits" and "group_size", in the "quantization" of config.json'
+    )
 
 
-def _schemes(
-    layer: str, default: Scheme, tensors: Mapping[str, Tensor], model: dict[str, Any]
-) -> list[Scheme]:
-    """The schemes that a layer may be in. Just one means that the files say enough."""
-    weight = tensors[f"{layer}.weight"]
-    words, groups = weight.shape[-1], tensors[f"{layer}.scales"].shape[-1]
-    fits = {g * groups: (b, g) for b, g in (*_SCHEMES, default) if b * g * groups == 32 * words}
-    model = {} if _OTHER_TOWERS.search(layer) else model
-    sizes = {key: value for key, value in model.items() if type(value) is int}
-    if (width := _width(layer, tensors, sizes)) in fits:
-        return [fits[width]]
-    if default not in fits.values():
-        return list(fits.values())
-    # The default stands, unless the codes or the config's sizes speak for another scheme.
-    rivals = [x for x in fits.values() if x > default and _spans(weight, *x)]
-    if len(fits) > 1 and not _spans(weight, *default):
-        rivals += [x for x in fits.values() if x < default and _is_bell_shaped(weight, *x)]
-        likely = [fits[width] for width in sorted(_likely_widths(layer, sizes) & fits.keys())]
-        rivals += [] if default in likely else likely
-    return [default, *dict.fromkeys(rivals)]
+def _sample(words: Tensor, scales: Tensor, biases: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of the first groups that hold any code but 0, and the codes that stand for zero."""
+    count = int(np.prod(scales.shape))
+    size = 4 * words.shape[-1] // scales.shape[-1]
+    parts = [words.viewed(U8.dtype, (count, size))]
+    parts += [x.viewed(x.dtype, (count,)) for x in (scales, biases)]
+    groups, zeros = np.empty((0, size), np.uint8), np.empty(0, np.float32)
+    for start in range(0, count, _SAMPLED_GROUPS):
+        stop = min(start + _SAMPLED_GROUPS, count)
+        codes, scale, bias = (x.sliced(start, stop).read() for x in parts)
+        used = codes.any(1) & (scale != 0)
+        groups = np.concatenate([groups, codes[used]])
+        with np.errstate(all="ignore"):
+            zeros = np.append(zeros, -np.float32(bias[used]) / np.float32(scale[used]))
+        if len(groups) >= _SAMPLED_GROUPS:
+            break
+    return groups, zeros
 
 
-def _sample(weight: Tensor, bits: int, group: int) -> np.ndarray | None:
-    """The codes of the first groups, if there are enough to judge by."""
-    size = bits * group // 8
-    if (count := weight.nbytes // size) < _FEWEST_GROUPS:
-        return None
-    groups = weight.viewed(U8.dtype, (count, size)).sliced(0, min(count, _MOST_GROUPS))
-    return unpacked(groups.read(), bits, group)
+def _shown(schemes: list[Scheme], groups: np.ndarray, zeros: np.ndarray) -> Scheme | None:
+    """The widest scheme that shows two of three signs, since any one can be an accident."""
+    signs = {}
+    for bits, group in reversed(schemes):
+        codes = unpacked(groups, bits, group)
+        # MLX gives the code 0 to each group's largest magnitude.
+        has_edges = bool((codes == 0).any(1).all())
+        signs[bits, group] = _holds_zero(zeros, bits) + has_edges + _halves_differ(codes, bits)
+        if signs[bits, group] >= 2:
+            return bits, group
+    # Accidents come from pairing narrower codes, so one sign is enough where there are none.
+    is_alone = signs.pop(schemes[0]) and not any(signs.values())
+    return schemes[0] if is_alone or _holds_zero(zeros, schemes[0][0]) else None
 
 
-def _spans(weight: Tensor, bits: int, group: int) -> bool:
-    """Whether each group uses its whole range, as MLX's do. Narrower codes in pairs do not."""
-    x = _sample(weight, bits, group)
-    return x is not None and bool(np.all((x.min(1) == 0) & (x.max(1) >= 0.75 * 2**bits)))
+def _holds_zero(zeros: np.ndarray, bits: int) -> bool:
+    """Whether zero lies from a third of the way up to the top, as weights of both signs put it."""
+    shares = zeros / (2**bits - 1)
+    return bool(np.mean((shares > 0.3) & (shares < 1.25)) > 0.75)
 
 
-def _is_bell_shaped(weight: Tensor, bits: int, group: int) -> bool:
-    """Whether codes crowd the middle, as weights do. The low bits of wider codes are uniform."""
-    if (x := _sample(weight, bits, group)) is None:
+def _halves_differ(codes: np.ndarray, bits: int) -> bool:
+    """Whether the codes' upper and lower bits are spread unalike. Pairs of codes would not be."""
+    if bits < 4:
         return False
-    quarters = x[:, ::4] >> bits - 2
-    return bool(np.mean((quarters == 1) | (quarters == 2)) > 0.65)
+    upper, lower = (
+        np.bincount(codes.ravel() >> end - 2 & 3, minlength=4) for end in (bits, bits // 2)
+    )
+    # This is over five standard deviations.
+    return bool(np.abs(upper - lower).max() > 4 * codes.size**0.5)
 
 
-def _width(layer: str, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) -> int | None:
-    """How many inputs a layer has, if its name leaves no doubt."""
+def _width(layer: str, tensors: Mapping[str, Tensor], model: dict[str, Any]) -> int | None:
+    """How many inputs a layer of this name usually has."""
+    if _OTHER_TOWERS.search(layer):
+        return None
+    sizes = {key: value for key, value in model.items() if type(value) is int}
     module, dot, leaf = layer.rpartition(".")
 
     def outputs(sibling: str) -> int | None:
@@ -97,25 +126,11 @@ def _width(layer: str, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) 
 
     if _FROM_HIDDEN.fullmatch(leaf):
         # Experts in a latent space, for one, have a hidden size of their own.
-        return sizes.get("hidden_size") if len(_named(sizes, _HIDDEN_KEYS)) == 1 else None
+        hidden = {size for key, size in sizes.items() if _HIDDEN_KEYS.search(key)}
+        return sizes.get("hidden_size") if len(hidden) == 1 else None
     if leaf == "down_proj" and outputs("up_proj") == outputs("gate_proj"):
         return outputs("up_proj")
     heads = sizes.get("num_attention_heads", 0) * sizes.get("head_dim", 0)
     if leaf == "o_proj" and heads == outputs("q_proj") and outputs("k_proj") == outputs("v_proj"):
         return heads if "v_head_dim" not in sizes else None
     return None
-
-
-def _likely_widths(layer: str, sizes: Mapping[str, int]) -> set[int]:
-    leaf = layer.rpartition(".")[2]
-    if _FROM_MLP.fullmatch(leaf):
-        counts, units = _named(sizes, "n_shared|num_shared"), _named(sizes, "intermediate|ffn")
-    elif _FROM_INSIDE.fullmatch(leaf):
-        counts, units = _named(sizes, "heads|expand"), _named(sizes, "size|dim|rank|width|^d_")
-    else:
-        return _named(sizes, _HIDDEN_KEYS)
-    return {count * unit for count in (1, *counts) for unit in units}
-
-
-def _named(sizes: Mapping[str, int], pattern: str) -> set[int]:
-    return {size for key, size in sizes.items() if re.search(pattern, key)}
