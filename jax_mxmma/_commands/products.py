@@ -10,7 +10,7 @@ from jax_mxmma._core.problem import K_MULTIPLE, Shape, round_up
 from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._ops import checks
 
-OPTIONS = "a b sparse result grouped gathered"
+OPTIONS = "a b sparse result grouped gathered batch"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds.add_argument(
         "--gathered", type=count, metavar="G", help="gather_matmul: each row picks one of G experts"
     )
+    parser.add_argument("--batch", type=count, metavar="B", help="B products, each with its own b")
 
 
 def count(text: str) -> int:
@@ -69,8 +70,11 @@ def problem(arguments: argparse.Namespace, sizes: Shape) -> Matmul:
     # FP8 with a scale for each row is plain in a product, whose epilogue has that scale.
     epilogue = Epilogue(a.scale != a.in_products.scale, b.scale != b.in_products.scale)
     types, k = (a.in_products, b.in_products, out), round_up(k, K_MULTIPLE)
+    if arguments.batch and (arguments.grouped or arguments.gathered):
+        raise ValueError("--batch is given; with --grouped or --gathered, expected none")
     if groups := arguments.grouped:  # Rows before and after the groups are segments too.
         return RaggedMatmul(*types, m, n, k, (), (groups,), epilogue=epilogue, segments=groups + 2)
     if groups := arguments.gathered:
         return IndexedMatmul(*types, 1, n, k, (m,), (groups,), epilogue=epilogue, index_batch=(m,))
-    return Matmul(*types, m, n, k, sparse=arguments.sparse, epilogue=epilogue)
+    batch = (arguments.batch,) if arguments.batch else ()
+    return Matmul(*types, m, n, k, batch, batch, sparse=arguments.sparse, epilogue=epilogue)

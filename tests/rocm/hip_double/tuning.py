@@ -86,6 +86,8 @@ def mxfp4(*rows):
     ("options", "call", "shapes"),
     [
         ("--shape 3,40,128", mx.scaled_matmul, [*mxfp4(3), *mxfp4(40)]),
+        ("--shape 3,40,128 --batch 6", mx.scaled_matmul, [*mxfp4(6, 3), *mxfp4(6, 40)]),
+        ("--shape 3,40,128 --batch 2", mx.scaled_matmul, [*mxfp4(2, 3, 1), *mxfp4(2, 1, 40)]),
         ("--shape 3,40,128 --grouped 2", mx.grouped_matmul,
          [*mxfp4(3), *mxfp4(2, 40), ((2,), jnp.int32)]),
         ("--shape 3,40,128 --gathered 2", mx.gather_matmul,
