@@ -28,6 +28,7 @@ CASES = {
     "test_gemm.py": 8,
     "test_gemm_float_scales.py": 6,
     "test_few_rows.py": 4,
+    "test_mending.py": 4,
     "test_gemm_integers.py": 2,
     "test_gemm_integers.py::test_every_row_with_any_plan_of_either_route": 10,
     "test_expansion.py": 1,

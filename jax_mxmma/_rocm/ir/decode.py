@@ -84,7 +84,9 @@ def scaled(
 
 
 def values(element: Element, words: Value, count: int) -> Value:
-    """The first `count` in float32, by short code that is not quick. It takes no float16."""
+    """The first `count` in float32, by short code that is not quick."""
+    if element == F16:
+        return emit.convert("extf", emit.bitcast(words, emit.vector(count, "f16")), "f32")
     source, bits, codes = emit.elements(words), element.bits, []
     for word, at in (divmod(index * bits, 32) for index in range(count)):
         codes.append(source[word] >> at | (source[word + 1] << 32 - at if at + bits > 32 else 0))

@@ -264,10 +264,12 @@ def write(
     row_length: int,
     first_column: int,
     columns: Int | None,
+    is_skipped: Value | None = None,
 ) -> None:
     """Stores accumulators whose runs interleave along the rows of `buffer`.
 
-    If `columns` is given, only so many exist. Rows that do not exist lie beyond the buffer.
+    If `columns` is given, only so many exist. Rows that do not exist lie beyond the buffer. A lane
+    that `is_skipped` stores nothing.
     """
     layout, size = fragments[0].layout, element.bits // 8
     pooled = layout.widened(len(fragments))
@@ -278,6 +280,8 @@ def write(
     last_row = (SPAN_LIMIT - 1) // (row_length * size)
     row = emit.minimum(layout.row(lane), last_row) if last_row < layout.rows else layout.row(lane)
     lane_offset = (row * row_length + lane_column) * size
+    if is_skipped:
+        lane_offset = emit.select(is_skipped, MASKED, lane_offset)
     for index, start in enumerate(pooled.run_starts):
         runs = [emit.part(each.value, index, len(layout.run_starts)) for each in fragments]
         values = rounded(emit.concatenate(runs), element)

@@ -1,22 +1,19 @@
-"""Finishes a wave's sums: row scales, column scales, bias, rounding and the stores.
-
-A global scale may bring back a sum that has left float32's range. That is rare, so a wave that
-has one works its band of rows out again, without matrix instructions.
-"""
+"""Finishes a wave's sums: row scales, column scales, bias, rounding and the stores."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+import operator
 
-from jax_mxmma._core.formats import BF16, F32, I32, WHOLE, WIDE_FLOATS, Element, Part
-from jax_mxmma._rocm.ir import decode, emit, floats, integers, tile
+from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
+from jax_mxmma._rocm.ir import decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.placement import Place, matrix_of, rows_of
+from jax_mxmma._rocm.kernels import mending
+from jax_mxmma._rocm.kernels.placement import Place, matrix_of
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 Accumulators = dict[tuple[int, int], Value]
-_STEP = 16  # No block is shorter.
 
 
 def store(
@@ -24,7 +21,7 @@ def store(
 ) -> Int:
     """`corner` is where the wave's part of the result starts. It applies what `arguments` has.
 
-    It gives a bit for each band of rows that it has left to `recompute`.
+    It gives a bit for each fragment along M in which it has left the lane's row to `recompute`.
     """
     problem, instruction = plan.problem, plan.feeding.instruction
     layout, pool = instruction.result, plan.fragments_per_store
@@ -37,21 +34,25 @@ def store(
         rows: Int = layout.rows
         if plan.has_short_tiles:
             rows = emit.minimum(corner.row_end - emit.minimum(row, corner.row_end), rows)
-        if doubt := _in_doubt(plan, arguments, [sums[m, n] for n in range(plan.fragments[1])]):
-            rows, left = emit.select(doubt, 0, rows), left | emit.select(doubt, 1 << m, 0)
+        band, doubt = [_typed(plan, sums[m, n]) for n in range(plan.fragments[1])], None
+        if _can_doubt(plan, arguments):
+            own = mending.in_doubt(plan, emit.concatenate(band), vectors.scales(m))
+            doubt = _in_row(plan, own, layout.row(lane))
+            left |= emit.select(doubt, 1 << m, 0)
         buffer, pitch = _result(plan, arguments, corner, row, rows)
         for n in range(0, plan.fragments[1], pool):
-            values = [vectors.apply(sums[m, n + index], m, n + index) for index in range(pool)]
+            values = [vectors.apply(band[n + index], m, n + index) for index in range(pool)]
             fragments = [tile.Fragment(each, instruction.accumulator, layout) for each in values]
             limit = columns if problem.n % plan.tile_n else None
-            tile.write(buffer, fragments, plan.out, lane, pitch, n * layout.columns, limit)
+            tile.write(buffer, fragments, plan.out, lane, pitch, n * layout.columns, limit, doubt)
     return left
 
 
 def _typed(plan: TiledPlan, sums: Value) -> Value:
-    """Integer sums become floats, unless the result is an integer."""
-    is_converted = sums.scalar == "i32" and plan.out != I32
-    return emit.convert("sitofp", sums, "f32") if is_converted else sums
+    """The true sums in float32, unless the result is an integer."""
+    if sums.scalar == "i32":
+        return sums if plan.out == I32 else emit.convert("sitofp", sums, "f32")
+    return _widened(sums) * 2.0**-plan.feeding.lift
 
 
 def _vector_names(plan: TiledPlan, arguments: dict[str, Value]) -> dict[str, str]:
@@ -64,19 +65,19 @@ def _element(plan: TiledPlan, name: str) -> Element:
     return next(x for x in (*WIDE_FLOATS, I32) if x.dtype == plan.problem.inputs[name].dtype)
 
 
-def _in_doubt(plan: TiledPlan, arguments: dict[str, Value], sums: Sequence[Value]) -> Value | None:
-    """Whether any lane's sums may have left the range. That takes one scale and a wide operand."""
-    has_rows, has_columns = (x in _vector_names(plan, arguments) for x in "ab")
-    other = plan.problem.b if has_rows else plan.problem.a
-    if has_rows == has_columns or not (other.has_wide_range or other.element in (F32, BF16)):
-        return None
-    every = _widened(emit.concatenate(sums))
-    total = floats.absolute(floats.fold("arith.addf", every))
-    is_suspect = emit.less(floats.INFINITY - 1, floats.to_bits(total))
-    if other.element == F32 or other.has_float_scale:  # Others are exact even as subnormals.
-        least = floats.fold("arith.minui", (floats.to_bits(every) << 1) - 1)
-        is_suspect |= emit.less(least, 2 * floats.bits_of(2.0**-88))
-    return emit.less(0, emit.count_lanes(is_suspect, plan.wave_size))
+def _can_doubt(plan: TiledPlan, arguments: dict[str, Value]) -> bool:
+    """A workgroup that only clears its results is given no operands."""
+    return "a" in arguments and plan.out != I32 and mending.can_doubt(plan)
+
+
+def _in_row(plan: TiledPlan, condition: Value, row: Value) -> Value:
+    """Whether `condition` holds in any of the lanes that have that row of a fragment."""
+    votes = emit.op("rocdl.ballot", f"i{plan.wave_size}", condition)
+    starts = range(0, plan.wave_size, plan.feeding.instruction.result.lanes)
+    rows = emit.convert(
+        "trunci", functools.reduce(operator.or_, (votes >> x for x in starts)), "i32"
+    )
+    return emit.less(0, rows >> row & 1)
 
 
 def recompute(
@@ -92,11 +93,13 @@ def recompute(
         part = dataclasses.replace(place, row=row, row_end=end)
         column = cell % width + (corner.column - place.column)
         target = Cell(plan, arguments, part, cell // width, column)
-        emit.branch(emit.less(0, left >> band & 1), lambda: target.recompute(place))
+        is_left = _in_row(plan, emit.less(0, left >> band & 1), cell // width)
+        emit.branch(is_left, lambda: target.recompute(place))
         return state
 
     turns = height * width // plan.wave_size
-    emit.repeat(emit.select(emit.equal(left, 0), 0, plan.fragments[0] * turns), some, [])
+    lanes = emit.count_lanes(emit.less(0, left), plan.wave_size)
+    emit.repeat(emit.select(emit.equal(lanes, 0), 0, plan.fragments[0] * turns), some, [])
 
 
 @dataclasses.dataclass
@@ -121,8 +124,11 @@ class _Vectors:
     def apply(self, sums: Value, m: int, n: int) -> Value:
         row_scale = self._by_row[m] if self._by_row else None
         by_column = {name: values[n] for name, values in self._by_column.items()}
-        sums = _typed(self.plan, sums)
         return _finished(sums, row_scale, by_column.get("b"), by_column.get("bias"))
+
+    def scales(self, m: int) -> list[Value]:
+        """All that multiply the lane's sums in fragment `m` along M."""
+        return [_widened(x) for x in self._by_row[m : m + 1] + self._by_column.get("b", [])]
 
     def _load_row(self, name: str, m: int) -> Value:
         layout, element = self.plan.feeding.instruction.result, _element(self.plan, name)
@@ -181,72 +187,26 @@ class Cell:
         def write() -> None:
             self._write(_finished(emit.from_elements([total]), *self._terms))
 
-        doubt = _in_doubt(self._plan, self._arguments, [total])
-        emit.branch(doubt, lambda: self.recompute(self._place), write) if doubt else write()
+        if not _can_doubt(self._plan, self._arguments):
+            return write()
+        doubt = mending.in_doubt(self._plan, emit.from_elements([total]), self._scales())
+        emit.branch(doubt, lambda: self.recompute(self._place), write)
 
     def recompute(self, whole: Place) -> None:
-        """From the rows of the `whole` tile. Those with the global scale take a share of it."""
-        rows, columns, bias = self._terms
-        own, other = "ab" if rows else "ba"
-        stored = rows or columns
-        assert stored
-        scale = _widened(stored)
-        share = floats.clamp(floats.absolute(scale), 2.0**-40, 2.0**40)
+        """From the rows of the `whole` tile."""
 
-        def step(index: Value, totals: list[Value]) -> list[Value]:
-            k = index * _STEP + whole.k_start
-            (x, x_scale), (y, y_scale) = self._read(own, whole, k), self._read(other, whole, k)
-            x *= floats.like(x, x_scale * emit.element(share, 0))
-            return [floats.fma(floats.fold("arith.addf", x * y), y_scale, totals[0])]
+        def work() -> None:
+            # To keep the row and the column would take registers from the main loop.
+            cell = emit.opaque(self._offset) // (self._out.bits // 8)
+            rows = {"a": cell // self._pitch + (self._place.row - whole.row)}
+            rows["b"] = cell % self._pitch
+            total = mending.careful_sum(self._plan, self._arguments, whole, rows, self._scales())
+            self._write(_finished(emit.from_elements([total]), None, None, self._terms[2]))
 
-        total = emit.repeat(whole.k_length // _STEP, step, [emit.constant(0, "f32")])
-        rest = emit.pure("arith.divf", scale.type, scale, share)
-        self._write(_finished(emit.from_elements(total), None, rest, bias))
+        emit.branch(emit.less(self._offset, tile.MASKED), work)
 
-    def _read(self, name: str, whole: Place, k: Value) -> tuple[Value, Value]:
-        """An operand's next values, and their block's scale."""
-        plan, format = self._plan, getattr(self._plan.problem, name)
-        # To keep the row and the column would take registers from the main loop.
-        cell = emit.opaque(self._offset) // (self._out.bits // 8)
-        line = (
-            cell // self._pitch + (self._place.row - whole.row)
-            if name == "a"
-            else cell % self._pitch
-        )
-
-        def load(buffer: str, size: int, start: Value) -> Value:
-            pitch, width = plan.problem.inputs[buffer].row_bytes, math.gcd(size, 16)
-            top, rows = rows_of(plan, buffer, whole)
-            first = emit.offset(self._arguments[buffer], top * pitch)
-            window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
-            row = emit.select(emit.equal(self._offset, tile.MASKED), tile.MASKED, line * pitch)
-            pieces = [window.load(width, row, start + at) for at in range(0, size, width)]
-            return emit.convert("extui", emit.concatenate(pieces), "i32")
-
-        size = format.row_bytes(_STEP)
-        values = decode.values(format.element, load(name, size, k // _STEP * size), _STEP)
-        if not format.scale:
-            return values, emit.constant(1, "f32")
-
-        def of_block(part: Part) -> Value:
-            size = part.element.bits // 8
-            start = k // part.extent * size if part.extent != WHOLE else emit.constant(0)
-            return load(f"{name}_{part.name}", size, start)
-
-        if not format.has_float_scale:
-            scale = decode.values(format.scale, of_block(format.parts[1]), 1)
-            return values * 2.0**format.shift, emit.element(scale, 0)
-        factors = {
-            factor: integers.factor(
-                format, factor, {x.name: emit.element(of_block(x), 0) for x in parts}
-            )
-            for factor, parts in plan.feeds[name].factors.items()
-        }
-        if format.zero:
-            values -= floats.like(values, factors["zero_point"])
-        if format.has_offset:
-            values = floats.fma(values, factors.pop("scale"), factors["offset"])
-        return values, factors.get("scale", emit.constant(1, "f32"))
+    def _scales(self) -> list[Value]:
+        return [emit.element(_widened(x), 0) for x in self._terms[:2] if x]
 
     def _write(self, result: Value) -> None:
         value = tile.rounded(result, self._out)

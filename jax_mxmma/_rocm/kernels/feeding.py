@@ -12,6 +12,7 @@ from jax_mxmma._core.formats import (
     BF16,
     E4M3,
     E8M0,
+    F32,
     I8,
     I32,
     PLAIN_FORMATS,
@@ -21,7 +22,7 @@ from jax_mxmma._core.formats import (
     Part,
 )
 from jax_mxmma._core.grouped import RaggedContraction
-from jax_mxmma._core.problem import LeftToXlaError, UnsupportedError
+from jax_mxmma._core.problem import K_MULTIPLE, LeftToXlaError, UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip
@@ -37,6 +38,10 @@ from jax_mxmma._rocm.hardware.layout import Layout
 
 READ_BYTES = 16
 _ROW_GROUP = 64  # Where a whole row has one zero, the loop treats so much of it as a block.
+# Loops work so many powers of two too high where a value could underflow unseen. An overflow shows.
+_TERM_LIFT, _SCALE_LIFT = 16, 32
+# A sum of 8192 terms is rounded at most 1536 times, each by 2**-24, so it stays within 1e-4.
+_MOST_ROUNDINGS = 1536 / 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +64,11 @@ class Feed:
     @property
     def terms(self) -> int:
         return TERMS.get(self.format.element, 1) if self.is_decoded and not self.stored.zero else 1
+
+    @property
+    def lift(self) -> int:
+        """The power of two that keeps the last term of a small float32 within bfloat16's range."""
+        return _TERM_LIFT if self.is_decoded and self.format.element == F32 else 0
 
     @property
     def factors(self) -> dict[str, tuple[Part, ...]]:
@@ -99,8 +109,23 @@ class Feeding:
 
     @functools.cached_property
     def float_block(self) -> int:
-        """How much of K is summed before float scales are applied. Zero if there are none."""
-        return max(x.group if "scale" in x.factors else 0 for x in (self.a, self.b))
+        """How much of K is summed from zero, and then scaled and added. Zero if all of it."""
+        scaled = max(x.group if "scale" in x.factors else 0 for x in (self.a, self.b))
+        depth = self.instruction.shape[2]
+        is_long = self.a.terms * self.b.terms / depth > _MOST_ROUNDINGS
+        return scaled or max(K_MULTIPLE, depth) * (is_long and self.instruction.accumulator == F32)
+
+    @property
+    def scale_lift(self) -> int:
+        """The power of two that keeps a float scale's partner, or their product, from underflow."""
+        is_paired = all("scale" in x.factors for x in (self.a, self.b))
+        meets_mx = self.float_block and any(x.format.scale for x in (self.a, self.b))
+        return _SCALE_LIFT if is_paired or (meets_mx and self.instruction.scale) else 0
+
+    @property
+    def lift(self) -> int:
+        """The loop's sums are the true ones times 2 to this power."""
+        return self.a.lift + self.b.lift + self.scale_lift
 
     @property
     def block_steps(self) -> int:

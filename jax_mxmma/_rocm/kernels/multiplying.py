@@ -1,9 +1,9 @@
 """One step along K of one fragment of the result, from the words that a lane has read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax_mxmma._core.formats import BF16, E8M0_BIAS
-from jax_mxmma._rocm.ir import bands, decode, emit, integers, tile
+from jax_mxmma._rocm.ir import bands, decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
@@ -29,6 +29,14 @@ def add_elements(plan: TiledPlan, sums: Value, fetch: Fetch) -> Value:
     layout = plan.feeding.b.layout
     ones = emit.constant(BF16.bits_of(1) * 0x10001, emit.vector(layout.count // 2, "i32"))
     return _add(plan, sums, [Fragment(ones, BF16, layout)], fetch, {}, (False, False))
+
+
+def joined_scales(sums: Value, scales: Sequence[Value], lift: Value | float) -> Value:
+    """What multiplies a block's sums. Scales meet each other first, so that extremes cancel."""
+    if len(scales) < 2:
+        return floats.like(sums, scales[0] if scales else 1.0)
+    a, b = scales
+    return floats.like(sums, a * floats.like(a, lift)) * floats.like(sums, b)
 
 
 def _add(
@@ -63,6 +71,8 @@ def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list
         zero = emit.bitcast(fetch(f"{name}_zero_point")[0], "f32") if feed.stored.zero else None
         terms = [integers.to_bfloat16(plan.chip, feed.format.element, words, zero, step, steps)]
     elif not feed.format.scale:
+        if feed.lift:
+            words = floats.to_bits(floats.from_bits(words) * 2.0**feed.lift)
         terms = decode.plain(plan.chip, feed.format.element, words, step, steps)
     else:
         scales = fetch(f"{name}_scale")[0]
@@ -84,7 +94,10 @@ def _scales(plan: TiledPlan, name: str, fetch: Fetch) -> tuple[Fragment, int]:
         if instruction.op == "scaled_wmma":  # It takes whole registers.
             words, selector = emit.part(words, selector, steps), 0
     else:
-        words, selector = emit.constant(E8M0_BIAS * 0x01010101), 0
+        lift = plan.feeding.scale_lift * any(
+            x.format.scale is not None for x in plan.feeds.values()
+        )
+        words, selector = emit.constant((E8M0_BIAS + lift) * 0x01010101), 0
     return Fragment(words, instruction.scale, feed.input.scales), selector
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.few_rows.plan import FewRowsPlan
-from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product, joined_scales
 from jax_mxmma._rocm.kernels.placement import Place, rows_of
 
 # A lane's registers for one turn, by buffer and fragment.
@@ -187,7 +187,6 @@ class FewRowsWave:
         return decode.to_fnuz(words) if is_halved else words, step, plan.steps
 
     def _float_scales(self, sums: Value, operands: Operands, m: int, n: int) -> Value:
-        """The scales meet each other first, so that opposite extremes cancel."""
         if self._plan.is_transposed:
             return _spread(operands, "b_scale", n, sums.length)
         factors = []
@@ -197,7 +196,9 @@ class FewRowsWave:
                 values = emit.elements(floats.from_bits(scales))
                 repeats = sums.length // len(values)
                 factors += [emit.from_elements([x for x in values for _ in range(repeats)])]
-        return functools.reduce(operator.mul, factors)
+        # Or LLVM lifts a scale as soon as it is loaded, and waits for that.
+        lift = emit.pinned(floats.bits_of(2.0**self._plan.feeding.scale_lift))
+        return joined_scales(sums, factors, floats.from_bits(lift))
 
 
 def _spread(operands: Operands, name: str, n: int, count: int) -> Value:

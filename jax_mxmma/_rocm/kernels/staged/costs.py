@@ -145,7 +145,7 @@ def _vector_instructions(plan: Plan) -> float:
         scalings = sum(x in feed.factors for feed in plan.feeds.values() for x in _OF_SUMS)
         # A packed or dual instruction does two, though not all find a partner.
         blocks = plan.tile_k / plan.waves_k / feeding.float_block
-        count += 0.65 * scalings * plan.accumulator_registers * blocks
+        count += 0.65 * max(1, scalings) * plan.accumulator_registers * blocks
     return count
 
 

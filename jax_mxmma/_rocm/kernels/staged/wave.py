@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import operator
 from typing import NamedTuple
 
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product
+from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product, joined_scales
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -143,14 +142,14 @@ class Wave:
         return words, product.step % steps, steps
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
-        """The scales meet each other first, so that opposite extremes cancel."""
         sums, key = registers.unscaled.pop(self._block(product)), (product.m, product.n)
 
         def factor(buffer: str) -> Value:
             return self._for_each(sums, registers.fragments[self._source(buffer, product)])
 
         names = [name for name, feed in self.plan.feeds.items() if "scale" in feed.factors]
-        scale = functools.reduce(operator.mul, [factor(f"{name}_scale") for name in names])
+        scales = [factor(f"{name}_scale") for name in names]
+        scale = joined_scales(sums, scales, 2.0**self.plan.feeding.scale_lift)
         total = floats.fma(sums, scale, registers.accumulators[key])
         if self.plan.feeding.b.stored.has_offset:
             is_last = product.n == self.plan.fragments[1] - 1
@@ -164,7 +163,7 @@ class Wave:
         if words.length == 1 and is_carried and self.plan.loads_to_lds:
             # Packed instructions name a pair of registers, and would wait for a load to the other.
             words = emit.concatenate([words, emit.fenced(words)] * (sums.length // 2))
-        return floats.like(sums, floats.from_bits(words))
+        return floats.from_bits(words)
 
     def _block(self, product: Multiplication) -> tuple[int, ...]:
         return product.step // self.plan.feeding.block_steps, product.m, product.n
