@@ -191,7 +191,7 @@ def test_a_platform_with_no_kernels_gets_plain_operations():
         lower("native")
 
 
-@pytest.mark.parametrize("implementation", ["native", "simulate:gfx950", "simulate:sm_90"])
+@pytest.mark.parametrize("implementation", ["native", "simulate:sm_90"])
 def test_kernels_that_were_asked_for_announce_a_plain_gradient(implementation):
     x, q = np.ones((2, 32), np.float32), mx.quantize(np.ones((3, 32), np.float32), "mxfp4")
 

@@ -6,17 +6,23 @@ from collections.abc import Callable
 
 import jax
 
-from jax_mxmma._backends import extension, panels
-from jax_mxmma._backends.backend import Arrays, Lowering, devices_of, heeding
+from jax_mxmma._backends import extension, panels, rocm_devices
+from jax_mxmma._backends.backend import Arrays, Lower, Lowering, devices_of, heeding, interleave
 from jax_mxmma._backends.xla import products
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.grouped import (
+    IndexedMatmul,
+    RaggedContraction,
+    RaggedMatmul,
+    RaggedTransposedMatmul,
+)
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Matmul, TransposedMatmul
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
 from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.kernels.across import candidates as across
 from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -28,7 +34,7 @@ def devices() -> list[jax.Device]:
 
 def target_chip() -> str:
     """The chip of this process's GPUs. `JAX_MXMMA_CHIP` decides if they have none, or several."""
-    chips = sorted({chip_name(device.compute_capability) for device in devices()})
+    chips = sorted(set(rocm_devices.chip_names(devices())))
     if len(chips) == 1:
         return chips[0]
     if (chip := os.environ.get("JAX_MXMMA_CHIP")) and not chip.startswith("sm_"):
@@ -43,7 +49,7 @@ def target() -> Chip:
     """That chip, with as many units as the smallest of this process's GPUs of its kind has."""
     chip = find_chip(target_chip())
     # HIP's count of multiprocessors, which from RDNA on are pairs of compute units, as ours are.
-    counts = [x.core_count for x in devices() if chip_name(x.compute_capability) == chip.name]
+    counts = [x.core_count for x in rocm_devices.with_chip(devices(), chip.name)]
     return chip.with_units(min(counts)) if counts else chip
 
 
@@ -73,13 +79,22 @@ def lowerings(
         total = functools.reduce(jax.lax.add, jax.numpy.unstack(outputs["partial_sums"]))
         return products.finish(total, problem, buffers)
 
+    def transposed(
+        problem: TransposedMatmul, buffers: Arrays, config: KernelConfig | None
+    ) -> Arrays:
+        if config and str(config):
+            raise UnsupportedError(f"config is {config}; a product across blocks takes none")
+        return launch(across.make_plan(problem, chip()).kernel(), interleave(problem, buffers))
+
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
         from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 
         return launch(generate(problem, chip().name), buffers)
 
     kinds = Matmul, RaggedMatmul, IndexedMatmul, RaggedContraction
-    return heeding({**dict.fromkeys(kinds, matmul), Quantize: rounding, Peaks: rounding}, "clamp")
+    functions: dict[type[Problem], Lower] = dict.fromkeys(kinds, matmul)
+    functions |= dict.fromkeys((TransposedMatmul, RaggedTransposedMatmul), transposed)
+    return heeding({**functions, Quantize: rounding, Peaks: rounding}, "clamp")
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -161,15 +161,18 @@ def find(assembly, chip):
         return int(x.text.split()[1]) + 1 if x.name == "s_nop" else 1
 
     for start, first in enumerate(code):
-        pending, seen = [(at, 0) for at in following[start]], set()
+        pending, seen = [(at, 0, first.writes) for at in following[start]], set()
         while pending:
-            at, gap = place = pending.pop()
+            at, gap, results = place = pending.pop()
             if place in seen or gap >= (_LONGEST_GAP if first.is_matrix else 5 if is_cdna else 1):
                 continue
             seen.add(place)
             second = code[at]
             is_related = first.uses & second.uses or second.text.endswith(" lds")
+            if is_cdna and first.is_matrix and second.is_matrix:
+                # These finish in order, so one that replaces a result answers for it from then on.
+                is_related, results = results & second.reads, results - second.writes
             if is_related and gap < (needed := max(gaps(first, second), default=0)):
                 found.append(f"a gap of {gap}, not {needed:d}: {first.text}; {second.text}")
-            pending += [(to, gap + length(second)) for to in following[at]]
+            pending += [(to, gap + length(second), results) for to in following[at]]
     return found

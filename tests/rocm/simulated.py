@@ -68,3 +68,9 @@ def check_product(problem, chip, config=None, tolerance=1e-5):
     result = simulate(generate(problem, chip, config), buffers)
     assert_product(product(problem, result), a, b, tolerance)
     return result
+
+
+def interleaved(problem, buffers):
+    """The buffers, with the last `inner_axes` batch axes of `b` behind its rows."""
+    moved = (x.name for x in problem.inputs.values() if x.operand == "b")
+    return buffers | {x: np.moveaxis(buffers[x], -2, -2 - problem.inner_axes).copy() for x in moved}

@@ -95,3 +95,11 @@ def test_a_gap_is_needed_round_a_loop_too(chip, first, gap, second):
     least = gap - chip.startswith("gfx9")  # There the branch counts.
     assert not hazards.find(loop(least), chip)
     assert hazards.find(loop(least - 1) if least else f"\t{first}\n\t{second}", chip)
+
+
+@pytest.mark.unsampled
+def test_a_result_that_was_replaced_needs_no_gap():
+    first, second = MFMA, "v_mfma_f32_16x16x16_bf16 v[20:23], v[12:13], v[6:7], v[2:5]"
+    between = "v_mfma_f32_16x16x16_bf16 v[2:5], v[12:13], v[6:7], v[0:3]"
+    assert hazards.find(f"\t{first}\n\t{second}", "gfx942")
+    assert not hazards.find(f"\t{first}\n\t{between}\n\t{second}", "gfx942")

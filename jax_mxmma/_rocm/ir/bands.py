@@ -17,6 +17,7 @@ from jax_mxmma._rocm.ir.emit import Int, Value
 _COUNT = 3  # Moderate, low and high, in that order.
 _MODERATE = range(32, 224)
 LIFT, _SHIFT = _MODERATE.start, 64
+LARGEST_LIFTED = _MODERATE[-1] - LIFT
 
 # Takes each operand's band, or none for the first pass. Gives sums, and the largest scale byte.
 Pass = Callable[[dict[str, Value]], tuple[list[Value], Value]]
@@ -47,7 +48,7 @@ def exact_sums(
     if not operands:
         return sums
     sums = _unshifted(sums, LIFT * len(operands))
-    failed = anywhere(emit.less(_MODERATE[-1] - LIFT, largest_scale) | _any_not_finite(sums))
+    failed = anywhere(emit.less(LARGEST_LIFTED, largest_scale) | any_not_finite(sums))
 
     def add_band(index: Value, totals: list[Value]) -> list[Value]:
         bands = {name: index // _COUNT**digit % _COUNT for digit, name in enumerate(operands)}
@@ -58,7 +59,7 @@ def exact_sums(
     return emit.repeat(passes, add_band, [emit.select(failed, 0, each) for each in sums])
 
 
-def _any_not_finite(sums: Sequence[Value]) -> Value:
+def any_not_finite(sums: Sequence[Value]) -> Value:
     zeros = emit.constant(0, sums[0].type)
     for each in sums:
         zeros = floats.fma(each, 0.0, zeros)

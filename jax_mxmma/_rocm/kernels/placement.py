@@ -84,6 +84,22 @@ def matrix_of(buffer: Buffer, plan: TiledPlan, place: Place) -> Int:
     return matrix
 
 
+def row_pitch(plan: TiledPlan, buffer: Buffer) -> int:
+    """The bytes from one row of a matrix to its next. Those of other heads may lie between."""
+    return _heads(plan, buffer) * buffer.row_bytes
+
+
+def row_start(plan: TiledPlan, buffer: Buffer, place: Place, row: Int) -> Int:
+    """The byte, in 64 bits, at which that row of the matrix for `place` starts."""
+    heads, matrix = _heads(plan, buffer), matrix_of(buffer, plan, place)
+    first = emit.widen(matrix // heads) * buffer.shape[-2] + emit.widen(row)
+    return (first * heads + (emit.widen(matrix % heads) if heads > 1 else 0)) * buffer.row_bytes
+
+
+def _heads(plan: TiledPlan, buffer: Buffer) -> int:
+    return plan.problem.interleaved if buffer.operand == "b" else 1
+
+
 def rows_of(plan: TiledPlan, name: str, place: Place) -> tuple[Int, Int]:
     """A tile's first row in an operand's buffer, in 64 bits, and how many of its rows exist."""
     problem, buffer = plan.problem, plan.problem.inputs[name]

@@ -1,0 +1,1 @@
+"""The kernel that multiplies across the blocks of `b`: `a @ b`, where others do `a @ b.T`."""
