@@ -7,6 +7,8 @@ import random
 CASES = {
     "test_conformance.py": 1,
     "test_conformance.py::test_pairs_of_formats": 16,
+    "test_across.py": 2,
+    "test_across.py::test_every_format": 8,
     "test_epilogue.py": 2,
     "test_finite.py": 3,
     "test_new_format.py": 4,

@@ -196,9 +196,11 @@ def test_bad_arguments(change, error, message):
         mx.dot_general(**good | change)
 
 
-def test_mxarray_must_be_blocked_along_the_contraction():
-    with pytest.raises(ValueError, match="expected its blocked axis alone"):
-        mx.dot_general(jnp.ones((2, 8)), mx.quantize(jnp.ones((8, 3)), "mxfp4"), LINEAR)
+def test_a_blocked_axis_is_contracted_alone_or_free():
+    x, q = jnp.ones((8, 3)), mx.quantize(jnp.ones((8, 3)), "mxfp4")
+    for numbers in ((((0,), (0,)), ((1,), (1,))), (((0, 1), (0, 1)), ((), ()))):
+        with pytest.raises(ValueError, match="expected its blocked axis to be contracted alone"):
+            mx.dot_general(x, q, numbers)
 
 
 def test_vmap_over_examples_makes_one_weight_gradient(rng):

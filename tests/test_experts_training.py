@@ -197,7 +197,7 @@ def test_an_mxarray_is_used_as_it_is(rng):
     expected = exact_products(rounded(x, "mxfp8"), mx.dequantize(q), g, matrix)[:2]
     assert_close(pulled_back(lambda x: mx.ragged_dot(x, q, SIZES), g, x), expected)
     with pytest.raises(ValueError, match="expected it to be blocked along K"):
-        mx.ragged_dot(x, mx.quantize(w, "mxfp4"), SIZES)
+        mx.ragged_dot(x, mx.quantize(w, "mxfp4", axis=0), SIZES)
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 4, 2), (5, 0, 4, 2), (5, 8, 0, 2), (5, 8, 4, 0)])

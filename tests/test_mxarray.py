@@ -37,9 +37,9 @@ def test_matmul_operator_acts_like_a_float_weight(rng, stacked, dtype):
     assert_product(q @ stacked.mT, values(q), values(stacked))
 
 
-def test_matmul_operator_checks_the_blocked_axis_and_true_length(stacked):
-    with pytest.raises(ValueError, match=r"blocked along axis 0.*x @ q\.T"):
-        jnp.ones((2, 8)) @ stacked[0]
+def test_matmul_operator_checks_the_true_length(stacked):
+    with pytest.raises(ValueError, match=r"shapes \(2, 100\) and \(8, 100\); expected"):
+        jnp.ones((2, 100)) @ stacked[0]
     with pytest.raises(ValueError, match=r"K=99 and b \(.*\) has K=100"):
         jnp.ones((2, 99)) @ stacked[0].T
 

@@ -36,6 +36,16 @@ def is_simulated(implementation: str | None) -> bool:
     return (implementation or "").startswith("simulate:")
 
 
+def asked(platform: str | None, implementation: str | None) -> list[Backend]:
+    """The backends that a call tries, in order."""
+    return [
+        x
+        for x in BACKENDS
+        if (x.implementation == implementation if implementation else x.is_default)
+        and x.platform in (None, platform)
+    ]
+
+
 def lower(
     problem: Problem,
     buffers: Arrays,
@@ -45,12 +55,7 @@ def lower(
 ) -> Arrays:
     """Lowers by the first backend that is asked for, runs on `platform` and has a kernel."""
     reason = "there are kernels for CPUs and for AMD and NVIDIA GPUs only"
-    for backend in BACKENDS:
-        is_asked = (
-            backend.implementation == implementation if implementation else backend.is_default
-        )
-        if not is_asked or backend.platform not in (None, platform):
-            continue
+    for backend in asked(platform, implementation):
         token = asked_for.set(implementation)
         try:
             return backend.lower(problem, buffers, config)
@@ -67,8 +72,8 @@ def lower(
             if implementation or (config and backend.heeds_config):
                 break
             _warn_once(reason)
-    asked = f'implementation="{implementation}" cannot run: ' if implementation else ""
-    raise UnsupportedError(asked + reason)
+    prefix = f'implementation="{implementation}" cannot run: ' if implementation else ""
+    raise UnsupportedError(prefix + reason)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,18 @@ class Axes(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         return bool(self.free and self.contracted) and max(self.contracted) < min(self.free)
+
+    def across(self, q: MXArray) -> "Axes":
+        """The roles for a product across the blocks of `q`, whose other free axes are a batch."""
+        others = tuple(axis for axis in self.free if axis not in q.blocked_axes)
+        return Axes(self.batch + others, self.contracted, q.blocked_axes)
+
+
+def count_inner(batch: Sequence[Any], rows: Sequence[Any]) -> int:
+    """`Product.inner_axes`, from each axis's place in memory. It is 0 if `b` is copied anyway."""
+    inner = sum(axis > max(rows) for axis in batch) if rows else 0
+    order = [*batch[: len(batch) - inner], *rows, *batch[len(batch) - inner :]]
+    return inner if order == sorted(order) else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +58,14 @@ class Contraction:
         left = _read_axes("lhs", lhs, lhs_batch, lhs_contracted)
         right = _read_axes("rhs", rhs, rhs_batch, rhs_contracted)
         for role in ("batch", "contracted"):
-            sizes = _sizes(lhs, getattr(left, role)), _sizes(rhs, getattr(right, role))
+            sizes = sizes_of(lhs, getattr(left, role)), sizes_of(rhs, getattr(right, role))
             if sizes[0] != sizes[1]:
                 raise ValueError(
                     f"the {role} axes have sizes {sizes[0]} in lhs and {sizes[1]} in rhs; expected "
                     "the same"
                 )
         return Contraction(
-            left, right, _sizes(lhs, left.batch + left.free) + _sizes(rhs, right.free)
+            left, right, sizes_of(lhs, left.batch + left.free) + sizes_of(rhs, right.free)
         )
 
     @property
@@ -64,7 +77,17 @@ class Contraction:
         self, lhs: AnyArray, rhs: AnyArray, transposed: tuple[bool, bool]
     ) -> tuple[Any, Any]:
         """The operands as `[*batch, M, K]` and `[*batch, N, K]`; K first if `transposed`."""
-        return _as_matrix(lhs, self.lhs, transposed[0]), _as_matrix(rhs, self.rhs, transposed[1])
+        return as_matrix(lhs, self.lhs, transposed[0]), as_matrix(rhs, self.rhs, transposed[1])
+
+    def swapped(self) -> "Contraction":
+        """The same product with its operands in reverse order. `unswap` restores the result."""
+        batch, end = len(self.lhs.batch), len(self.lhs.batch + self.lhs.free)
+        shape = self.out_shape
+        return Contraction(self.rhs, self.lhs, shape[:batch] + shape[end:] + shape[batch:end])
+
+    def unswap(self, out: jax.Array) -> jax.Array:
+        batch, rest = len(self.lhs.batch), out.ndim - len(self.lhs.free)
+        return out.transpose([*range(batch), *range(rest, out.ndim), *range(batch, rest)])
 
     def out_spec(self, mesh: AbstractMesh, lhs: AnyArray, rhs: AnyArray) -> PartitionSpec:
         """Each axis of the result is sharded like the operand's axis that it comes from."""
@@ -74,7 +97,8 @@ class Contraction:
             labels = {axis: f"batch{i}" for i, axis in enumerate(axes.batch)}
             labels |= {axis: f"{name}{axis}" for axis in axes.free}
             out_labels |= dict.fromkeys(labels.values())
-            stored = [axis for axis in range(x.ndim) if axis not in getattr(x, "blocked_axes", ())]
+            blocked = getattr(x, "blocked_axes", ())
+            stored = [*(axis for axis in range(x.ndim) if axis not in blocked), *blocked[:1]]
             spec = sharding.explicit_spec(jax.tree.leaves(x)[0])
             arrays.append((tuple(map(labels.get, stored)), spec))
         sizes = dict(zip(out_labels, self.out_shape, strict=True))
@@ -88,21 +112,22 @@ def _read_axes(name: str, x: AnyArray, batch: tuple[int, ...], contracted: tuple
             f"dimension_numbers names axes {named} of {name}, whose shape is {x.shape}; expected "
             f"distinct axes from 0 to {x.ndim - 1}"
         )
-    if isinstance(x, MXArray) and contracted != x.blocked_axes:
+    if isinstance(x, MXArray) and contracted != x.blocked_axes and {*named} & {*x.blocked_axes}:
         raise ValueError(
-            f"{name} is {x}, contracted along axes {contracted}; expected its blocked axis alone"
+            f"{name} is {x}, contracted along axes {contracted} with batch axes {batch}; expected "
+            "its blocked axis to be contracted alone, or to be neither"
         )
     return Axes(batch, tuple(axis for axis in range(x.ndim) if axis not in named), contracted)
 
 
-def _sizes(x: AnyArray, axes: tuple[int, ...]) -> tuple[int, ...]:
+def sizes_of(x: AnyArray, axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(x.shape[axis] for axis in axes)
 
 
-def _as_matrix(x: AnyArray, axes: Axes, is_transposed: bool) -> Any:
+def as_matrix(x: AnyArray, axes: Axes, is_transposed: bool) -> Any:
     first, last = (axes.contracted, axes.free) if is_transposed else (axes.free, axes.contracted)
-    rows = (*_sizes(x, axes.batch), math.prod(_sizes(x, first)))
+    rows = (*sizes_of(x, axes.batch), math.prod(sizes_of(x, first)))
     moved = x.transpose(axes.batch + first + last)
     if isinstance(moved, MXArray):
         return move_rows(lambda leaf: leaf.reshape(*rows, leaf.shape[-1]), join_blocked(moved))
-    return jnp.reshape(moved, (*rows, math.prod(_sizes(x, last))))
+    return jnp.reshape(moved, (*rows, math.prod(sizes_of(x, last))))

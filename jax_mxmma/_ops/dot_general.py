@@ -3,17 +3,20 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxmma._core.recipes import ProductRecipe, Recipe, read_recipe
-from jax_mxmma._ops import checks, operands
-from jax_mxmma._ops.contraction import Contraction
+from jax_mxmma._ops import across, checks, operands
+from jax_mxmma._ops.contraction import Axes, Contraction, as_matrix, count_inner
 from jax_mxmma._ops.mxarray import AnyArray, MXArray
+from jax_mxmma._ops.quantize import dequantize
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.layer import Layer, treatments
 from jax_mxmma._rules.multiply import Sizes, multiply
@@ -40,8 +43,9 @@ def dot_general(
 
     Args:
       lhs: the layer's input: float32, bfloat16 or float16, or an `MXArray`.
-      rhs: the layer's weight, likewise. An `MXArray` must be blocked along the one contracted axis.
-        It is used as it is, and the other operand gets `scaled_matmul`'s gradient.
+      rhs: the layer's weight, likewise. An `MXArray` is used as it is, and the other operand gets
+        `scaled_matmul`'s gradient. It is blocked along the one contracted axis, or along a free
+        one. In that case the other operand is not rounded either.
       dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
       precision: applies to the products that the recipe leaves in full precision.
       preferred_element_type: the result's dtype; by default that of the operands.
@@ -112,12 +116,10 @@ def _dot_general(
 ) -> jax.Array:
     def run(lhs: AnyArray, rhs: AnyArray, key: jax.Array | None) -> jax.Array:
         if isinstance(lhs, MXArray) or isinstance(rhs, MXArray):
-            a, b = contraction.as_matrices(lhs, rhs, (False, False))
-            out = with_quantised(a, b, key, recipe.forward, options)
-        else:
-            x, w = contraction.as_matrices(lhs, rhs, contraction.transposed)
-            words = key_words(key, x.ndim) if recipe.needs_key else None
-            out = Layer(recipe, precision, options, contraction.transposed)(x, w, words)
+            return _stored(lhs, rhs, key, contraction, treatments(recipe.forward), options)
+        x, w = contraction.as_matrices(lhs, rhs, contraction.transposed)
+        words = key_words(key, x.ndim) if recipe.needs_key else None
+        out = Layer(recipe, precision, options, contraction.transposed)(x, w, words)
         return out.reshape(contraction.out_shape)
 
     out = sharding.follow_explicit_axes(
@@ -126,18 +128,59 @@ def _dot_general(
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
+def _stored(
+    lhs: AnyArray,
+    rhs: AnyArray,
+    key: Key,
+    contraction: Contraction,
+    roundings: Sequence[Any],
+    options: Options,
+) -> jax.Array:
+    """The product where at least one operand is an `MXArray`."""
+    left, right = _place(lhs, contraction.lhs), _place(rhs, contraction.rhs)
+    if left > right:  # Only the right operand can be read in those ways.
+        return contraction.unswap(
+            _stored(rhs, lhs, key, contraction.swapped(), roundings[::-1], options)
+        )
+    is_across, inner_axes = right
+    if not (is_across and isinstance(rhs, MXArray)):
+        a, b = contraction.as_matrices(lhs, rhs, (False, False))
+        out = with_quantised(a, b, key, roundings, options, inner_axes=inner_axes)
+        return out.reshape(contraction.out_shape)
+    x_axes, axes = contraction.lhs, contraction.rhs.across(rhs)
+    batch, others = len(x_axes.batch), axes.batch[len(x_axes.batch) :]
+    x = as_matrix(dequantize(lhs, jnp.float32) if isinstance(lhs, MXArray) else lhs, x_axes, False)
+    x = lax.expand_dims(x, range(batch, len(axes.batch)))
+    out = across.multiply(x, as_matrix(rhs, axes, False), options, inner_axes=inner_axes)
+    # Each axis is named by its place in the result.
+    first = batch + len(x_axes.free)
+    place = {axis: first + i for i, axis in enumerate(contraction.rhs.free)}
+    order = [*range(batch), *(place[x] for x in others), *range(batch, first)]
+    order += [place[x] for x in rhs.blocked_axes]
+    return out.reshape([contraction.out_shape[x] for x in order]).transpose(np.argsort(order))
+
+
+def _place(x: AnyArray, axes: Axes) -> tuple[bool, int]:
+    """Whether the product runs across the blocks of `x`, and its batch axes behind its rows."""
+    if not isinstance(x, MXArray):
+        return False, 0
+    is_across = axes.contracted != x.blocked_axes
+    batch, rows, _ = axes.across(x) if is_across else axes
+    return is_across, count_inner(batch, rows)
+
+
 def with_quantised(
     a: AnyArray,
     b: AnyArray,
     key: Key,
-    recipe: ProductRecipe | None,
+    roundings: Sequence[Any],
     options: Options,
     routing: Sizes | None = None,
+    inner_axes: int = 0,
 ) -> jax.Array:
-    """`a @ b.mT`, where at least one is an `MXArray`."""
-    roundings = tuple(
-        None if isinstance(x, MXArray) else rounding
-        for x, rounding in zip((a, b), treatments(recipe), strict=True)
+    """`a @ b.mT`, where at least one is an `MXArray`. The other gets its one of `roundings`."""
+    own = tuple(
+        None if isinstance(x, MXArray) else y for x, y in zip((a, b), roundings, strict=True)
     )
-    left, right = operands.read("lhs", a).operand, operands.read("rhs", b).operand
-    return multiply(left, right, None, key, a.shape[-1], roundings, options, routing)
+    left, right = operands.read("lhs", a), operands.read("rhs", b, inner_axes=inner_axes)
+    return multiply(left.operand, right.operand, None, key, a.shape[-1], own, options, routing)

@@ -10,11 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_mxmma._core.recipes import Recipe
-from jax_mxmma._ops import checks, operands
+from jax_mxmma._ops import across, checks, operands
 from jax_mxmma._ops.dot_general import read_settings, read_side, with_quantised
 from jax_mxmma._ops.mxarray import AnyArray, MXArray
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rules import sharding
+from jax_mxmma._rules.layer import treatments
 from jax_mxmma._rules.multiply import Choices, Sizes
 from jax_mxmma._rules.product import Options
 from jax_mxmma._rules.quantize import Key, key_words
@@ -129,7 +130,7 @@ def ragged_dot(
 
     Args:
       lhs: `[M, K]`, with its rows sorted by group.
-      rhs: `[G, K, N]`. An `MXArray` must be blocked along K.
+      rhs: `[G, K, N]`. An `MXArray` is blocked along K, or along N, and then `lhs` is not rounded.
       group_sizes: as in `grouped_matmul`.
       precision: has no effect. What a recipe leaves unquantised has full precision.
       preferred_element_type: the result's dtype; by default that of the operands.
@@ -141,9 +142,10 @@ def ragged_dot(
     _check_rank("rhs", w, "G", "K", "N")
     if x.shape[1] != w.shape[1]:
         raise ValueError(f"lhs has K={x.shape[1]} and rhs has K={w.shape[1]}; expected the same K")
-    for name, side in (("lhs", x), ("rhs", w)):
-        if isinstance(side, MXArray) and side.blocked_axes != (1,):
-            raise ValueError(f"{name} is {side}; expected it to be blocked along K, axis 1")
+    if isinstance(x, MXArray) and x.blocked_axes != (1,):
+        raise ValueError(f"lhs is {x}; expected it to be blocked along K, axis 1")
+    if isinstance(w, MXArray) and w.blocked_axes not in ((1,), (2,)):
+        raise ValueError(f"rhs is {w}; expected it to be blocked along K or N, axis 1 or 2")
     sizes = _read_sizes(group_sizes, group_offset, "rhs", w.shape[0])
     chosen, options = read_settings(x, w, recipe, key, preferred_element_type, implementation)
     return _ragged_dot(x, w, sizes, checks.random_key(key), chosen, options, out_sharding)
@@ -163,8 +165,10 @@ def _ragged_dot(
         words = key_words(key, 2) if recipe.needs_key else None
         return RaggedLayer(recipe, options)(x, w, words, sizes.table(x, w))
 
-    if isinstance(x, MXArray) or isinstance(w, MXArray):
-        out = with_quantised(x, w.mT, key, recipe.forward, options, sizes)
+    if across.has_blocked_columns(w):
+        out = across.multiply(x, w, options, sizes)
+    elif isinstance(x, MXArray) or isinstance(w, MXArray):
+        out = with_quantised(x, w.mT, key, treatments(recipe.forward), options, sizes)
     else:
         out = sharding.follow_explicit_axes(
             run,

@@ -19,14 +19,15 @@ from jax_mxmma._core.formats import (
 )
 from jax_mxmma._core.messages import either
 from jax_mxmma._core.rounding import Rounding
-from jax_mxmma._ops import checks, leaves
-from jax_mxmma._ops.mxarray import MXArray, check_leaves, format_of, parts_of
+from jax_mxmma._ops import across, checks, leaves
+from jax_mxmma._ops.mxarray import AnyArray, MXArray, check_leaves, format_of, parts_of
 from jax_mxmma._rules.multiply import Choices, Sizes, multiply
 from jax_mxmma._rules.operand import Operand
 from jax_mxmma._rules.product import Options
 
 # Bytes with no scale are far more likely to be packed data whose scale was forgotten.
 _PLAIN_DTYPES = [format.element.dtype for format in PLAIN_FORMATS.values() if format.element != U8]
+_FLOAT_DTYPES = [x.element.dtype for x in PLAIN_FORMATS.values() if not x.is_plain_integer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +97,13 @@ def _read_bias(bias: object, a: Operand, b: Operand, routing: Sizes | Choices | 
     return bias[..., None, :]
 
 
-def read(name: str, x: Any, scale: Any = None, format_name: object = None) -> Argument:
+def read(
+    name: str, x: Any, scale: Any = None, format_name: object = None, inner_axes: int = 0
+) -> Argument:
     """One side of a product: an `MXArray`, a plain array, or elements and their scales."""
     named = None if format_name is None else scaled_format(format_name, f"{name}_format")
     if isinstance(x, MXArray):
-        return _read_quantised(name, x, scale, named)
+        return _read_quantised(name, x, scale, named, inner_axes)
     data = checks.array(name, x, min_ndim=2)
     k = data.shape[-1]
     if scale is None:
@@ -126,7 +129,9 @@ def read(name: str, x: Any, scale: Any = None, format_name: object = None) -> Ar
     return Argument(operand, range(k - unit + 1, k + 1))
 
 
-def _read_quantised(name: str, q: MXArray, scale: object, named: Format | None) -> Argument:
+def _read_quantised(
+    name: str, q: MXArray, scale: object, named: Format | None, inner_axes: int
+) -> Argument:
     if scale is not None:
         raise TypeError(f"{name}_scale was given; expected None, since {name} is an MXArray")
     if named and named.name not in (q.format, format_of(q).name):
@@ -135,7 +140,9 @@ def _read_quantised(name: str, q: MXArray, scale: object, named: Format | None) 
         raise ValueError(f"{name} is {q}; expected at least 2 dimensions, blocked along the last")
     check_leaves(name, q)
     k = q.shape[-1]
-    return Argument(Operand(format=format_of(q), **parts_of(q)), range(k, k + 1))
+    return Argument(
+        Operand(format=format_of(q), inner_axes=inner_axes, **parts_of(q)), range(k, k + 1)
+    )
 
 
 def _infer_format(name: str, data: jax.Array, scale: jax.Array) -> Format:
@@ -192,16 +199,35 @@ def _data_dtypes(format: Format) -> list[DTypeLike]:
 def _matmul(a: Any, b: Any) -> jax.Array:
     """`a @ b` by NumPy's rules, where at least one is an `MXArray`."""
     a, b = (x if isinstance(x, MXArray) else checks.array("an operand of @", x, 1) for x in (a, b))
-    for side, x, axis in (("left", a, a.ndim - 1), ("right", b, max(b.ndim - 2, 0))):
-        if isinstance(x, MXArray) and x.blocked_axes != (axis,):
+    for side, x in (("left", a), ("right", b)):
+        if isinstance(x, MXArray) and x.blocked_axes not in ((x.ndim - 1,), (x.ndim - 2,)):
             raise ValueError(
-                f"the {side} operand of @ is {x}; expected it to be blocked along axis {axis}, "
-                "which is contracted. Transpose it, as in x @ q.T, or quantise it along that axis"
+                f"the {side} operand of @ is {x}; expected it to be blocked along one of its last "
+                "two axes. Transpose it, or call dot_general"
             )
     plain = [x.dtype for x in (a, b) if not isinstance(x, MXArray) and x.dtype.itemsize > 1]
-    rows, columns = a[None] if a.ndim == 1 else a, b[None] if b.ndim == 1 else b.mT
-    out = multiply_arguments(read("a", rows), read("b", columns), next(iter(plain), None))
+    left, right = a[None] if a.ndim == 1 else a, b[None].mT if b.ndim == 1 else b
+    dtype = next(iter(plain), None)
+    if across.has_blocked_columns(right):
+        out = _across(left, right, dtype, a, b)
+    elif across.has_blocked_columns(left.mT):
+        out = _across(right.mT, left.mT, dtype, a, b).mT
+    else:
+        out = multiply_arguments(read("a", left), read("b", right.mT), dtype)
     return jnp.squeeze(out, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def _across(x: AnyArray, q: MXArray, dtype: DTypeLike | None, *given: AnyArray) -> jax.Array:
+    """`x @ q`. Errors speak of the operands as they were `given`."""
+    if not isinstance(x, MXArray):
+        checks.dtype_in("an operand of @", x, _FLOAT_DTYPES)
+    pairs = zip(x.shape[-3::-1], q.shape[-3::-1], strict=False)
+    if x.shape[-1] != q.shape[-2] or any(i != j and 1 not in (i, j) for i, j in pairs):
+        raise ValueError(
+            f"the operands of @ have shapes {given[0].shape} and {given[1].shape}; expected "
+            "[..., M, K] and [..., K, N], with leading dimensions that broadcast"
+        )
+    return across.multiply(x, q, Options(checks.result_element(dtype)))
 
 
 MXArray.__matmul__ = _matmul

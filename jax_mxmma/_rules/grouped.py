@@ -1,5 +1,6 @@
 """The primitives of the grouped products: their shards, batching and derivatives."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from jax.interpreters import ad, batching
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import segments
-from jax_mxmma._core.formats import F32
+from jax_mxmma._core.formats import F32, PLAIN_FORMATS
 from jax_mxmma._core.grouped import (
     IndexedMatmul,
     Ragged,
@@ -35,6 +36,12 @@ def grouped_product(
     buffers = a.buffers("a") | b.buffers("b") | groups | ({} if bias is None else {"bias": bias})
     primitive, kind = next(row for table, row in _KINDS.items() if table in groups)
     return options.run(primitive, kind(**dense.describe(a, b, options, bias)), buffers)
+
+
+def grouped_across(a: jax.Array, b: Operand, options: Options, table: Arrays) -> jax.Array:
+    """Each row of `a` times its own matrix of a padded stack, across the blocks of that."""
+    problem = RaggedTransposedMatmul(Operand.plain(a).format, b.format, options.out)
+    return options.run(transposed_p, problem, {"a": a} | b.buffers("b") | table)
 
 
 def aligned_rows(x: jax.Array, source: jax.Array) -> jax.Array:
@@ -146,14 +153,19 @@ def _indexed_transpose(
     """Transposes the same product with its entries sorted, so that each matrix is met once."""
     buffers = named(problem.inputs, operands)
     name = "a" if ad.is_undefined_primal(buffers["a"]) else "b"
+    aval, dtype = buffers[name].aval, problem.inputs[name].dtype
+    if name == "a":
+        # The gradient of a row that several entries share is summed in float32.
+        problem = dataclasses.replace(problem, a=PLAIN_FORMATS["float32"])
+        aval = aval.update(dtype=F32.dtype)
 
     def linear(x: jax.Array) -> jax.Array:
         ragged = functools.partial(bind, ragged_p, **params)
         return segments.by_sorting(problem, buffers | {name: x}, ragged)["out"]
 
     g = ad.instantiate_zeros(cotangents[0])
-    (gradient,) = jax.linear_transpose(linear, buffers[name].aval)(g)
-    return [gradient if each == name else None for each in problem.inputs]
+    (gradient,) = jax.linear_transpose(linear, aval)(g)
+    return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 
 
 def _ragged_transpose(
@@ -174,8 +186,8 @@ def _ragged_transpose(
     elif is_transposed:
         gradient = grouped_product(Operand.plain(g), b, options, None, table)
     else:
-        across = RaggedTransposedMatmul(Operand.plain(g).format, b.format, F32)
-        gradient = options.run(transposed_p, across, {"a": g} | b.buffers("b") | table)
+        rounded = Options(dense.gradient_element(problem.inputs["a"].dtype), implementation)
+        gradient = grouped_across(g, b, rounded, table)
     dtype = problem.inputs[name].dtype
     return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 

@@ -16,9 +16,9 @@ from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
-from jax_mxmma._rules.grouped import grouped_product
+from jax_mxmma._rules.grouped import grouped_across, grouped_product
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand, refuse_gradient
-from jax_mxmma._rules.product import Options, bias_term, dense_product, spread_like
+from jax_mxmma._rules.product import Options, across_product, bias_term, dense_product, spread_like
 from jax_mxmma._rules.quantize import Key, key_words, rounded
 from jax_mxmma._rules.remat import as_dot
 
@@ -134,6 +134,26 @@ def multiply(
     function = jax.checkpoint(run) if k % K_MULTIPLE and b.format.scale else run
     out = sharding.follow_explicit_axes(function, (a, b, bias, key, routing), out_spec)
     return as_dot(out, a.data, b.data, None if routing is None else False)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def multiply_across(
+    a: jax.Array, b: Operand, k: int, options: Options, routing: Sizes | None = None
+) -> jax.Array:
+    """`a @ b`, for the first `k` elements of each stored row of `b`."""
+
+    def run(a: jax.Array, b: Operand, routing: Sizes | None) -> jax.Array:
+        refuse_gradient(b)
+        if routing is None:
+            return across_product(a, b.padded(k), options)[..., :k]
+        return grouped_across(a, b.padded(k), options, routing.table(a, b.data))[..., :k]
+
+    def out_spec(mesh: AbstractMesh) -> PartitionSpec:
+        return sharding.across_spec(mesh, a, b.data, k, routing is not None)
+
+    function = jax.checkpoint(run) if k % K_MULTIPLE else run
+    out = sharding.follow_explicit_axes(function, (a, b, routing), out_spec)
+    return as_dot(out, a, b.data, None if routing is None else False)
 
 
 def live_rows(x: jax.Array, treatment: Treatment, table: Arrays, groups: int) -> jax.Array:

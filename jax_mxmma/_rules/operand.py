@@ -30,6 +30,7 @@ class Operand:
     Attributes:
       global_scale: a float32 multiplier for each row, `[..., 1]`.
       index: the positions of a sparse operand's elements.
+      inner_axes: how many of its batch axes have just been moved from behind its rows.
     """
 
     data: jax.Array
@@ -39,16 +40,19 @@ class Operand:
     index: jax.Array | None = None
     zero_point: jax.Array | None = None
     offset: jax.Array | None = None
+    inner_axes: int = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
     def plain(cls, data: jax.Array) -> "Operand":
         return cls(data, PLAIN_FORMATS[data.dtype.name])
 
     @classmethod
-    def among(cls, buffers: Mapping[str, Any], name: str, format: Format) -> "Operand":
+    def among(
+        cls, buffers: Mapping[str, Any], name: str, format: Format, inner_axes: int = 0
+    ) -> "Operand":
         """The inverse of `buffers`."""
         parts: dict[str, Any] = {x: buffers.get(buffer_name(name, x)) for x in _PARTS}
-        return cls(format=format, **parts)
+        return cls(format=format, inner_axes=inner_axes, **parts)
 
     @property
     def parts(self) -> dict[str, jax.Array]:
@@ -80,8 +84,8 @@ class Operand:
             return dataclasses.replace(self, data=data)
         seen = format.in_products
         if seen.scale is None:
-            return Operand(data, seen, global_scale=self.scale)
-        scales = {
+            return Operand(data, seen, global_scale=self.scale, inner_axes=self.inner_axes)
+        scales: dict[str, Any] = {
             x.name: packing.pad_last(self.parts[x.name], x.columns(whole))
             for x in seen.parts[1:]
             if not x.is_optional
@@ -89,7 +93,7 @@ class Operand:
         return dataclasses.replace(self, data=data, format=seen, **scales)
 
 
-_PARTS = [field.name for field in dataclasses.fields(Operand) if field.name != "format"]
+_PARTS = [field.name for field in dataclasses.fields(Operand) if not field.metadata]
 
 
 @jax.custom_jvp

@@ -44,10 +44,21 @@ def dense_product(
 ) -> jax.Array:
     """`a @ b.mT + bias` of padded operands, with leading dimensions that broadcast."""
     buffers = a.buffers("a") | b.buffers("b") | ({} if bias is None else {"bias": bias})
+    fields = describe(a, b, options, bias)
+    problem = Matmul(**fields, sparse=b.index is not None, inner_axes=b.inner_axes)
+    return options.run(matmul_p, problem, _of_one_rank(buffers))
+
+
+def across_product(a: jax.Array, b: Operand, options: Options) -> jax.Array:
+    """`a @ b` of a wide float and a padded operand, likewise."""
+    formats = Operand.plain(a).format, b.format
+    problem = TransposedMatmul(*formats, options.out, inner_axes=b.inner_axes)
+    return options.run(transposed_matmul_p, problem, _of_one_rank({"a": a} | b.buffers("b")))
+
+
+def _of_one_rank(buffers: Arrays) -> Arrays:
     rank = max(x.ndim for x in buffers.values())
-    buffers = {name: lax.expand_dims(x, range(rank - x.ndim)) for name, x in buffers.items()}
-    problem = Matmul(**describe(a, b, options, bias), sparse=b.index is not None)
-    return options.run(matmul_p, problem, buffers)
+    return {name: lax.expand_dims(x, range(rank - x.ndim)) for name, x in buffers.items()}
 
 
 def describe(a: Operand, b: Operand, options: Options, bias: jax.Array | None) -> dict[str, Any]:
@@ -154,17 +165,19 @@ def _matmul_transpose(
     cotangents: Any, *operands: Any, problem: Matmul, implementation: str | None, config: object
 ) -> list[jax.Array | None]:
     buffers = named(problem.inputs, operands)
-    a, b = Operand.among(buffers, "a", problem.a), Operand.among(buffers, "b", problem.b)
+    a = Operand.among(buffers, "a", problem.a)
+    b = Operand.among(buffers, "b", problem.b, problem.inner_axes)
     g = widened(ad.instantiate_zeros(cotangents[0]))
     name = "a" if ad.is_undefined_primal(a.data) else "b"
     shape, dtype = problem.inputs[name].shape, problem.inputs[name].dtype
+    options = Options(gradient_element(dtype), implementation)
     if name == "b":
-        gradient = _pull_back(g.mT, a, shape, implementation)
+        gradient = _pull_back(g.mT, a, shape, options)
         gradient = gradient if b.index is None else decoding.select_kept(gradient, b.index)
     else:
         if b.index is not None:
             b = Operand.plain(decoding.densify(widened(b.data), b.index))
-        gradient = _pull_back(g, b, shape, implementation)
+        gradient = _pull_back(g, b, shape, options)
     return [gradient.astype(dtype) if each == name else None for each in problem.inputs]
 
 
@@ -173,11 +186,14 @@ def widened(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
-def _pull_back(g: jax.Array, x: Operand, shape: Shape, implementation: str | None) -> jax.Array:
+def gradient_element(dtype: np.dtype[Any]) -> Element:
+    """What a product gives for the gradient of an array of `dtype`, which may be narrower."""
+    return next((x for x in WIDE_FLOATS if x.dtype == dtype), F32)
+
+
+def _pull_back(g: jax.Array, x: Operand, shape: Shape, options: Options) -> jax.Array:
     """`g @ x`, summed over the batch dimensions along which `shape` was broadcast."""
-    g, x = fold_shared_batches(shape, g, x)
-    problem = TransposedMatmul(Operand.plain(g).format, x.format, F32)
-    return Options(F32, implementation).run(transposed_matmul_p, problem, {"a": g} | x.buffers("b"))
+    return across_product(*fold_shared_batches(shape, g, x), options)
 
 
 def _local_transposed(call: LocalCall, problem: TransposedMatmul, buffers: Arrays) -> Arrays:
@@ -202,11 +218,10 @@ def _transposed_transpose(
     cotangent = Operand.plain(ad.instantiate_zeros(cotangents[0]))
     if ad.is_undefined_primal(buffers["b"]):
         b = problem.inputs["b"]
-        b_bar = _pull_back(buffers["a"].mT, cotangent, b.shape, implementation)
+        b_bar = _pull_back(buffers["a"].mT, cotangent, b.shape, Options(F32, implementation))
         return [None, b_bar.astype(b.dtype)]
-    a_bar = dense_product(
-        cotangent, Operand.among(buffers, "b", problem.b), Options(F32, implementation)
-    )
+    rows = Operand.among(buffers, "b", problem.b, problem.inner_axes)
+    a_bar = dense_product(cotangent, rows, Options(F32, implementation))
     shared = [i for i, size in enumerate(problem.a_batch) if size != a_bar.shape[i]]
     a_bar = a_bar.sum(shared, keepdims=True).astype(problem.a.element.dtype)
     return [a_bar if name == "a" else None for name in problem.inputs]

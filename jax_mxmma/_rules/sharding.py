@@ -82,6 +82,15 @@ def product_spec(
     return spec_of(labels, assign_axes(mesh, arrays, dict(zip(labels, shape, strict=True))))
 
 
+def across_spec(mesh: AnyMesh, a: jax.Array, b: jax.Array, k: int, is_stack: bool) -> PartitionSpec:
+    """The sharding of `a @ b`, where the rows of `b` hold `k` elements."""
+    batch = np.broadcast_shapes(a.shape[:-2], () if is_stack else b.shape[:-2])
+    labels = label_dimensions("mk", shape := (*batch, a.shape[-2], k))
+    operands = ("mn", a), ("gnk" if is_stack else "nk", b)
+    arrays = [(label_dimensions(own, x.shape), explicit_spec(x)) for own, x in operands]
+    return spec_of(labels, assign_axes(mesh, arrays, dict(zip(labels, shape, strict=True))))
+
+
 def grouped_spec(
     mesh: AnyMesh, a: jax.Array, b: jax.Array, index: jax.Array | None = None, b_labels: str = "gnk"
 ) -> PartitionSpec:

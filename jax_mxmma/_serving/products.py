@@ -19,11 +19,12 @@ from jax_mxmma._interpreter.views import (
     in_stored_order,
     sizes_of,
 )
-from jax_mxmma._ops.contraction import Axes
+from jax_mxmma._ops import operands
+from jax_mxmma._ops.contraction import Axes, count_inner
 from jax_mxmma._ops.experts import gather_matmul, grouped_matmul
-from jax_mxmma._ops.matmul import scaled_matmul
-from jax_mxmma._ops.mxarray import MXArray
+from jax_mxmma._ops.mxarray import AnyArray, MXArray
 from jax_mxmma._rules import sharding
+from jax_mxmma._rules.remat import as_dot
 from jax_mxmma._serving import packed
 
 _SUM_BYTES = 4
@@ -50,7 +51,7 @@ class PackedProduct:
         run = packed.blocked_run(w, contracted)
         if not run and w.source.shape[w.source.axis] > 1:
             raise MustExpand(
-                f"it is blocked along axis {w.source.axis}, which the product does not contract"
+                f"it is blocked along axis {w.source.axis}, which is a batch axis of the product"
             )
         if self.group_sizes is None:
             return self._dense(x, w, run)
@@ -59,7 +60,7 @@ class PackedProduct:
         return self._ragged(x, w, run)
 
     def across_blocks(self, x: jax.Array, w: View) -> jax.Array:
-        """For a gradient, which contracts the other axes. It expands `w` a panel at a time."""
+        """Where the blocked axis is free, this is the transpose of a product along it."""
         x = x.transpose(sum(self.x_axes, ()))
         batch, kept = len(self.x_axes.batch), x.ndim - len(self.x_axes.contracted)
         shape = (*x.shape[:kept], *(w.shape[axis] for axis in self.w_axes.free))
@@ -72,7 +73,8 @@ class PackedProduct:
             a_format=None,
         )
         zeros, _ = sharding.vary_together((jnp.zeros(shape, self.dtype), x))
-        return jax.vjp(lambda y: forward(y, w), zeros)[1](x)[0]
+        (out,) = jax.linear_transpose(lambda y: forward(y, w), zeros)(x)
+        return as_dot(out, x, w.source.data_bits, batch > 0)
 
     def _dense(self, x: Value, w: View, run: Digits) -> jax.Array:
         batch, free, contracted = map(w.digits, self.w_axes)
@@ -130,7 +132,9 @@ class PackedProduct:
             index = packed.matrix_index(w, outer, rows)
             out = self._call(gather_matmul, x, stack[0], dtype, index)
         else:
-            out = self._call(scaled_matmul, x, packed.matrices(w, outer, rows, joined, run), dtype)
+            inner = count_inner(*([(y.axis, -y.stride) for y in each] for each in (outer, rows)))
+            b = packed.matrices(w, outer, rows, joined, run)
+            out = self._call(_scaled_matmul, x, b, dtype, 0 if joins else inner)
         out = jnp.broadcast_to(out, (*sizes_of(outer), m, count(rows)))
         out = out.reshape(*sizes_of(outer), m, *sizes_of(rows))
         if fills := w.fills((*outer, *rows)):
@@ -164,6 +168,25 @@ class PackedProduct:
         a, a_format = (_as_rows(x), None) if isinstance(x, View) else (x, self.a_format)
         options = {"preferred_element_type": dtype, "implementation": self.implementation}
         return product(a, None, b, None, *rest, a_format=a_format, **options)
+
+
+def _scaled_matmul(
+    a: AnyArray,
+    _: None,
+    b: MXArray,
+    __: None,
+    inner_axes: int,
+    a_format: str | None,
+    **options: Any,
+) -> jax.Array:
+    """`scaled_matmul`, which is told how the matrices of `b` lay in its source."""
+    left, right = (
+        operands.read("a", a, None, a_format),
+        operands.read("b", b, inner_axes=inner_axes),
+    )
+    return operands.multiply_arguments(
+        left, right, options["preferred_element_type"], options["implementation"]
+    )
 
 
 def _filled(out: jax.Array, x: Value, fills: list[tuple[jax.Array, float]]) -> jax.Array:

@@ -98,7 +98,7 @@ class Serving(Handler):
         if isinstance(x, View) and (x.gains or w.gains):
             raise MustExpand("both operands are packed, and one has a gain")
         x, bare, gain = (x, w, None) if isinstance(x, View) else gains.split(site, weight, x, w)
-        is_across = site.is_backward and packed.blocked_run(w, w.digits(w_axes.free))
+        is_across = packed.blocked_run(w, w.digits(w_axes.free))
         a_format = None if is_across else self.a_format(site, weight, w)
         sums = dtype if gain is None else jnp.float32
         product = PackedProduct(

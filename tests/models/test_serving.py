@@ -152,7 +152,7 @@ def test_random_chains_of_moves(rng, sweep):
     ("fn", "reason"),
     [
         (lambda w, x: x @ (w + 1), "operand of add"),
-        (lambda w, x: x @ w.T, "blocked along axis 0, which the product does not contract"),
+        (lambda w, x: jnp.einsum("mn,kn,k->mk", x, w, x[0], optimize=[(1, 2), (0, 1)]), "batch"),
         (lambda w, x: x[:, :40] @ w[8:48], "blocks, along axis 0, are cut"),
         (lambda w, x: w[IDS], "look-up is along its blocked axis"),
         (lambda w, x: x @ w.astype(jnp.float8_e4m3fn).astype(x.dtype), "cast to float8_e4m3fn"),
@@ -277,7 +277,7 @@ def test_an_array_blocked_along_two_axes(rng, tmp_path):
     assert_close(mx.dot_general(x, q[1], numbers, recipe=mx.Recipe()), np.tensordot(x, values[1]))
     with pytest.raises(ValueError, match=r"blocked axes \(1, 2\) in a row"):
         q.transpose((0, 2, 1, 3))
-    with pytest.raises(ValueError, match="expected it to be blocked along axis 1"):
+    with pytest.raises(ValueError, match="expected it to be blocked along one of its last two"):
         x @ q[0]
 
 
