@@ -31,6 +31,7 @@ CASES = {
     "test_gemm_float_scales.py": 6,
     "test_across_kernel.py": 3,
     "test_across_kernel.py::test_every_format_with_any_plan": 12,
+    "test_heads.py": 4,
     "test_few_rows.py": 4,
     "test_mending.py": 4,
     "test_gemm_integers.py": 2,

@@ -1,8 +1,10 @@
 """Lowers a problem to a custom call that carries its own AMD code object."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 
@@ -16,7 +18,7 @@ from jax_mxmma._core.grouped import (
     RaggedTransposedMatmul,
 )
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import Matmul, TransposedMatmul
+from jax_mxmma._core.products import Matmul, Product, TransposedMatmul
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
@@ -25,6 +27,9 @@ from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.across import candidates as across
 from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
+
+P = TypeVar("P", bound=Product)
+_WIDEST_PITCH = 1 << 18  # Even in bfloat16, 512 such rows lie well within a 32-bit offset.
 
 
 def devices() -> list[jax.Device]:
@@ -59,13 +64,16 @@ def lowerings(
     """Those of the generated kernels, on a GPU or in the simulator."""
 
     def matmul(problem: Matmul, buffers: Arrays, config: KernelConfig | None) -> Arrays:
+        problem = _within_reach(problem)
         choice = selecting.select(problem, chip(), config)
         kernel = choice.kernel()
         if not isinstance(choice, ExpandedChoice):
-            return {"out": multiply(problem, kernel, buffers)}
+            return {"out": multiply(problem, kernel, interleave(problem, buffers))}
         from jax_mxmma._rocm.kernels.expanded import expander  # Needs the optional toolchain.
 
         def panel(parts: Arrays) -> jax.Array:
+            # The workspace gets the same order of rows.
+            parts = interleave(choice.panel, parts)
             workspace = launch(expander.generate(choice.expansion), parts)
             return multiply(choice.panel, kernel, parts | workspace)
 
@@ -84,6 +92,7 @@ def lowerings(
     ) -> Arrays:
         if config and str(config):
             raise UnsupportedError(f"config is {config}; a product across blocks takes none")
+        problem = _within_reach(problem)
         return launch(across.make_plan(problem, chip()).kernel(), interleave(problem, buffers))
 
     def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
@@ -95,6 +104,16 @@ def lowerings(
     functions: dict[type[Problem], Lower] = dict.fromkeys(kinds, matmul)
     functions |= dict.fromkeys((TransposedMatmul, RaggedTransposedMatmul), transposed)
     return heeding({**functions, Quantize: rounding, Peaks: rounding}, "clamp")
+
+
+def _within_reach(problem: P) -> P:
+    """Has XLA transpose `b` after all, if its heads put the rows of a tile too far apart."""
+    is_near = problem.interleaved * problem.inputs["b"].row_bytes <= _WIDEST_PITCH
+    return (
+        problem
+        if is_near and problem.interleaved > 1
+        else dataclasses.replace(problem, inner_axes=0)
+    )
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

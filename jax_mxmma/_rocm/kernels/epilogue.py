@@ -6,10 +6,11 @@ import math
 import operator
 
 from jax_mxmma._core.formats import F32, I32, WIDE_FLOATS, Element
+from jax_mxmma._core.problem import Buffer
 from jax_mxmma._rocm.ir import decode, emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels import mending
-from jax_mxmma._rocm.kernels.placement import Place, matrix_of
+from jax_mxmma._rocm.kernels.placement import Place, row_pitch, row_start
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
@@ -145,9 +146,10 @@ class _Vectors:
         pooled = layout.widened(pool)
         first = pooled.first_column(self.lane) + n // pool * pooled.columns + n % pool * layout.run
         # No load may straddle the end of the vector.
-        width = math.gcd(layout.run, 16 // size, length)
+        pitch = _pitch(self.plan, name)
+        width = math.gcd(layout.run, 16 // size, length) if pitch == size else 1
         starts = [start + at for start in pooled.run_starts for at in range(0, layout.run, width)]
-        pieces = [vector.load(width * size, (first + start) * size, 0) for start in starts]
+        pieces = [vector.load(width * size, (first + start) * pitch, 0) for start in starts]
         type = emit.vector(layout.count, tile.MLIR_TYPES[element])
         return emit.bitcast(emit.concatenate(pieces), type)
 
@@ -168,7 +170,7 @@ class Cell:
             element = _element(plan, name)
             vector, width = _window(plan, arguments, name, place, start), element.bits // 8
             type = emit.vector(1, tile.MLIR_TYPES[element])
-            return emit.bitcast(vector.load(width, at * width, 0), type)
+            return emit.bitcast(vector.load(width, at * _pitch(plan, name), 0), type)
 
         self._terms = (
             load("a", place.row, row),
@@ -248,10 +250,19 @@ def _window(
     """A tile's worth of this matrix's vector, from `start` on. Beyond its end it reads as zeros."""
     problem, buffer = plan.problem, plan.problem.inputs[name]
     length, most = (problem.m, plan.tile_m) if buffer.operand == "a" else (problem.n, plan.tile_n)
-    first = emit.widen(matrix_of(buffer, plan, place)) * length + emit.widen(start)
     count = emit.minimum(length - emit.minimum(start, length), most)
-    pointer = emit.offset(arguments[name], first * buffer.dtype.itemsize)
-    return tile.Descriptor.at(pointer, count * buffer.dtype.itemsize, plan.chip.buffer_flags)
+    pointer = emit.offset(arguments[name], row_start(plan, _as_column(plan, name), place, start))
+    return tile.Descriptor.at(pointer, count * _pitch(plan, name), plan.chip.buffer_flags)
+
+
+def _as_column(plan: TiledPlan, name: str) -> Buffer:
+    """A vector with a row for each value, which a bias does not have."""
+    buffer = plan.problem.inputs[name]
+    return dataclasses.replace(buffer, shape=(*buffer.shape[:-2], math.prod(buffer.shape[-2:]), 1))
+
+
+def _pitch(plan: TiledPlan, name: str) -> int:
+    return row_pitch(plan, _as_column(plan, name))
 
 
 def _widened(values: Value) -> Value:

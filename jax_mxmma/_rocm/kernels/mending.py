@@ -151,9 +151,11 @@ class _Row(NamedTuple):
 
     def _load(self, suffix: str, size: int, start: Value) -> Value:
         plan, buffer = self.plan, self.name + suffix
-        pitch, width = plan.problem.inputs[buffer].row_bytes, math.gcd(size, 16)
-        top, rows = rows_of(plan, buffer, self.place)
-        first = emit.offset(self.arguments[buffer], top * pitch)
-        window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
-        pieces = [window.load(width, self.row * pitch, start + at) for at in range(0, size, width)]
+        rows, width = rows_of(plan, buffer, self.place), math.gcd(size, 16)
+        first = emit.offset(self.arguments[buffer], rows.start)
+        window, row = (
+            tile.Descriptor.at(first, rows.size, plan.chip.buffer_flags),
+            self.row * rows.pitch,
+        )
+        pieces = [window.load(width, row, start + at) for at in range(0, size, width)]
         return emit.convert("extui", emit.concatenate(pieces), "i32")

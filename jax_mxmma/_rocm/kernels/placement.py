@@ -100,8 +100,17 @@ def _heads(plan: TiledPlan, buffer: Buffer) -> int:
     return plan.problem.interleaved if buffer.operand == "b" else 1
 
 
-def rows_of(plan: TiledPlan, name: str, place: Place) -> tuple[Int, Int]:
-    """A tile's first row in an operand's buffer, in 64 bits, and how many of its rows exist."""
+@dataclasses.dataclass(frozen=True)
+class TileRows:
+    """The rows of a tile that exist in an operand's buffer. All but `count` are in bytes."""
+
+    start: Int  # In 64 bits.
+    count: Int
+    pitch: int
+    size: Int  # To the end of the last one.
+
+
+def rows_of(plan: TiledPlan, name: str, place: Place) -> TileRows:
     problem, buffer = plan.problem, plan.problem.inputs[name]
     if buffer.operand == "a":
         start, end, rows = place.row, place.row_end, plan.tile_m
@@ -109,8 +118,10 @@ def rows_of(plan: TiledPlan, name: str, place: Place) -> tuple[Int, Int]:
     else:
         start, end, rows = place.column, problem.n, plan.tile_n
         may_be_short = problem.n % rows != 0
-    row = emit.widen(matrix_of(buffer, plan, place)) * buffer.shape[-2] + emit.widen(start)
-    return row, emit.minimum(end - start, rows) if may_be_short else rows
+    count = emit.minimum(end - start, rows) if may_be_short else rows
+    pitch = row_pitch(plan, buffer)
+    size = count * pitch - (pitch - buffer.row_bytes)
+    return TileRows(row_start(plan, buffer, place, start), count, pitch, size)
 
 
 def _number(plan: TiledPlan, workgroup: Value) -> Value:

@@ -15,7 +15,7 @@ from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.kernels.expanded.plan import ExpandedPlan
-from jax_mxmma._rocm.kernels.placement import Place, find_place, matrix_of
+from jax_mxmma._rocm.kernels.placement import Place, find_place, row_pitch, row_start
 from jax_mxmma._rocm.kernels.staged.kernel import compute
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
@@ -81,9 +81,12 @@ def _marks(plan: Plan, buffer: Buffer, pointer: Value, place: Place, lane: Value
     rows = emit.minimum(end - start, most)
     if place.is_live is not None:
         rows = emit.select(place.is_live, rows, 0)
-    first = emit.widen(matrix_of(buffer, plan, place)) * buffer.shape[-2] + emit.widen(start)
-    window = tile.Descriptor.at(emit.offset(pointer, first * 4), rows * 4, plan.chip.buffer_flags)
-    return [window.load(4, (lane + row) * 4, 0) for row in range(0, most, plan.wave_size)]
+    first, pitch = (
+        emit.offset(pointer, row_start(plan, buffer, place, start)),
+        row_pitch(plan, buffer),
+    )
+    window = tile.Descriptor.at(first, rows * pitch, plan.chip.buffer_flags)
+    return [window.load(4, (lane + row) * pitch, 0) for row in range(0, most, plan.wave_size)]
 
 
 def _in_small_tiles(

@@ -23,12 +23,12 @@ class LaneLoader:
     ) -> None:
         self.name, self.source, self._chip = name, (source := plan.sources[name]), plan.chip
         self.fragments = plan.fragments[source.operand]
-        first, rows = rows_of(plan, name, place)
-        self._first_row = emit.offset(pointer, first * source.row_bytes)
-        self._size, self._turn_bytes = rows * source.row_bytes, source.size(plan.tile_k)
+        rows = rows_of(plan, name, place)
+        self._first_row = emit.offset(pointer, rows.start)
+        self._size, self._turn_bytes = rows.size, source.size(plan.tile_k)
         self._byte = source.size(source.lane_k(lane) + wave * plan.wave_k)
         self._offsets = [
-            (row + fragment * plan.fragment_rows[source.operand]) * source.row_bytes + self._byte
+            (row + fragment * plan.fragment_rows[source.operand]) * rows.pitch + self._byte
             for fragment in range(self.fragments)
             for row in source.lane_rows(lane)
         ]

@@ -107,8 +107,8 @@ def _loader(
     plan: Plan, name: str, arguments: dict[str, Value], place: Place, thread: Value
 ) -> Loader:
     channel = plan.channels[name]
-    first, count = rows_of(plan, channel.input, place)
-    rows = Rows(arguments[channel.input], first, count, place.k_start, place.k_length)
+    tile_rows = rows_of(plan, channel.input, place)
+    rows = Rows(arguments[channel.input], tile_rows, place.k_start, place.k_length)
     if channel.is_converted:
         return FactorLoader(plan, name, thread, rows, arguments)
     return (TensorLoader if channel.path == "tensor" else ThreadLoader)(plan, name, thread, rows)

@@ -10,6 +10,7 @@ from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._rocm.hardware.layout import interleave
 from jax_mxmma._rocm.ir import decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
+from jax_mxmma._rocm.kernels.placement import TileRows
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 _REACH = 4096  # Of the offset in a load's instruction.
@@ -28,8 +29,7 @@ class Rows:
     """The part of an input buffer that one workgroup reads."""
 
     buffer: Value
-    first: Int  # In 64 bits, counted through the whole buffer.
-    count: Int
+    tile: TileRows
     k_start: Int
     k_length: Int
 
@@ -38,14 +38,14 @@ class Loader:
     def __init__(self, plan: Plan, name: str, thread: Value, rows: Rows) -> None:
         self.channel = channel = plan.channels[name]
         self._plan, self._name, self._shared = plan, name, plan.shared_tiles[name]
-        self._row_bytes = plan.problem.inputs[channel.input].row_bytes
+        self._pitch, row_bytes = rows.tile.pitch, plan.problem.inputs[channel.input].row_bytes
         step = plan.feeds[channel.operand].group if channel.has_factors else K_MULTIPLE
         step_bytes = channel.row_bytes * step // plan.tile_k
         skipped, is_part = rows.k_start // step * step_bytes, isinstance(rows.k_length, Value)
-        self._length = rows.k_length // step * step_bytes if is_part else self._row_bytes
-        self._start = rows.first * self._row_bytes + emit.widen(skipped)
+        self._length = rows.k_length // step * step_bytes if is_part else row_bytes
+        self._start = rows.tile.start + emit.widen(skipped)
         self._pointer = emit.offset(rows.buffer, self._start)
-        self._size = rows.count * self._row_bytes - skipped
+        self._size = rows.tile.size - skipped
         self._locate(thread, rows)
 
     def _locate(self, thread: Value, rows: Rows) -> None:
@@ -63,8 +63,10 @@ class TensorLoader(Loader):
     def _locate(self, thread: Value, rows: Rows) -> None:
         self._share = self.channel.rows // self._plan.waves
         first = emit.uniform(thread) // self._plan.wave_size * self._share
-        self._rows = emit.minimum(rows.count - emit.minimum(rows.count, first), self._share)
-        self._corner = emit.offset(self._pointer, emit.widen(first) * self._row_bytes)
+        self._rows = emit.minimum(
+            rows.tile.count - emit.minimum(rows.tile.count, first), self._share
+        )
+        self._corner = emit.offset(self._pointer, emit.widen(first) * self._pitch)
         self._target = self._shared.address(first, 0)
 
     def load_to_lds(self, load: int, source: Source, stage: int, first_thread: Value) -> None:
@@ -80,7 +82,7 @@ class TensorLoader(Loader):
     def _copy(self, number: Int, length: Int, stage: int) -> None:
         size = self.channel.row_bytes
         tile.load_tensor(
-            emit.offset(self._corner, emit.widen(number * size)), self._row_bytes,
+            emit.offset(self._corner, emit.widen(number * size)), self._pitch,
             emit.shared(self._target + stage * self.channel.stage_bytes), self._shared.padding,
             shape=(self._share, size), existing=(self._rows, length),
         )  # fmt: skip
@@ -117,7 +119,7 @@ class ThreadLoader(Loader):
             if channel.operand == "b":  # Gives neighbouring accumulators neighbouring columns.
                 row = interleave(row, result.columns, result.run, plan.fragments_per_store)
             # The row after the last fails the range check.
-            start = emit.constant(emit.minimum(row, rows.count)) * self._row_bytes
+            start = emit.constant(emit.minimum(row, rows.tile.count)) * self._pitch
             self._sources.append((start + channel.stored(byte), channel.stored(byte)))
         if channel.is_shifted:
             self._locate_words(rows)
@@ -188,7 +190,7 @@ class ThreadLoader(Loader):
             return emit.select(exists, offset + (skip + at), tile.MASKED)
 
         for part in range(channel.span):
-            skip = part * channel.part_rows * self._row_bytes - before
+            skip = part * channel.part_rows * self._pitch - before
             for source in self._sources:
                 offset_of = functools.partial(masked, *source, skip)
                 parts += [self._load_masked(buffers, offset_of, start)]
@@ -238,7 +240,7 @@ class ThreadLoader(Loader):
         channel, size = self.channel, self.channel.stored(self.channel.row_bytes)
         if channel.span > 1:  # A tile that does not exist needs no zeros here: its elements are.
             ahead = channel.span - 1
-            down = channel.part_rows * self._row_bytes - size
+            down = channel.part_rows * self._pitch - size
             part = source.order + ahead & ahead
             return emit.whole((source.number + ahead) * size + part * down)
         skip = source.number * size
