@@ -43,6 +43,8 @@ CASES = {
     "test_quantize_kernel.py": 8,
     "test_quantize_kernels.py": 12,
     "test_quantize_kernels.py::test_groups_of_integers": 4,
+    "test_across_kernels.py": 6,
+    "test_across_kernels.py::test_every_format_on_every_route": 20,
     "test_kernels.py": 40,
     "test_kernels.py::test_integer_weights_on_every_route": 16,
     "test_cuda_products.py": 5,

@@ -142,3 +142,16 @@ def test_derivatives_and_vmap(rng):
     assert_product(out, np.float64(x), values.mT)
     assert_product(pull_back(g)[0], np.float64(g), values)
     assert_product(jax.jvp(lambda x: x @ q, (x,), (2 * x,))[1], 2 * np.float64(x), values.mT)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "uint4_1x32"])
+def test_a_cache_is_read_where_it_lies(format):
+    def attend(x, keys, values):
+        scores = mx.dot_general(x, keys, (((3,), (3,)), ((0, 2), (0, 2))), recipe=EXACT)
+        return mx.dot_general(scores, values, (((3,), (1,)), ((0, 1), (0, 2))), recipe=EXACT)
+
+    cache = jax.eval_shape(lambda: mx.quantize(jnp.zeros((2, 4096, 3, 128)), format))
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(attend).lower(jnp.zeros((2, 1, 3, 128)), cache, cache).compile()
+    # The scores, and in NVFP4 a global scale for each row, take four bytes a row.
+    assert compiled.memory_analysis().temp_size_in_bytes < 13 * 2 * 4096 * 3

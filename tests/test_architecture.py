@@ -7,7 +7,6 @@ import graphlib
 import pathlib
 import re
 import shutil
-import warnings
 
 import jax
 import numpy as np
@@ -189,21 +188,6 @@ def test_a_platform_with_no_kernels_gets_plain_operations():
     assert "dot_general" in lower(None) and "custom_call" not in lower(None)
     with pytest.raises(mx.UnsupportedError, match="AMD and NVIDIA GPUs only"):
         lower("native")
-
-
-@pytest.mark.parametrize("implementation", ["native", "simulate:sm_90"])
-def test_kernels_that_were_asked_for_announce_a_plain_gradient(implementation):
-    x, q = np.ones((2, 32), np.float32), mx.quantize(np.ones((3, 32), np.float32), "mxfp4")
-
-    def gradient(implementation):
-        total = lambda x: mx.scaled_matmul(x, None, q, None, implementation=implementation).sum()  # noqa: E731
-        np.testing.assert_array_equal(jax.jit(jax.grad(total))(x), 3)
-
-    with pytest.warns(match="runs plain JAX operations here: .* across blocks"):
-        gradient(implementation)
-    with warnings.catch_warnings(action="error"):
-        gradient(None)
-        gradient("xla")
 
 
 def test_a_missing_kernel_is_announced_or_raises(monkeypatch):

@@ -21,12 +21,6 @@ constexpr int kMostLanes = 16;
 constexpr int64_t kColumnsPerPacking = 256;
 // Sums that stay in the L2 cache beside a panel.
 constexpr int64_t kCachedSums = 1 << 14;
-// Multiply-adds that repay asking a helper, and that repay a task's new streams from memory.
-constexpr double kWorkPerThread = 200e3;
-constexpr int64_t kWorkPerTask = 1'500'000;
-
-// Decoding a row of `b` costs about as much as multiplying it by this many rows of `a`.
-int DecodeCost(const Product& product) { return std::max(2, product.b.bits / 4); }
 
 // Two operands with global scales have sums from 2^-20 to 2^52. Only such a row scale, which comes
 // first, can take one out of float32's range.
@@ -45,6 +39,11 @@ Matrix View(const Format& format, int64_t k, bool sparse, const OperandBuffers& 
                              ? format.scale.bits / 8
                              : view.ScaleBytes(RoundUp(k, std::max(format.block, kStep)));
   return view;
+}
+
+void StoreOne(const InstructionSet& set, Element type, double result, uint8_t* out) {
+  float padded[kMostLanes] = {static_cast<float>(result)};
+  set.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, type}, out, 0);
 }
 
 BlockSizes::BlockSizes(const InstructionSet& set, const Product& part, double peers,
@@ -82,67 +81,42 @@ int64_t BlockSizes::SumsBytes(int n) const {
 
 Driver::Driver(const InstructionSet& set, const Product& product, Grouping grouping,
                ProductBuffers buffers, int64_t max_threads)
-    : set_(set), product_(product), grouping_(std::move(grouping)), buffers_(buffers) {
-  const int64_t length = grouping_.is_uniform ? grouping_.parts : 1;
-  Product sized = product;
-  auto resize_and_weigh = [&](int64_t first_part) {
-    if (!grouping_.is_uniform) {
-      const Subproduct part = grouping_.part(first_part);
-      sized.m = part.m;
-      sized.k = std::max<int64_t>(part.k, kStep);
-    }
-    return 1.0 * (sized.m + DecodeCost(sized)) * sized.n * sized.k;
-  };
-  double work = 0;
-  for (int64_t i = 0; i < grouping_.parts; i += length) work += length * resize_and_weigh(i);
-  threads_ = std::max(1.0, std::min<double>(work / kWorkPerThread, max_threads));
-
-  for (int64_t i = 0, start = 0; i < grouping_.parts; i += length, start = units()) {
-    const double own = resize_and_weigh(i);
-    const BlockSizes blocking(set, sized, work / own, threads_);
-    const int64_t weight = length == grouping_.parts ? 1 : own / blocking.units() / kStep + 1;
-    series_.push_back({blocking, i, weight, start, start + length * blocking.units() * weight});
-    grain_ = std::max(grain_, blocking.grain * weight);
-  }
-}
+    : Schedule(product, grouping, max_threads,
+               [&](const Product& part, double peers, int64_t threads) {
+                 return BlockSizes(set, part, peers, threads);
+               }),
+      set_(set),
+      product_(product),
+      grouping_(std::move(grouping)),
+      buffers_(buffers) {}
 
 Driver::Workspace Driver::NewWorkspace() const {
   int64_t panel_bytes = 0, sums_bytes = 0, columns = 0;
-  for (const Series& series : series_) {
-    const BlockSizes& each = series.blocking;
+  for (const Series& parts : series()) {
+    const BlockSizes& each = parts.plan;
     panel_bytes = std::max(panel_bytes, each.kc / each.route.chunk * each.ChunkBytes());
     sums_bytes = std::max(sums_bytes, each.SumsBytes(each.nc));
     columns = std::max(columns, RoundUp(each.nc, set_.lanes));
   }
-  using Line = Workspace::Line;
-  auto allocate = [](int64_t bytes) {
-    return std::unique_ptr<Line[]>(new Line[CeilDiv(bytes, sizeof(Line))]);
-  };
-  return {allocate(panel_bytes), allocate(sums_bytes),
+  return {Allocate(panel_bytes), Allocate(sums_bytes),
           std::vector<float>(buffers_.b.global_scales ? columns : 0),
           std::vector<float>(buffers_.bias ? columns : 0)};
 }
 
 void Driver::Run(int64_t from, int64_t to, Workspace& workspace) const {
-  auto series = std::partition_point(series_.begin(), series_.end(),
-                                     [from](const Series& each) { return each.end <= from; });
-  for (; series != series_.end() && series->start < to; ++series) {
-    const BlockSizes& blocking = series->blocking;
-    // A unit belongs to the range in which it starts.
-    auto unit_at = [&](int64_t at) {
-      return CeilDiv(std::clamp(at, series->start, series->end) - series->start, series->weight);
-    };
-    for (int64_t first = unit_at(from), end = unit_at(to); first < end;) {
+  ForEachSeries(from, to, [&](const Series& series, int64_t first, int64_t end) {
+    const BlockSizes& blocking = series.plan;
+    while (first < end) {
       const int64_t band = first / blocking.units_per_band;
       const int64_t n0 = first % blocking.units_per_band * blocking.unit_columns;
       const int64_t units = Min(end, (band + 1) * blocking.units_per_band) - first;
       const int64_t taken = CeilDiv(units, CeilDiv(units * blocking.unit_columns, blocking.nc));
-      const Subproduct part = grouping_.part(series->first_part + band / blocking.bands);
+      const Subproduct part = grouping_.part(series.first_part + band / blocking.bands);
       const int n = Min(taken * blocking.unit_columns, product_.n - n0);
       RunBlock(blocking, part, band % blocking.bands, n0, n, workspace);
       first += taken;
     }
-  }
+  });
 }
 
 void Driver::RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band, int64_t n0, int n,
@@ -156,9 +130,11 @@ void Driver::RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band,
     return;
   }
 
-  const int64_t a_row = part.a_row + m0, b_row = part.matrix * product_.n + n0;
+  const int64_t a_row = part.a_row + m0, b_row = product_.RowOfB(part.matrix, n0);
   Matrix a = View(product_.a, product_.k, false, buffers_.a).At(a_row, part.k0);
-  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(b_row, part.k0);
+  Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b)
+                 .At(b_row, part.k0)
+                 .EveryNthRow(product_.interleaved);
   Sums sums = {reinterpret_cast<float*>(workspace.sums.get()), blocking.SumsStride()};
   std::memset(sums.data, 0, blocking.SumsBytes(n));
   Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
@@ -169,9 +145,7 @@ void Driver::RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band,
     if (epilogue.row_scales) sum *= epilogue.row_scales[i];
     if (epilogue.column_scales) sum *= epilogue.column_scales[j];
     if (epilogue.bias) sum += epilogue.bias[j];
-    float padded[kMostLanes] = {static_cast<float>(sum)};
-    set_.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, product_.out},
-               out + i * out_row_bytes + j * out_bytes, 0);
+    StoreOne(set_, product_.out, sum, out + i * out_row_bytes + j * out_bytes);
   };
   for (int i = 0; epilogue.row_scales && epilogue.column_scales && i < m; ++i) {
     if (!IsExtreme(epilogue.row_scales[i])) continue;
@@ -185,7 +159,9 @@ Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, i
   Epilogue epilogue = {nullptr, nullptr, nullptr, product_.out};
   if (buffers_.a.global_scales) epilogue.row_scales = buffers_.a.global_scales + a_row;
   if (buffers_.b.global_scales) {
-    std::copy_n(buffers_.b.global_scales + b_row, n, workspace.column_scales.data());
+    for (int j = 0; j < n; ++j) {
+      workspace.column_scales[j] = buffers_.b.global_scales[b_row + j * product_.interleaved];
+    }
     epilogue.column_scales = workspace.column_scales.data();
   }
   if (buffers_.bias) {

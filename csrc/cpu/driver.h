@@ -11,6 +11,7 @@
 #include "cpu/grouping.h"
 #include "cpu/instruction_set.h"
 #include "cpu/product.h"
+#include "cpu/schedule.h"
 
 namespace mxmma::cpu {
 
@@ -24,6 +25,16 @@ struct ProductBuffers {
 
 // A whole operand, with rows of `k` elements. It must not outlive `buffers`.
 Matrix View(const Format& format, int64_t k, bool sparse, const OperandBuffers& buffers);
+
+// It starts at a cache line, and holds anything.
+struct alignas(64) Line {
+  uint8_t bytes[64];
+};
+using Memory = std::unique_ptr<Line[]>;
+inline Memory Allocate(int64_t bytes) { return Memory(new Line[CeilDiv(bytes, sizeof(Line))]); }
+
+// Rounds one result to its type.
+void StoreOne(const InstructionSet& set, Element type, double result, uint8_t* out);
 
 // How parts of one size are multiplied.
 struct BlockSizes {
@@ -44,15 +55,11 @@ struct BlockSizes {
   int64_t grain;  // The fewest units that repay a task.
 };
 
-class Driver {
+class Driver : public Schedule<BlockSizes> {
  public:
   // One thread's memory, whose size is bounded whatever the product's.
   struct Workspace {
-    struct alignas(64) Line {
-      uint8_t bytes[64];
-    };
-    std::unique_ptr<Line[]> panel;
-    std::unique_ptr<Line[]> sums;
+    Memory panel, sums;
     std::vector<float> column_scales, bias;
     // Where the panel starts in `a`, and its length. This lets consecutive blocks share it.
     std::pair<const uint8_t*, int64_t> packed = {};
@@ -61,20 +68,10 @@ class Driver {
   Driver(const InstructionSet& set, const Product& product, Grouping grouping,
          ProductBuffers buffers, int64_t max_threads);
 
-  int64_t threads() const { return threads_; }
-  // Here a unit counts as often as its weight, so that equal ranges take equally long.
-  int64_t units() const { return series_.back().end; }
-  int64_t grain() const { return grain_; }
   Workspace NewWorkspace() const;
   void Run(int64_t first, int64_t end, Workspace& workspace) const;
 
  private:
-  // Consecutive parts of one size.
-  struct Series {
-    BlockSizes blocking;
-    int64_t first_part, weight, start, end;
-  };
-
   void RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band, int64_t n0, int n,
                 Workspace& workspace) const;
   void Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
@@ -86,8 +83,6 @@ class Driver {
   Product product_;
   Grouping grouping_;
   ProductBuffers buffers_;
-  std::vector<Series> series_;
-  int64_t threads_, grain_ = 1;
 };
 
 }  // namespace mxmma::cpu

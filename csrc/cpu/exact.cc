@@ -195,6 +195,28 @@ void RepairTile(Rows& a, int i0, int m, Rows& b, int j0, int n, int64_t k, Sums 
   }
 }
 
+// A row of `a` that has suspect sums among kStep columns, and those sums again.
+struct OpenRow {
+  int row;
+  bool has_infinity;
+  double exact[kStep];
+};
+
+void SumAcross(const AcrossOperands& x, int64_t n, int64_t column, std::vector<OpenRow>& rows) {
+  for (int64_t j = 0; j < n && !rows.empty(); ++j) {
+    double values[kStep];
+    DecodeRow(x.b.At(j, column), kStep, values);
+    for (int c = 0; x.scales && c < kStep; ++c) values[c] *= x.scales[j * x.scale_stride];
+    const bool is_finite = std::isfinite(std::accumulate(values, values + kStep, 0.0));
+    for (OpenRow& open : rows) {
+      const double factor = WideValue(*x.a.format, x.a.At(open.row, j).data);
+      // Beside an infinite term, the finite ones change nothing.
+      if (open.has_infinity && is_finite && std::isfinite(factor)) continue;
+      for (int c = 0; c < kStep; ++c) open.exact[c] += factor * values[c];
+    }
+  }
+}
+
 }  // namespace
 
 void Widen(Element type, const uint8_t* data, int count, float* out) {
@@ -207,6 +229,35 @@ void RepairSums(Matrix a, int m, Matrix b, int n, int64_t k, Sums sums, const Wr
   for (int j = 0; j < n; j += kRows) {
     for (int i = 0; i < m; i += kRows) {
       RepairTile(a_rows, i, Min(kRows, m - i), b_rows, j, Min(kRows, n - j), k, sums, write);
+    }
+  }
+}
+
+void RepairAcross(const AcrossOperands& x, int m, int64_t n, int64_t columns, AcrossSums sums,
+                  const WriteSum& write) {
+  std::vector<bool> has_nan(m), has_infinity(m);
+  for (int i = 0; i < m; ++i) {
+    if (!HasNonFiniteElement(x.a.At(i), n)) continue;
+    for (int64_t j = 0; j < n && !has_nan[i]; ++j) {
+      has_nan[i] = std::isnan(WideValue(*x.a.format, x.a.At(i, j).data));
+    }
+    has_infinity[i] = !has_nan[i];
+  }
+  std::vector<OpenRow> rows;
+  for (int64_t column = 0; column < columns; column += kStep, rows.clear()) {
+    auto is_suspect = [&](int i, int c) {
+      return IsSuspect(Load<int32_t>(sums.data + i * sums.stride + column + c));
+    };
+    for (int i = 0; i < m; ++i) {
+      bool is_open = false;
+      for (int c = 0; c < kStep; ++c) is_open |= is_suspect(i, c);
+      if (is_open && !has_nan[i]) rows.push_back({i, has_infinity[i]});
+    }
+    SumAcross(x, n, column, rows);
+    for (const OpenRow& open : rows) {
+      for (int c = 0; c < kStep; ++c) {
+        if (is_suspect(open.row, c)) write(open.row, column + c, open.exact[c]);
+      }
     }
   }
 }

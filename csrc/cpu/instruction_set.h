@@ -30,6 +30,20 @@ struct Route {
   bool takes_every_strip = false;
 };
 
+// One way to multiply across the blocks of `b`. Its result does not depend on the threads either.
+struct AcrossRoute {
+  int64_t tile_rows;  // The sums and the packed rows of `a` are padded to a multiple of this.
+  int64_t depth;      // The most rows of `b` that one call takes.
+  int64_t packed_row_bytes;  // The room that it needs for each row of `a`.
+  int64_t quick_columns;     // It is slower with fewer.
+
+  void (*multiply)(const AcrossOperands& x, int m, int depth, int64_t columns, void* packed,
+                   AcrossSums sums);
+  // Puts whole sums in order, and writes the result. False if any is suspect.
+  bool (*store)(const AcrossOperands& x, AcrossSums sums, int m, int64_t columns, Element type,
+                uint8_t* out, int64_t out_row_bytes);
+};
+
 struct InstructionSet {
   const char* name;
   int lanes;
@@ -37,6 +51,7 @@ struct InstructionSet {
   int64_t panel_bytes;
 
   Route (*choose_route)(const Product& product);
+  AcrossRoute (*choose_across)(const Product& product);
   // Transposes sums, padded both ways to whole vectors, into the result. False if any is suspect.
   bool (*store)(Sums sums, int m, int n, Epilogue epilogue, uint8_t* out, int64_t out_row_bytes);
   // The bits of the largest magnitude in the patch's finite blocks. Under float32 scales the other

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/across_driver.h"
 #include "cpu/call.h"
 #include "cpu/driver.h"
 #include "cpu/parallel.h"
@@ -109,8 +110,9 @@ class Matmul {
 
   const InstructionSet& set_;
   Element out_, bias_type_;
-  bool sparse_;
-  int64_t m_, n_, k_, groups_, segments_;
+  // Across blocks, `a` has n columns and the result has k.
+  bool sparse_, across_;
+  int64_t m_, n_, k_, groups_, segments_, interleaved_;
   // How many matrices each batch has.
   int64_t a_matrices_ = 1, b_matrices_ = 1, biases_ = 1, matrices_ = 1;
   std::vector<BatchAxis> batch_;
@@ -127,8 +129,10 @@ Matmul::Matmul(Call& call)
       out_(call.Attribute<Element>("out_element")),
       bias_type_(call.Attribute<Element>("bias_element")),
       sparse_(call.Attribute<bool>("sparse")),
+      across_(call.Attribute<bool>("across")),
       groups_(call.Attribute<int64_t>("groups")),
       segments_(call.Attribute<int64_t>("segments")),
+      interleaved_(call.Attribute<int64_t>("interleaved")),
       a_(ReadFormat(call, "a")),
       b_(ReadFormat(call, "b")) {
   ReadShapes(call);
@@ -146,6 +150,15 @@ Matmul::Matmul(Call& call)
       is_stacked ? Stack{groups_, call.Attribute<int64_t>("biases")} : Stack{b_matrices_, biases_};
   Require(Min(groups_, segments_) > 0 && stack_.biases > 0, "a table or a stack is empty");
   Require(matrices_ == 1 || !(call.Has("ends") || call.Has("spans")), "ragged rows have no batch");
+  Require(interleaved_ > 0 && b_matrices_ % interleaved_ == 0 && (interleaved_ == 1 || !is_stacked),
+          "the matrices that take turns are not the batch's");
+  if (across_) {
+    Require(IsWideFloat(a_) && !sparse_,
+            "a product across blocks takes wide floats and dense rows");
+    for (const char* name : {"a_global_scale", "bias", "index", "spans"}) {
+      if (call.Has(name)) Refuse(std::string("a product across blocks takes no ") + name);
+    }
+  }
   TakeBuffers(call);
 }
 
@@ -170,13 +183,13 @@ void Matmul::ReadShapes(const Call& call) {
     biases_ *= axis.bias;
     batch_.push_back(axis);
   }
-  m_ = a_shape[rank - 2], n_ = b_shape[rank - 2], k_ = a_shape[rank - 1];
-  Require(b_shape[rank - 1] == k_ && k_ % kStep == 0,
-          "K must be one multiple of 32 in both operands");
+  m_ = a_shape[rank - 2], n_ = b_shape[rank - 2], k_ = b_shape[rank - 1];
+  Require(a_shape[rank - 1] == (across_ ? n_ : k_) && k_ % kStep == 0,
+          "K must be one multiple of 32, and the contracted sizes equal");
 }
 
 void Matmul::TakeBuffers(Call& call) {
-  slots_.a = TakeOperand(call, "a", a_, k_, false, a_matrices_, m_);
+  slots_.a = TakeOperand(call, "a", a_, across_ ? n_ : k_, false, a_matrices_, m_);
   slots_.b = TakeOperand(call, "b", b_, k_, sparse_, stack_.matrices, n_);
   if (call.Has("bias")) slots_.bias = call.Input("bias", {stack_.biases, n_, bias_type_.bits / 8});
   if (call.Has("index")) {
@@ -187,7 +200,8 @@ void Matmul::TakeBuffers(Call& call) {
   } else if (call.Has("spans")) {
     slots_.spans = call.Input("spans", {groups_, 2, sizeof(int32_t)});
   }
-  slots_.out = call.Output("out", {slots_.spans ? groups_ : matrices_, m_, n_, out_.bits / 8});
+  slots_.out = call.Output(
+      "out", {slots_.spans ? groups_ : matrices_, m_, across_ ? k_ : n_, out_.bits / 8});
 }
 
 Grouping Matmul::Group(const Addresses& at) const {
@@ -204,9 +218,14 @@ Grouping Matmul::Group(const Addresses& at) const {
 }
 
 void Matmul::operator()(const Addresses& at, int64_t threads) const {
-  const Product product = {a_, b_, out_, m_, n_, k_, sparse_};
+  const Product product = {a_, b_, out_, m_, n_, k_, sparse_, interleaved_};
   const ProductBuffers buffers = {slots_.a(at), slots_.b(at), at[slots_.bias], bias_type_,
                                   at[slots_.out]};
+  if (across_) {
+    const AcrossDriver driver(set_, product, Group(at), buffers, threads);
+    Tasks(driver).Run(threads);
+    return driver.Complete();
+  }
   RunInParallel<Driver>(threads, set_, product, Group(at), buffers);
 }
 

@@ -159,6 +159,28 @@ struct Product {
   int64_t n;
   int64_t k;
   bool sparse;
+  // So many matrices of `b` take turns, row by row, as the heads of a cache do.
+  int64_t interleaved = 1;
+
+  int64_t RowOfB(int64_t matrix, int64_t row) const {
+    return (matrix / interleaved * n + row) * interleaved + matrix % interleaved;
+  }
+};
+
+// The operands of a product across blocks, from some row of `b` and the column of `a` that it
+// meets.
+struct AcrossOperands {
+  Matrix a, b;
+  const float* scales;  // The global scale of each row of `b`, if they have any.
+  int64_t scale_stride;
+};
+
+// Its partial results, in rows that are padded to a multiple of kAcrossColumns.
+constexpr int kAcrossColumns = 64;
+struct AcrossSums {
+  float* data;
+  int64_t stride;
+  bool are_new = false;  // They hold anything, and count as zero.
 };
 
 // Partial results, with the rows of `a` adjacent. They hold int32 if the result is an integer.

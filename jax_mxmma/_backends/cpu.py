@@ -9,12 +9,18 @@ import ml_dtypes
 import numpy as np
 
 from jax_mxmma._backends import extension
-from jax_mxmma._backends.backend import Arrays, Lower
+from jax_mxmma._backends.backend import Arrays, Lower, interleave
 from jax_mxmma._backends.xla import segments
 from jax_mxmma._core.formats import F32, Element, Format
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul, Stacked
+from jax_mxmma._core.grouped import (
+    IndexedMatmul,
+    RaggedContraction,
+    RaggedMatmul,
+    RaggedTransposedMatmul,
+    Stacked,
+)
 from jax_mxmma._core.problem import Problem, Shape
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Epilogue, Matmul, Product, TransposedMatmul
 
 _VARIABLE = "JAX_MXMMA_CPU_ISA"
 _SHORT_ROWS = 16
@@ -36,7 +42,8 @@ def instruction_set() -> str:
     return name
 
 
-def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
+def matmul(problem: Product, buffers: Arrays, config: object = None) -> Arrays:
+    buffers = interleave(problem, buffers) if problem.interleaved > 1 else buffers
     return call(extension.MATMUL_TARGET, problem, buffers, matmul_attributes(problem))
 
 
@@ -47,13 +54,16 @@ def indexed(problem: IndexedMatmul, buffers: Arrays, config: object = None) -> A
     return matmul(problem, buffers)
 
 
-def matmul_attributes(problem: Matmul) -> dict[str, Any]:
-    epilogue, ones = problem.epilogue, (1,) * len(problem.a_batch)
+def matmul_attributes(problem: Product) -> dict[str, Any]:
+    epilogue, ones = getattr(problem, "epilogue", Epilogue()), (1,) * len(problem.a_batch)
+    is_across = isinstance(problem, TransposedMatmul)
     b_batch, bias_batch = problem.b_batch, epilogue.bias_batch or ones
     if isinstance(problem, Stacked):
         b_batch, bias_batch = getattr(problem, "index_batch", ()), ones
     return {
-        **_operand("a", problem.a, (*problem.a_batch, problem.m, problem.k)),
+        **_operand(
+            "a", problem.a, (*problem.a_batch, problem.m, problem.n if is_across else problem.k)
+        ),
         **_operand("b", problem.b, (*b_batch, problem.n, problem.k)),
         "bias_element": describe(epilogue.bias or problem.out),
         "bias_batch": np.array(bias_batch, np.int64),
@@ -61,7 +71,9 @@ def matmul_attributes(problem: Matmul) -> dict[str, Any]:
         "groups": np.int64(getattr(problem, "groups", 1)),
         "segments": np.int64(getattr(problem, "segments", 1)),
         "out_element": describe(problem.out),
-        "sparse": problem.sparse,
+        "sparse": getattr(problem, "sparse", False),
+        "across": is_across,
+        "interleaved": np.int64(problem.interleaved),
         "instruction_set": instruction_set(),
     }
 
@@ -71,6 +83,8 @@ PRODUCTS: dict[type[Problem], Lower] = {
     RaggedMatmul: matmul,
     IndexedMatmul: indexed,
     RaggedContraction: matmul,
+    TransposedMatmul: matmul,
+    RaggedTransposedMatmul: matmul,
 }
 
 

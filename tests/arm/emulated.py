@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import test_conformance as conformance
 from backends import Backend
+from cpu import test_across_kernels as across
 from cpu import test_kernels as kernels
 from cpu import test_quantize_kernels as quantiser
 
@@ -56,6 +57,8 @@ def check_routes(rng):
     for cases in ROUTES.values():
         for a, b, m in cases:
             kernels.check_random(rng, a, b, m, 29, 672)
+    for b, m in (("nvfp4", 1), ("uint4_1x32_f16", 7), ("mxfp8_e4m3", 19)):
+        across.test_every_format_on_every_route(rng, b, m, 131, 160)
     kernels.test_sparse(rng, "bfloat16", 1)
     kernels.test_nibbles_under_every_scale_byte(rng, "mxint8", "nvfp4", 1)
     kernels.test_nibbles_under_every_scale_byte(rng, "bfloat16", "mxfp4", 14)

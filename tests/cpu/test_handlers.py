@@ -50,6 +50,8 @@ def test_short_buffer(rng, name):
         ({"b_table": np.zeros(3, np.float32)}, "table has the wrong length"),
         ({"inputs": "a a_scale b scale"}, "b_scale is missing"),
         ({"buffer_bytes": np.array([96])}, "buffer_bytes is too short"),
+        ({"across": True}, "contracted sizes equal"),
+        ({"interleaved": np.int64(2)}, "take turns"),
         ({"sparse": True}, "sparse elements must be plain"),
         ({"release": "0.1.0+abc", "inputs": 3}, r"made by release 0\.1\.0\+abc of jax_mxmma"),
         ({"instruction_set": "sve"}, "cannot run the sve kernels"),

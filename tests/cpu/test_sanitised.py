@@ -65,7 +65,8 @@ def test_kernels_and_handlers_under_sanitizers(tmp_path, sweep):
         "PYTHONPATH": str(HERE / "sanitised"),
         "PYTEST_ADDOPTS": "-q --capture=sys -p no:cacheprovider -p use_sanitised_build",
     }
-    tests = [HERE / f"test_{name}.py" for name in ("kernels", "handlers", "quantize_kernels")]
+    names = ("kernels", "across_kernels", "handlers", "quantize_kernels")
+    tests = [HERE / f"test_{name}.py" for name in names]
     tests.append(HERE / "sanitised/check_tasks.py")
     sample = ["--sweep"] if sweep else ["--cases", "8"]
     done = subprocess.run(

@@ -21,11 +21,17 @@ products = [
 data, scale = random_operand(rng, "mxfp8_e4m3", (512, 4160))
 data[5, 7] = np.nan
 products.append((*random_operand(rng, "float32", (1, 4160)), data, scale))
+across = [
+    (rng.standard_normal((m, n), np.float32), mx.quantize(rng.random((n, k), np.float32), "nvfp4"))
+    for m, n, k in [(1, 9000, 96), (9, 2100, 900), (300, 300, 700)]
+]
 for name in cpu.instruction_sets():
     os.environ["JAX_MXMMA_CPU_ISA"] = name
     jax.clear_caches()
     for operands in products:
         digest.update(np.asarray(mx.scaled_matmul(*operands)).tobytes())
+    for x, q in across:
+        digest.update(np.asarray(x @ q).tobytes())
 time.sleep(0.1)
 before = time.process_time()
 time.sleep(0.3)

@@ -175,6 +175,7 @@ MXMMA_INLINE Ints RepeatBytes(const uint8_t* bytes) {
 }  // namespace mxmma::cpu
 
 #include "cpu/quantize/kernels.h"
+#include "cpu/routes/across.h"
 #include "cpu/routes/choose.h"
 #include "cpu/routes/integer_few_rows.h"
 #include "cpu/routes/integer_route.h"
@@ -185,7 +186,7 @@ namespace mxmma::cpu {
 using Avx2Routes = Routes<FindIntegerFewRows<4>, IntegerRoute<kStep>, IntegerRoute<kRun>>;
 constexpr auto ChooseRoute = Avx2Routes::WithFloat32<kMaxNibbleRows>;
 
-const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     ChooseRoute,
+const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     ChooseRoute, ChooseAcross,
                               StoreResult, FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

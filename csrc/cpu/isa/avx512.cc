@@ -174,6 +174,7 @@ MXMMA_INLINE Ints ByteCodes(const uint8_t* data, int count) {
 }  // namespace mxmma::cpu
 
 #include "cpu/quantize/kernels.h"
+#include "cpu/routes/across.h"
 #include "cpu/routes/bfloat16.h"
 #include "cpu/routes/choose.h"
 #include "cpu/routes/integer_few_rows.h"
@@ -199,9 +200,10 @@ constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic>;
 
 }  // namespace
 
-const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     ChooseForIntel,
+const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     ChooseForIntel, ChooseAcross,
                                 StoreResult, FindPeak, FindLinePeaks, Quantize};
-const InstructionSet kAvx512Bf16 = {"avx512_bf16", kLanes,   512 << 10,     ChooseWithBfloat16,
-                                    StoreResult,   FindPeak, FindLinePeaks, Quantize};
+const InstructionSet kAvx512Bf16 = {"avx512_bf16",      kLanes,        512 << 10,
+                                    ChooseWithBfloat16, ChooseAcross,  StoreResult,
+                                    FindPeak,           FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

@@ -274,6 +274,7 @@ MXMMA_INLINE Floats AddBfloatMatrices(Floats sum, Floats a, Floats b) {
 }  // namespace mxmma::cpu
 
 #include "cpu/quantize/kernels.h"
+#include "cpu/routes/across.h"
 #include "cpu/routes/arm/block_few_rows.h"
 #include "cpu/routes/arm/floats.h"
 #include "cpu/routes/arm/integers.h"
@@ -293,7 +294,8 @@ Route ChooseFloats(const Product& product) {
 }
 
 constexpr InstructionSet Neon(const char* name, Route (*choose_route)(const Product&)) {
-  return {name, kLanes, 256 << 10, choose_route, StoreResult, FindPeak, FindLinePeaks, Quantize};
+  return {name,        kLanes,   256 << 10,     choose_route, ChooseAcross,
+          StoreResult, FindPeak, FindLinePeaks, Quantize};
 }
 
 }  // namespace

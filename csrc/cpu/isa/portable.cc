@@ -159,6 +159,7 @@ MXMMA_INLINE void PackBytes(Bytes codes, uint8_t* out) {
 }  // namespace mxmma::cpu
 
 #include "cpu/quantize/kernels.h"
+#include "cpu/routes/across.h"
 #include "cpu/routes/float_few_rows.h"
 #include "cpu/routes/float_route.h"
 #include "cpu/routes/store.h"
@@ -173,7 +174,7 @@ Route ChooseRoute(const Product& product) {
 
 }  // namespace
 
-const InstructionSet kPortable = {"portable",  kLanes,   256 << 10,     ChooseRoute,
+const InstructionSet kPortable = {"portable",  kLanes,   256 << 10,     ChooseRoute, ChooseAcross,
                                   StoreResult, FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu
