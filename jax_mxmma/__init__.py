@@ -15,6 +15,7 @@ from jax_mxmma._ops.quantize import dequantize, quantize
 from jax_mxmma._ops.serialization import disabled_export_checks
 from jax_mxmma._ops.sparse import densify, sparse_matmul, sparsify
 from jax_mxmma._ops.tree import TensorReport, TreeReport, quantize_tree
+from jax_mxmma._ops.updates import concatenate, zeros
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._serving.quantized import quantized
 from jax_mxmma._serving.rounding import TracedProduct
@@ -34,6 +35,7 @@ __all__ = [
     "TreeReport",
     "UnsupportedError",
     "WeightReport",
+    "concatenate",
     "densify",
     "dequantize",
     "disabled_export_checks",
@@ -51,6 +53,7 @@ __all__ = [
     "scaled_matmul",
     "sparse_matmul",
     "sparsify",
+    "zeros",
 ]
 
 _public = {name: globals()[name] for name in __all__}

@@ -64,7 +64,7 @@ def test_indexing(stacked, index):
     np.testing.assert_array_equal(values(stacked[index]), values(stacked)[index])
 
 
-@pytest.mark.parametrize("index", [3, (0, 0, 0), (..., 0), np.ones((3, 8), bool)])
+@pytest.mark.parametrize("index", [3, (0, 0, 0), (..., 0), (0, 0, slice(32)), True])
 def test_bad_index(stacked, index):
     with pytest.raises(IndexError, match="index is"):
         stacked[index]

@@ -15,12 +15,24 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from jax_mxmma._backends.xla import packing
 from jax_mxmma._core.formats import BF16, F16, GLOBAL_SCALE, Format, scaled_format
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._ops import array_sharding, checks, leaves
+from jax_mxmma._ops import array_sharding, checks, indices, leaves
 from jax_mxmma._ops.blocking import Blocking
+
+_ADVICE = (
+    "call jax_mxmma.dequantize for its values, join it with jax_mxmma.concatenate, or pass it to a "
+    "model through jax_mxmma.quantized"
+)
+
+
+class _Advising(type):
+    """`jax.numpy` cannot be overridden, but its errors show the type that it refused."""
+
+    def __repr__(cls) -> str:
+        return f"<class 'jax_mxmma.MXArray' ({_ADVICE})>"
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class MXArray:
+class MXArray(metaclass=_Advising):
     """A block-scaled array: a pytree whose format, dtype and blocked axis are static.
 
     Its leaves are `data_bits`, `scale_bits` and `global_scale_bits`. They are unsigned integers, so
@@ -50,6 +62,8 @@ class MXArray:
     __array_ufunc__ = None
     __matmul__: ClassVar[Callable[["MXArray", "ArrayLike | MXArray"], jax.Array]]
     __rmatmul__: ClassVar[Callable[["MXArray", ArrayLike], jax.Array]]
+    # `updates.py` defines `q.at[index].set(values)`.
+    at: ClassVar[Any]
 
     def __init__(
         self,
@@ -176,6 +190,21 @@ class MXArray:
             moved = move_rows(lambda leaf: leaf.transpose(*order, len(order)), self)
         return changed(moved, axis=place + len(blocked) - 1 - self.ndim)
 
+    def reshape(self, *shape: Any) -> "MXArray":
+        """Regroups the axes before the blocked one. One of their sizes may be -1."""
+        shape = tuple(map(operator.index, np.ravel(shape)))
+        first = self.blocked_axes[0]
+        kept, count = self.shape[first:], math.prod(self.shape[:first])
+        rows = shape[: max(len(shape) - len(kept), 0)]
+        if rows.count(-1) == 1 and (known := -math.prod(rows)) > 0:
+            rows = tuple(count // known if size == -1 else size for size in rows)
+        if shape[len(rows) :] != kept or math.prod(rows) != count or min(rows, default=0) < 0:
+            raise ValueError(
+                f"shape is {shape}; expected sizes whose product is {count}, and then {kept}, "
+                f"since only the axes before the blocked one can be reshaped in {self}"
+            )
+        return move_rows(lambda leaf: leaf.reshape(*rows, *leaf.shape[first:]), self)
+
     def shardings(self, sharding: NamedSharding) -> "MXArray":
         """The shardings of the leaves, for `jax.device_put`, from that of the unquantised array.
 
@@ -188,16 +217,8 @@ class MXArray:
 
     def __getitem__(self, index: Any) -> "MXArray":
         """Indexes the axes before the blocked one: an expert, a layer, or rows of an embedding."""
-        if index is ...:
-            return self
-        items = index if isinstance(index, tuple) else (index,)
-        taken, leading = [item for item in items if item is not None], self.blocked_axes[0]
-        if len(taken) > leading or not all(map(_takes_one_axis, taken)):
-            raise IndexError(
-                f"index is {index!r}; expected integers or slices for the {leading} axes before "
-                f"the blocked one, in shape {self.shape}"
-            )
-        for item, size in zip(taken, self.shape, strict=False):
+        items = indices.of_rows(index, self.shape, self.blocked_axes[0])
+        for item, size in indices.with_sizes(items, self.shape):
             if isinstance(item, int | np.integer) and not -size <= item < size:
                 raise IndexError(f"index is {item}; expected one from {-size} to {size - 1}")
         return move_rows(lambda leaf: array_sharding.index(leaf, items), self)
@@ -216,10 +237,7 @@ class MXArray:
         return iter((leaves.typed(part, data), self.scale))
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError(
-            f"{self!r} is not a plain array; call jax_mxmma.dequantize for its values, or pass it "
-            "to a model through jax_mxmma.quantized"
-        )
+        raise TypeError(f"{self!r} is not a plain array; {_ADVICE}")
 
     __add__ = __radd__ = __mul__ = __rmul__ = __array__
 
@@ -341,7 +359,3 @@ def _join_axes(shape: Shape, axis: int | tuple[int, ...]) -> tuple[Shape, int, S
         raise ValueError(f"axis is {axis}; expected axes of shape {shape} that are not empty")
     joined = (*shape[:first], math.prod(shape[first:end]), *shape[end:])
     return joined, first, shape[first + 1 : end]
-
-
-def _takes_one_axis(index: Any) -> bool:
-    return index is not ... and getattr(index, "dtype", type(index)) not in (bool, np.bool_)
