@@ -1,5 +1,6 @@
 """Control flow and calls, traced again with views among their operands."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -12,9 +13,11 @@ from jax.core import Tracer
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jax_mxmma._core import compat
+from jax_mxmma._interpreter.carrying import Exits
 from jax_mxmma._interpreter.handler import Handler
 from jax_mxmma._interpreter.roles import Role, later, products_in
 from jax_mxmma._interpreter.scope import Scope, Values, forwarded
+from jax_mxmma._interpreter.stored import RowForm, is_cache, opened
 from jax_mxmma._interpreter.views import MustExpand, Value, View
 from jax_mxmma._rules.sharding import AnyMesh
 
@@ -79,16 +82,21 @@ def _cond(
     others = [*map(forwarded, branches[1:])]
     kept.keep_if(lambda i, origin: all(origins[i] == origin for origins in others))
 
+    exits = Exits(scope, outvars)
+
     def run(jaxpr: Jaxpr) -> Values:
         results = kept.drop(scope.run(jaxpr, inputs, scope.site.roles[1:]))
-        return scope.plain(results, outvars, "cond chooses it")
+        return exits.leave(results, "cond chooses it")
 
-    functions = [functools.partial(run, jaxpr) for jaxpr in branches]
-    if platforms := params.get("branches_platforms"):
-        pairs = zip(platforms, functions, strict=True)
-        by_name = {name: function for names, function in pairs for name in names or ["default"]}
-        return kept.restore(lax.platform_dependent(**by_name))
-    return kept.restore(lax.switch(index, functions))
+    def choose() -> Values:
+        functions = [functools.partial(run, jaxpr) for jaxpr in branches]
+        if platforms := params.get("branches_platforms"):
+            pairs = zip(platforms, functions, strict=True)
+            by_name = {name: function for names, function in pairs for name in names or ["default"]}
+            return lax.platform_dependent(**by_name)
+        return lax.switch(index, functions)
+
+    return kept.restore(exits.run(choose))
 
 
 def _scan(scope: Scope, *inputs: Value, jaxpr: Jaxpr, length: int, **params: Any) -> Values:
@@ -100,23 +108,31 @@ def _scan(scope: Scope, *inputs: Value, jaxpr: Jaxpr, length: int, **params: Any
     kept.keep_if(lambda i, origin: origin == first + i if i < carried else origin >= last)
     consts, init, xs = inputs[:first], inputs[first:last], inputs[last:]
     roles = _in_loop(scope.site.roles, jaxpr, first, carried)
+    # A stack stays whole, so that a product can read its layer in place. An empty one has no view.
+    stacks = {i: w for i, w in enumerate(xs) if isinstance(w, View) and 0 not in w.shape}
+    sliced: list[Any] = [None if i in stacks else x for i, x in enumerate(xs)]
+    sliced = Exits(scope, scope.site.eqn.invars[last:]).leave(sliced, "it is empty")
+    exits = Exits(scope, [*outvars[:carried], *jaxpr.outvars[carried:]])
 
-    def turn(carry: Values, step: Any) -> tuple[list[jax.Array], Values]:
+    def turn(carry: list[Any], step: Any) -> tuple[list[Any], list[Any]]:
         number, parts = step
-        # A stack stays whole, so that a product can read its layer in place.
-        slices = [w.pick(0, number) if isinstance(w, View) else parts[i] for i, w in enumerate(xs)]
-        results = scope.numbered(number).run(jaxpr, [*consts, *kept.restore(carry), *slices], roles)
-        arrays = scope.plain(kept.drop(results), jaxpr.outvars, "a turn of scan returns it")
+        slices = [stacks[i].pick(0, number) if i in stacks else x for i, x in enumerate(parts)]
+        operands = [*consts, *kept.restore(opened(carry)), *opened(slices)]
+        results = scope.numbered(number).run(jaxpr, operands, roles)
+        arrays = exits.leave(kept.drop(results), "a turn of scan returns it")
         return arrays[:carried], arrays[carried:]
 
-    carry, ys = lax.scan(
-        turn,
-        scope.plain(kept.drop(init), outvars[:carried], "scan changes it from turn to turn"),
-        (jnp.arange(length, dtype=jnp.int32), [None if isinstance(x, View) else x for x in xs]),
-        reverse=params["reverse"],
-        unroll=params["unroll"],
-    )
-    return kept.restore([*carry, *ys])
+    def loop() -> Values:
+        carry, ys = lax.scan(
+            turn,
+            exits.leave(kept.drop(init), "scan changes it from turn to turn"),
+            (jnp.arange(length, dtype=jnp.int32), sliced),
+            reverse=params["reverse"],
+            unroll=params["unroll"],
+        )
+        return [*carry, *ys]
+
+    return kept.restore(exits.run(loop))
 
 
 def _while(
@@ -134,21 +150,25 @@ def _while(
     kept = _Kept(body_jaxpr, inputs[cond_nconsts:])
     kept.keep_if(lambda i, origin: origin == body_nconsts + i)
     roles = _in_loop(scope.site.roles[cond_nconsts:], body_jaxpr, body_nconsts, len(outvars))
+    exits = Exits(scope, outvars)
 
     def goes_on(state: tuple[jax.Array, Values]) -> Value:
         number, carry = state
         own_roles = [*scope.site.roles[:cond_nconsts], *roles[body_nconsts:]]
-        operands = [*inputs[:cond_nconsts], *kept.restore(carry)]
+        operands = [*inputs[:cond_nconsts], *kept.restore(opened(carry))]
         return scope.numbered(2 * number).run(cond_jaxpr, operands, own_roles)[0]
 
     def turn(state: tuple[jax.Array, Values]) -> tuple[jax.Array, list[jax.Array]]:
         number, carry = state
-        operands = [*inputs[cond_nconsts:first], *kept.restore(carry)]
+        operands = [*inputs[cond_nconsts:first], *kept.restore(opened(carry))]
         results = scope.numbered(2 * number + 1).run(body_jaxpr, operands, roles)
-        return number + 1, scope.plain(kept.drop(results), outvars, "a turn of while returns it")
+        return number + 1, exits.leave(kept.drop(results), "a turn of while returns it")
 
-    init = scope.plain(kept.drop(inputs[first:]), outvars, "while changes it from turn to turn")
-    return kept.restore(lax.while_loop(goes_on, turn, (jnp.uint32(0), init))[1])
+    def repeat() -> Values:
+        init = exits.leave(kept.drop(inputs[first:]), "while changes it from turn to turn")
+        return lax.while_loop(goes_on, turn, (jnp.uint32(0), init))[1]
+
+    return kept.restore(exits.run(repeat))
 
 
 def _while_any(cond: Jaxpr, body: Jaxpr, middle: int, first: int, *inputs: jax.Array) -> Values:
@@ -177,12 +197,21 @@ def _shard_map(scope: Scope, *inputs: Value, jaxpr: Jaxpr, mesh: AnyMesh, **para
             except MustExpand as reason:
                 (operands[i],) = scope.plain([x], [variable], str(reason))
 
-    def on_a_device(key: jax.Array | None, *operands: object) -> tuple[jax.Array, ...]:
+    def leave(x: Any, variable: Any, spec: jax.P) -> Any:
+        # One spec serves all the leaves of a cache whose last axis is blocked, and is not split.
+        with contextlib.suppress(MustExpand):
+            if is_cache(x) and not any(spec[x.ndim - 1 :]):
+                form = RowForm.of(x, in_order=True)
+                if form.blocked == (-1,):
+                    return scope.handler.store(x, form, variable.aval)
+        return scope.plain([x], [variable], "shard_map returns it")[0]
+
+    def on_a_device(key: jax.Array | None, *operands: object) -> tuple[Any, ...]:
         own = scope.at(key=key)
         results = own.run(jaxpr, [f(x) for f, x in zip(openers, operands, strict=True)])
-        return tuple(own.plain(results, jaxpr.outvars, "shard_map returns it"))
+        return tuple(map(leave, results, jaxpr.outvars, params["out_specs"]))
 
-    return jax.shard_map(
+    results = jax.shard_map(
         on_a_device,
         mesh=mesh,
         in_specs=(jax.P(), *specs),
@@ -190,6 +219,7 @@ def _shard_map(scope: Scope, *inputs: Value, jaxpr: Jaxpr, mesh: AnyMesh, **para
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(scope.site.key, *operands)
+    return opened(results)
 
 
 def _barrier(scope: Scope, *inputs: Value) -> Values:

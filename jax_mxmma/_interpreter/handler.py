@@ -10,12 +10,15 @@ from typing import Any
 import jax
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
 from jax.extend.source_info_util import register_exclusion
 from jax.sharding import PartitionSpec
 
 from jax_mxmma._core import compat
+from jax_mxmma._interpreter.names import Leaf
 from jax_mxmma._interpreter.roles import Role
-from jax_mxmma._interpreter.views import Value, View
+from jax_mxmma._interpreter.stored import RowForm, Stored
+from jax_mxmma._interpreter.views import MustExpand, Value, View
 from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._rules.sharding import AnyMesh, vary_together
 
@@ -39,6 +42,7 @@ class Site:
       is_adapter: whether it is one of the two products of a low-rank adapter.
       group_sizes: the sizes of the groups, if the equation is a ragged product.
       permutation: the axes of a transpose of the result, if that is the next equation.
+      steady_axes: those along which the first operand is known not to vary.
     """
 
     eqn: Any
@@ -49,6 +53,7 @@ class Site:
     is_adapter: bool = False
     group_sizes: jax.Array | None = None
     permutation: tuple[int, ...] | None = None
+    steady_axes: tuple[int, ...] = ()
 
     @property
     def place(self) -> tuple[str, int]:
@@ -115,6 +120,10 @@ class Handler:
     def view(self, name: str, source: Any) -> View:
         return View.of(name, source)
 
+    def arguments(self, jaxpr: Jaxpr, inputs: Sequence[Value], leaves: Sequence[Leaf]) -> list[Any]:
+        """What the traced function runs on. This is where a view may become a cache."""
+        return [*inputs]
+
     def finish(self) -> None:
         """May raise, before any change reaches the caller's arguments."""
 
@@ -141,6 +150,14 @@ class Handler:
     def expand(self, site: Site, w: View, reason: str) -> jax.Array:
         """Writes the values of `w` out to memory, for a use that is no product or look-up."""
         return self.values(w)
+
+    def write(self, site: Site, operands: Sequence[Value]) -> View:
+        """The cache that an equation makes, if it is one that writes rows to a cache."""
+        raise MustExpand(f"it is an operand of {site.eqn.primitive.name}")
+
+    def store(self, w: View, form: RowForm, aval: ShapedArray) -> Stored:
+        """The rows of a cache in `form`, sharded as those of `aval`, or else `MustExpand`."""
+        raise NotImplementedError
 
     def pass_over(self, site: Site) -> None:
         """Hears of an equation that runs unchanged, hiding its products from `product`."""

@@ -12,7 +12,7 @@ from jax.extend.source_info_util import current_name_stack, user_context
 from jax_mxmma._interpreter.adapters import adapter_products
 from jax_mxmma._interpreter.control import CONTROL
 from jax_mxmma._interpreter.derivatives import DERIVATIVES
-from jax_mxmma._interpreter.moves import MOVES
+from jax_mxmma._interpreter.moves import MOVES, UNCHANGING
 from jax_mxmma._interpreter.roles import PRODUCTS, Atom, Role, Roles, products_in
 from jax_mxmma._interpreter.scope import Scope, Values, typed
 from jax_mxmma._interpreter.views import MustExpand, Value, View
@@ -28,6 +28,7 @@ def evaluate(scope: Scope, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role]) 
     uses = collections.Counter(id(x) for eqn in jaxpr.eqns for x in eqn.invars)
     uses.update(map(id, jaxpr.outvars))
     keys, adapters = _keys(scope, jaxpr.eqns), adapter_products(jaxpr, all_roles)
+    broadcasts = {id(x.outvars[0]): x for x in jaxpr.eqns if x.primitive.name == "broadcast_in_dim"}
 
     def read(variable: Atom) -> Value:
         if isinstance(variable, Literal):
@@ -46,6 +47,7 @@ def evaluate(scope: Scope, jaxpr: Jaxpr, inputs: Values, roles: Sequence[Role]) 
             is_backward=scope.site.is_backward or "transpose(" in names,
             is_adapter=number in adapters,
             permutation=_permutation_after(eqn, jaxpr.eqns[number + 1 : number + 2]),
+            steady_axes=_steady_axes(broadcasts.get(id(eqn.invars[0])) if eqn.invars else None),
         )
         stack = current_name_stack() + own_stack
         with user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
@@ -68,6 +70,7 @@ def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
     eqn = scope.site.eqn
     name = eqn.primitive.name
     has_views = any(isinstance(x, View) for x in operands)
+    reason = ""
     try:
         if name in PRODUCTS and (has_views or has_products):
             return [_product(scope, operands)]
@@ -83,7 +86,11 @@ def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
             return _move(scope, operands)
         if name in ("mul", "div") and has_views and (w := _with_gain(scope, operands)):
             return [w]
-        reason = f"it is an operand of {name}"
+        # `vmap` turns a `cond` into a choice between each operand and its `stop_gradient`.
+        if name == "select_n" and has_views and all(x is operands[1] for x in operands[2:]):
+            return [operands[1]]
+        if has_views:
+            return [scope.handler.write(scope.site, operands)]
     except MustExpand as error:
         reason = str(error)
     if has_products and not has_views:
@@ -94,6 +101,8 @@ def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
 
 def _move(scope: Scope, operands: Values) -> Values:
     eqn = scope.site.eqn
+    if 0 in operands[0].shape and eqn.primitive.name not in UNCHANGING:
+        raise MustExpand("it is empty")
     moved = MOVES[eqn.primitive.name](*operands, **eqn.params)
     if isinstance(moved, list):
         return moved
@@ -139,3 +148,12 @@ def _permutation_after(eqn: JaxprEqn, following: Sequence[JaxprEqn]) -> tuple[in
         if other.primitive.name == "transpose" and other.invars[0] in eqn.outvars[:1]:
             return other.params["permutation"]
     return None
+
+
+def _steady_axes(broadcast: Any) -> tuple[int, ...]:
+    """Those along which the result of a `broadcast_in_dim`, if there is one, only repeats."""
+    if broadcast is None:
+        return ()
+    sizes, params = broadcast.invars[0].aval.shape, broadcast.params
+    own = dict(zip(params["broadcast_dimensions"], sizes, strict=True))
+    return tuple(axis for axis in range(len(params["shape"])) if own.get(axis, 1) == 1)

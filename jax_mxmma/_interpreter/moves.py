@@ -88,11 +88,10 @@ def _clipped(index: jax.Array, last: int) -> jax.Array:
     return jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max))
 
 
-def _select(which: jax.Array, w: View, *others: Value) -> View:
-    """`vmap` turns a `cond` into a choice between each operand and its `stop_gradient`."""
-    if any(x is not w for x in others):
-        raise MustExpand("it is an operand of select_n")
-    return w
+def _tile(w: View, *, reps: Sequence[int]) -> View:
+    shape = [size for pair in zip(reps, w.shape, strict=True) for size in pair]
+    repeated = w.broadcast(tuple(shape), range(1, len(shape), 2))
+    return repeated.reshape([count * size for count, size in zip(reps, w.shape, strict=True)])
 
 
 def _device_put(w: View, *others: Value, devices: Sequence[object], **_: object) -> View:
@@ -106,7 +105,7 @@ def _stop_gradient(w: View) -> View:
 
 
 # Packed leaves keep their own shardings, so constraints are dropped.
-_UNCHANGING = ("copy", "name", "pvary", "reshard", "sharding_constraint")
+UNCHANGING = ("copy", "name", "pvary", "reshard", "sharding_constraint")
 MOVES: dict[str, Callable[..., View | list[View]]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _cast,
@@ -114,12 +113,12 @@ MOVES: dict[str, Callable[..., View | list[View]]] = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "reshape": _reshape,
-    "select_n": _select,
     "slice": _slice,
     "split": _split,
     "squeeze": _squeeze,
     "stop_gradient": _stop_gradient,
+    "tile": _tile,
     "transpose": lambda w, permutation: w.transpose(permutation),
     "unstack": _unstack,
-    **dict.fromkeys(_UNCHANGING, lambda w, **_: w),
+    **dict.fromkeys(UNCHANGING, lambda w, **_: w),
 }

@@ -23,6 +23,9 @@ _STATE = _words("cache|buffers?|constants|batch_stats", end=r"(\.|$)")
 _BUFFER = _words("masks?|cos|sin|cosines|sines|freqs?|cached", end=r"\d*$")
 _EMBEDDING = _words(r"\w*emb\w*|wte|tok\w*|vocab\w*|tables?|shared", end="")
 _POSITIONAL = _words(r"pos|position\w*|wpe|pe|rope|rotary|cos|sin|sinusoid\w*|freqs?")
+_CACHE = re.compile(r"cache|(^|[._])past([._]|$)", re.IGNORECASE)
+_KEYS_OR_VALUES = re.compile(r"(k|v|kv|key|value)s?", re.IGNORECASE)
+_PARAMETER = _words(r"w.?|weights?|kernels?|embed\w*|params?|tables?")
 
 # How doubtful it is that an array is a weight. `OUTDONE` is for one that nothing marks as a weight,
 # where another argument looks more like the weights.
@@ -47,7 +50,7 @@ class Leaf(NamedTuple):
     @property
     def why_exact(self) -> str | None:
         """Why it is not rounded by default, whatever is done with it."""
-        classes = [x.__name__ for x in self.holder.__mro__] if self.holder else ["Param"]
+        classes = self._classes or ["Param"]
         if "LoRAParam" in classes or _ADAPTER.search(self.name):
             return "it is an adapter"
         if "Param" not in classes and not _OWN_WEIGHT.search(self.name):
@@ -61,6 +64,20 @@ class Leaf(NamedTuple):
         """Whether a table that is only looked up is named like one of learnt tokens."""
         is_named = not self.name or _EMBEDDING.search(self.name) or _OWN_WEIGHT.search(self.name)
         return bool(self.holder or is_named) and not _POSITIONAL.search(self.name)
+
+    def is_cache(self, rank: int) -> bool | None:
+        """None if neither its name nor its holder says."""
+        if "Param" in self._classes or _OWN_WEIGHT.search(self.name):
+            return False
+        if "Cache" in self._classes or _CACHE.search(self.name):
+            return True
+        if _PARAMETER.search(self.name):
+            return False
+        return True if rank > 2 and _KEYS_OR_VALUES.fullmatch(self.argument) else None
+
+    @property
+    def _classes(self) -> list[str]:
+        return [x.__name__ for x in self.holder.__mro__] if self.holder else []
 
 
 def holders(tree: Any) -> dict[KeyPath, type]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
@@ -22,12 +23,14 @@ class Role(NamedTuple):
       doubt: that which `names` has of the argument that it comes from.
       name: the name of that argument.
       is_flipped: whether the value lies in memory with its last two axes the other way round.
+      is_finite: false for a constant that is made from an infinity or a NaN, as a mask's is.
     """
 
     depth: int
     doubt: int
     name: str = ""
     is_flipped: bool = False
+    is_finite: bool = True
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -93,7 +96,10 @@ class Roles(dict[Atom, Role]):
 
     def _of(self, x: Atom) -> Role:
         if isinstance(x, Literal):
-            return _CLOSED_OVER if _is_float(x.aval) else CONSTANT
+            if _is_float(x.aval):
+                return _CLOSED_OVER
+            is_real = jnp.issubdtype(x.aval.dtype, jnp.floating)  # type: ignore[attr-defined]
+            return CONSTANT._replace(is_finite=not is_real or bool(np.isfinite(x.val)))
         return self[x] if _is_float(x.aval) or self[x].is_constant else NO_ROLE
 
     def _results(self, eqn: JaxprEqn) -> list[Role]:

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from jax_mxmma._interpreter.handler import Handler, Site
@@ -53,14 +54,26 @@ class Scope:
         ]
 
 
-def typed(function: Callable[..., Any], operands: Sequence[Any], aval: ShapedArray) -> jax.Array:
-    """`function(*operands)`, sharded and varying over the mesh as `aval` is."""
+def typed(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    aval: ShapedArray,
+    specs: Callable[[AbstractMesh], object] | None = None,
+) -> Any:
+    """`function(*operands)`, sharded and varying over the mesh as `aval` is.
+
+    A result with several leaves needs `specs` for them.
+    """
+
+    def varying(x: jax.Array) -> jax.Array:
+        missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+        return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.auto_axes and not mesh.explicit_axes:  # Inside `auto_axes`, which no view went through.
         operands = jax.tree.map(_without_explicit_axes, operands)
-    out = sharding.follow_explicit_axes(function, operands, lambda _: aval.sharding.spec)
-    missing = aval.manual_axis_type.varying - jax.typeof(out).manual_axis_type.varying
-    return lax.pcast(out, tuple(sorted(missing)), to="varying") if missing else out
+    out = sharding.follow_explicit_axes(function, operands, specs or (lambda _: aval.sharding.spec))
+    return jax.tree.map(varying, out)
 
 
 def _without_explicit_axes(x: jax.Array) -> jax.Array:

@@ -19,7 +19,8 @@ from jax_mxmma._interpreter.interpreter import evaluate
 from jax_mxmma._interpreter.names import Leaf, holders
 from jax_mxmma._interpreter.roles import of_arguments
 from jax_mxmma._interpreter.scope import Scope
-from jax_mxmma._interpreter.views import View
+from jax_mxmma._interpreter.stored import RowForm
+from jax_mxmma._interpreter.views import MustExpand, Value, View
 
 
 def call(
@@ -58,12 +59,24 @@ def call(
         *(handler.type_of(x) if isinstance(x, View) else x for x in inputs)
     )
     held = holders(arguments)
-    roles = of_arguments(jaxpr, [Leaf(names[i], held.get(paths[i][0])) for i in traced])
+    described = [Leaf(names[i], held.get(paths[i][0])) for i in traced]
+    roles, inputs = of_arguments(jaxpr, described), handler.arguments(jaxpr, inputs, described)
     site = Site(None, "", key=key)
     results = Scope(evaluate, handler, site, handler.sees_plain_products).run(jaxpr, inputs, roles)
-    outputs = [handler.result(site, x) if isinstance(x, View) else jnp.asarray(x) for x in results]
+    outputs = [_result(handler, site, *pair) for pair in zip(results, jaxpr.out_avals, strict=True)]
     handler.finish()
     return changes[0].repeat(outputs)
+
+
+def _result(handler: Handler, site: Site, x: Value, aval: Any) -> Any:
+    if not isinstance(x, View):
+        return jnp.asarray(x)
+    if not x.is_cache:
+        return handler.result(site, x)
+    try:
+        return handler.store(x, RowForm.of(x, in_order=True), aval).array()
+    except MustExpand as reason:
+        return handler.expand(site, x, f"the function returns it, and {reason}")
 
 
 @jax.tree_util.register_dataclass

@@ -81,6 +81,7 @@ class View:
       axes: the digits of each axis, most significant first. No digit has size 1.
       starts: the first position along each axis of the source, and then in each table.
       casts: the type that the weight came in, and those that it has been cast to before any gain.
+      is_cache: whether rows that are written to it are rounded, so that it stays packed.
     """
 
     source: Any
@@ -90,6 +91,7 @@ class View:
     starts: tuple[int, ...] = jax.tree.static()
     casts: tuple[np.dtype, ...] = jax.tree.static()
     gains: tuple[Gain, ...] = ()
+    is_cache: bool = jax.tree.static(default=False)
 
     @staticmethod
     def of(name: str, source: Any, dtype: DTypeLike | None = None) -> "View":
@@ -155,6 +157,8 @@ class View:
         return self.with_factors(lambda x: x.transpose(axes), axes=moved)
 
     def reshape(self, shape: Sequence[int]) -> "View":
+        if tuple(shape) == self.shape and 0 in shape:
+            return self
         left, axes = [*_joined(self.digits())], []
         for size in shape:
             digits = []

@@ -30,8 +30,9 @@ def quantized(
 ) -> Callable[..., _Result]:
     """Returns `fn`, able to take an `MXArray` wherever it takes a float array.
 
-    Products and row look-ups read such an array packed. Any other use gets its values, with an
-    `ExpansionWarning`. Each call traces `fn`, so put `jax.jit`, and `jax.grad`, outside.
+    Products and row look-ups read such an array packed. A cache stays packed as rows are written
+    to it, which rounds them. Any other use gets its values, with an `ExpansionWarning`.
+    Each call traces `fn`, so put `jax.jit`, and `jax.grad`, outside.
 
     Args:
       fn: any function that JAX can trace. Arguments and results that are not arrays pass as they
@@ -43,7 +44,7 @@ def quantized(
         `"rhs"` says yes, and names the weight.
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
-      a_format: quantises whatever is multiplied by an `MXArray`, as in `scaled_matmul`. If
+      a_format: quantises whatever is multiplied by a packed weight, as in `scaled_matmul`. If
         nothing is, the call raises.
       dtype: the type that every `MXArray` seems to have, in place of its own `dtype`.
     """
@@ -72,7 +73,9 @@ def quantized(
                 return leaf
             check_leaves(name, leaf)
             own = seen_as or leaf.dtype
-            return dequantize(leaf, own) if 0 in leaf.shape else handler.view(name, leaf, own)
+            if 0 in leaf.shape and (leaf.blocked_axes[1:] or not leaf.shape[leaf.axis]):
+                return dequantize(leaf, own)
+            return handler.view(name, leaf, own)
 
         try:
             return tracing.call(fn, args, kwargs, handler, follow, key)

@@ -21,7 +21,8 @@ from jax_mxmma._ops.contraction import Axes
 from jax_mxmma._ops.dot_general import dot_general
 from jax_mxmma._ops.experts import ragged_dot
 from jax_mxmma._rules.quantize import Key
-from jax_mxmma._serving.serving import WIDE_DTYPES, Serving
+from jax_mxmma._serving.caching import Caching
+from jax_mxmma._serving.serving import WIDE_DTYPES
 
 _Where = Callable[["TracedProduct"], bool | str] | None
 _SIDES = ("lhs", "rhs")
@@ -57,7 +58,7 @@ class _Decision(NamedTuple):
     is_weighted_sum: bool
 
 
-class Quantizing(Serving):
+class Quantizing(Caching):
     """The handler that also rounds plain operands, by a recipe or an `a_format`."""
 
     def __init__(
@@ -88,14 +89,15 @@ class Quantizing(Serving):
             )
         if self._a_format is not None and "a_format" not in met:
             raise ValueError(
-                "a_format meets no product that reads an MXArray packed; expected one among the "
-                "arguments of fn. For plain weights, give a recipe instead"
+                "a_format meets no product that reads an MXArray packed, other than a cache; "
+                "expected one among the arguments of fn. For plain weights, give a recipe instead. "
+                "To round what a cache is multiplied by, choose that product with where"
             )
 
     def a_format(self, site: Site, weight: int, w: View) -> str | None:
         if self._a_format is None:
             return None
-        by_default = not site.roles[1 - weight].is_constant
+        by_default = not (w.is_cache or site.roles[1 - weight].is_constant)
         is_wanted = self._choose("a_format", site, weight, w.name, by_default) is not None
         return self._a_format if is_wanted else None
 

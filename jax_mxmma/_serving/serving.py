@@ -109,7 +109,7 @@ class Serving(Handler):
         else:
             out = product(x, bare)
         for each in (x, w):
-            if isinstance(each, View) and (cast := _rounding_cast(each)):
+            if isinstance(each, View) and (cast := rounding_cast(each)):
                 text = f"skips its cast to {cast}, and multiplies by its exact values"
                 self._warn(SkippedCastWarning, site, each, text)
         return out if gain is None else (out * gain).astype(dtype)
@@ -166,7 +166,7 @@ class Serving(Handler):
             site.warn(f"{w.name} is {w.source.format}, but quantized{scope} {text}", category)
 
 
-def _rounding_cast(w: View) -> Any:
+def rounding_cast(w: View) -> Any:
     """The first cast that could change a value. Only a power of two scales exactly in bfloat16."""
     exact = [jnp.bfloat16] if format_of(w.source).scaling is Scaling.POWER_OF_TWO else []
     harmless = (*exact, w.casts[0])
