@@ -1,6 +1,6 @@
 """Quantises SmolLM2-135M-Instruct, saves it, and generates text from the saved weights.
 
-Prints weight memory, tokens per second and perplexity beside the unquantised model's. Needs the
+Prints memory, tokens per second and perplexity beside the unquantised model's. Needs the
 `examples` extra, and downloads 270 MB from Hugging Face the first time. The default text to score,
 passage.txt, opens Charles Darwin's On the Origin of Species (1859), which is in the public domain.
 """
@@ -45,6 +45,11 @@ def parse_arguments():
     )
     add("--scale-rule", choices=("floor", "ceil", "rceil", "even"), default="floor", help="to use")
     add("--a-format", choices=FORMATS, help="of the activations; mxint8 is the quickest")
+    add(
+        "--cache-format",
+        choices=(*FORMATS, "mxfp8", "int8_1x32"),
+        help="of the keys and values, beside quantised weights",
+    )
     add("--prompt", default="Why is the sky blue?", help="what to ask the model")
     add("--tokens", type=int, default=64, help="how many tokens to generate")
     add("--text", type=Path, default=Path(__file__).with_name("passage.txt"), help="to score")
@@ -135,27 +140,33 @@ def main():
     original = mx.load(folder)
     replies, checks = {}, []
     print(f"Perplexity is over {len(text) - 1} tokens of {arguments.text.name}.\n")
-    print(f"{'weights':12}{'MB':>8}{'tokens/s':>10}{'perplexity':>12}{'dequantised':>13}")
+    print(f"{'weights':12}{'MB':>8}{'cache MB':>10}{'tokens/s':>10}{'perplexity':>12}", end="")
+    print(f"{'dequantised':>13}")
     for name in ("float32", "bfloat16", *arguments.formats):
         if name in FORMATS:
             weights = quantize_through_file(original, name, arguments)
         else:
             weights = {key: weight.astype(name) for key, weight in original.items()}
-        a_format = arguments.a_format if name in FORMATS else None
-        model = llama.Model(config, weights, a_format, arguments.implementation)
+        is_packed = name in FORMATS
+        a_format = arguments.a_format if is_packed else None
+        cache_format = arguments.cache_format if is_packed else None
+        model = llama.Model(config, weights, a_format, arguments.implementation, cache_format)
         replies[name], rate = generate(model, prompt, arguments.tokens)
         perplexity = model.perplexity(text)
         megabytes = sum(weight.nbytes for weight in weights.values()) / 1e6
-        row = f"{name:12}{megabytes:8.1f}{rate:10.1f}{perplexity:12.3f}"
-        if name in FORMATS:
+        cache = model.cache_bytes(len(prompt) + arguments.tokens) / 1e6
+        row = f"{name:12}{megabytes:8.1f}{cache:10.2f}{rate:10.1f}{perplexity:12.3f}"
+        if is_packed:
+            # Rounding an activation or a key turns any small difference into a whole step.
+            is_exact = not (a_format or cache_format)
             reference = llama.Model(config, expand(weights)).perplexity(text)
             row += f"{reference:13.3f}"
-            if not arguments.a_format and not math.isclose(perplexity, reference, rel_tol=1e-3):
+            if is_exact and not math.isclose(perplexity, reference, rel_tol=1e-3):
                 sys.exit(f"{row}\nThe two perplexities should agree to three digits")
             if arguments.simulate:
                 checks.append(simulate_layer(config, weights, prompt))
             is_elsewhere = arguments.implementation or jax.default_backend() != "cpu"
-            if is_elsewhere and not arguments.a_format:
+            if is_elsewhere and is_exact:
                 checks.append(
                     f"{name}: {compare_with_the_cpu(model, weights, prompt, replies[name])}"
                 )

@@ -1,6 +1,6 @@
 """A Llama-style language model. `forward` is plain JAX, and `Model` serves the same layers quickly.
 
-No layer knows whether its weights are quantised: `mx.quantized` sees to that.
+No layer knows whether its weights or its cache are quantised: `mx.quantized` sees to that.
 """
 
 import dataclasses
@@ -152,13 +152,20 @@ def forward(config, weights, tokens):
     return logits(config, weights, x)
 
 
-def read(config, weights, tokens, wanted):
+def read(config, weights, tokens, wanted, cache_format):
     """The output for the last `wanted` tokens, and all keys and values. The layers are stacked."""
     rotate, count = rotary(config, jnp.arange(len(tokens))), config.num_hidden_layers
-    # XLA's own products would hand the work to other threads than ours, and back.
-    attend = functools.partial(
-        attend_causally, multiply=lambda a, b: mx.scaled_matmul(a, None, b, None)
-    )
+
+    def multiply(a, b):
+        """XLA's own products would hand the work to other threads than ours, and back."""
+        return mx.scaled_matmul(a, None, b, None)
+
+    def attend(query, *pair):
+        if cache_format is None:
+            return attend_causally(query, *pair, multiply)
+        # Each token sees the keys and values as it would find them in the cache.
+        kept = [mx.zeros(x.shape, cache_format).at[:].set(x) for x in pair]
+        return attend_causally(query, *map(mx.dequantize, kept), multiply)[0], kept
 
     def one_layer(x, own):
         layer_weights, is_last = own
@@ -174,41 +181,61 @@ def read(config, weights, tokens, wanted):
     return x[-wanted:], kept
 
 
-def start(config, weights, prompt, length):
+def start(config, weights, prompt, length, *, cache_format):
     """The logits after `prompt`, and a cache for `length` tokens, with a matrix for each head."""
-    x, (keys, values) = read(config, weights, prompt, 1)
+    x, (keys, values) = read(config, weights, prompt, 1, cache_format)
     # A product would copy the cache to pad its rows to a multiple of 32.
-    room, none = (0, length + -length % 32 - len(prompt)), (0, 0)
-    cache = jnp.pad(keys, [none, none, room, none]), jnp.pad(values, [none, none, none, room])
-    return logits(config, weights, x), [x.reshape(-1, *x.shape[2:]) for x in cache]
+    room = length + -length % 32 - len(prompt)
+    if cache_format is None:
+        none, more = (0, 0), (0, room)
+        cache = jnp.pad(keys, [none, none, more, none]), jnp.pad(values, [none, none, none, more])
+        return logits(config, weights, x), [x.reshape(-1, *x.shape[2:]) for x in cache]
+    empty = mx.zeros((*keys.shape[:2], room, config.head_size), cache_format)
+    return logits(config, weights, x), [mx.concatenate([x, empty], 2) for x in (keys, values)]
 
 
-def step(config, weights, token, position, cache):
+def shares_until(position, scores):
+    is_past = jnp.arange(scores.shape[-1]) <= position
+    return jax.nn.softmax(jnp.where(is_past[None, None, None], scores, -jnp.inf))
+
+
+def attend_to_cache(cache, index, position, query, *pair):
+    """Plain JAX, for keys and values of `[layers, heads, positions, size]` that may be packed."""
+    keys, values = (
+        jax.lax.dynamic_update_slice(old, new[None], (index, 0, position, 0))
+        for old, new in zip(cache, pair, strict=True)
+    )
+    shares = shares_until(position, jnp.einsum("hgtd,hsd->hgts", query, keys[index]))
+    return jnp.einsum("hgts,hsd->hgtd", shares, values[index]), [keys, values]
+
+
+def attend_to_floats(cache, index, position, query, key, value):
+    """Reads a layer's heads where they lie. XLA's own products would copy them."""
+    first = index * len(key)
+    keys = jax.lax.dynamic_update_slice(cache[0], key, (first, position, 0))
+    values = jax.lax.dynamic_update_slice(cache[1], value.mT, (first, 0, position))
+    heads = (first + jnp.arange(len(key)))[:, None]
+    shares = shares_until(position, mx.gather_matmul(query, None, keys, None, heads))
+    return mx.gather_matmul(shares, None, values, None, heads), [keys, values]
+
+
+def step(config, weights, token, position, cache, *, cache_format):
     """The logits after one more token, and the cache with it."""
-    rotate, shared = rotary(config, position[None]), config.num_key_value_heads
+    rotate = rotary(config, position[None])
+    attend = attend_to_floats if cache_format is None else attend_to_cache
 
     def one_layer(state, own):
-        (x, cache), (layer_weights, first) = state, own
+        (x, cache), (layer_weights, index) = state, own
+        attend_here = functools.partial(attend, cache, index, position)
+        return layer(config, layer_weights, x, rotate, attend_here), None
 
-        def attend(query, key, value):
-            keys = jax.lax.dynamic_update_slice(cache[0], key, (first, position, 0))
-            values = jax.lax.dynamic_update_slice(cache[1], value.mT, (first, 0, position))
-            # These read a layer's heads where they lie. XLA's own products would copy them.
-            heads = (first + jnp.arange(shared))[:, None]
-            scores = mx.gather_matmul(query, None, keys, None, heads)
-            is_past = jnp.arange(keys.shape[1]) <= position
-            shares = jax.nn.softmax(jnp.where(is_past[None, None, None], scores, -jnp.inf))
-            return mx.gather_matmul(shares, None, values, None, heads), [keys, values]
-
-        return layer(config, layer_weights, x, rotate, attend), None
-
-    layers = weights["layers"], jnp.arange(config.num_hidden_layers) * shared
+    layers = weights["layers"], jnp.arange(config.num_hidden_layers)
     (x, cache), _ = jax.lax.scan(one_layer, (embed(weights, token), cache), layers)
     return logits(config, weights, x), cache
 
 
-def mean_loss(config, weights, tokens):
-    x, _ = read(config, weights, tokens[:-1], len(tokens) - 1)
+def mean_loss(config, weights, tokens, *, cache_format):
+    x, _ = read(config, weights, tokens[:-1], len(tokens) - 1, cache_format)
     scores = jax.nn.log_softmax(logits(config, weights, x))
     return -jnp.mean(jnp.take_along_axis(scores, tokens[1:, None], axis=-1))
 
@@ -216,14 +243,14 @@ def mean_loss(config, weights, tokens):
 class Model:
     """A token is one compiled program, in which one layer's code serves all the layers."""
 
-    def __init__(self, config, weights, a_format=None, implementation=None):
+    def __init__(self, config, weights, a_format=None, implementation=None, cache_format=None):
         layers = [Layer.pick(weights, n).joined() for n in range(config.num_hidden_layers)]
         self.config = config
         self.weights = {name: weights[name] for name in (EMBEDDING, GAIN)}
         self.weights["layers"] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
 
         def serve(function):
-            function = functools.partial(function, config)
+            function = functools.partial(function, config, cache_format=cache_format)
             options = {"a_format": a_format, "implementation": implementation}
             return mx.quantized(function, dtype=jnp.float32, **options)
 
@@ -234,18 +261,22 @@ class Model:
 
             return choose
 
-        self._start = jax.jit(greedy(start), static_argnums=2)
-        self._step = jax.jit(greedy(step), donate_argnums=3)
+        self.start = jax.jit(greedy(start), static_argnums=2)
+        self.step = jax.jit(greedy(step), donate_argnums=3)
         self._scores = jax.jit(serve(start), static_argnums=2), jax.jit(serve(step))
         self._mean_loss = jax.jit(serve(mean_loss))
 
     def generate(self, prompt, count):
         """Yields the likeliest next token, `count` times."""
-        token, cache = self._start(self.weights, prompt, len(prompt) + count)
+        token, cache = self.start(self.weights, prompt, len(prompt) + count)
         yield token.item()
         for position in range(len(prompt), len(prompt) + count - 1):
-            token, cache = self._step(self.weights, token, np.int32(position), cache)
+            token, cache = self.step(self.weights, token, np.int32(position), cache)
             yield token.item()
+
+    def cache_bytes(self, length):
+        _, cache = self.start.eval_shape(self.weights, np.int32([0]), length)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
 
     def logits(self, prompt, reply):
         """Those after the prompt, and after each token of the reply."""
