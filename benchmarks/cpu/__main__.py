@@ -28,6 +28,7 @@ SECTIONS = {
     "integers": sections.integers,
     "quantize": sections.quantize,
     "experts": sections.experts,
+    "attention": sections.attention,
     "threads": sections.threads,
     "rows": sections.rows,
     "layers": sections.layers,

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+from attention import HEADS, SIZE, Attention
 from contenders import Calls, Race, Work, best_seconds, normal, size_of, time_turn
 from experts import EXPERTS, ExpertRace, K, N, stack
 from limits import MEMORY_BYTES, THREADS, arithmetic, bandwidth, memory_loops
@@ -232,6 +233,32 @@ def experts(_: Path | None) -> Iterator[str]:
             cells = [times.get(x) for x in (*(f"{name} {kind}" for name in columns), *peers)]
             label = f"{tokens}{', uneven' * (not is_even)}"
             yield _row(label, kind, *(_ms(x) if x else "" for x in cells))
+
+
+def attention(_: Path | None) -> Iterator[str]:
+    yield from _head(
+        "Attention over a cache",
+        f"One token, {HEADS} heads of {SIZE} in a cache of `[batch, position, head, size]`, under "
+        "`quantized`. `float32` is XLA on the same layout, and `heads first` on a float32 cache "
+        "that has its heads before its positions.",
+        [
+            "positions",
+            "queries a head",
+            "cache",
+            "ms",
+            "x float32",
+            "x heads first",
+            "temporaries, MB",
+        ],
+    )
+    for positions, groups in ((512, 1), (8192, 1), (8192, 4)):
+        ours = {x: Attention(x, positions, groups) for x in ("mxfp8", "mxint8", "nvfp4")}
+        plain = {f"float32 {x}": Attention("float32", positions, groups, x) for x in (False, True)}
+        times = best_seconds({name: x.calls() for name, x in (ours | plain).items()}, rounds=5)
+        for name, x in ours.items():
+            ratios = (f"{times[peer] / times[name]:.2f}" for peer in plain)
+            megabytes = f"{x.temporary_bytes / 1e6:.2f}"
+            yield _row(positions, groups, name, _ms(times[name]), *ratios, megabytes)
 
 
 def threads(_: Path | None) -> Iterator[str]:
