@@ -1,9 +1,11 @@
 """Times jax_mxmma beside JAX, and beside PyTorch if that is there, on JAX's default device.
 
 python benchmarks/gpu.py [--shape M,N,K]... [--formats A,B]... [--step M,N,K]...
-                         [--experts G,M,N,K]... [--quantize M,K]... [--compile M,N,K]... [--llama]
+                         [--experts G,M,N,K]... [--gradient M,N,K]... [--attention B,T]...
+                         [--quantize M,K]... [--compile M,N,K]... [--llama]
 
-It times only the kinds of work that are named, or all if none is. Experts are in each format B.
+It times only the kinds of work that are named, or all if none is. Experts, the weights of a
+gradient and a cache are in each format B.
 """
 
 import argparse
@@ -48,6 +50,12 @@ COMPILED = [(1, 8192, 8192), (8192,) * 3]
 STEPS = [(8192, 8192, 8192), (8192, 5760, 2880)]
 # gpt-oss-20b's first expert product, for 1, 512 and 8192 tokens.
 EXPERTS = [(32, rows, 5760, 2880) for rows in (4, 2048, 32768)]
+GRADIENTS = [(8, 5760, 2880), (128, 4096, 4096), (2048, 8192, 8192), (8192,) * 3]
+GRADIENT_FORMATS = ["mxfp4", "nvfp4", "mxfp8", "uint4_1x128"]
+# The sequences and positions of a cache. Its heads are Llama 3 8B's, with four queries for each.
+CACHES = [(1, 1024), (1, 8192), (1, 131072), (32, 8192)]
+CACHE_FORMATS = ["mxfp8", "nvfp4"]
+HEADS, QUERIES, HEAD_SIZE = 8, 4, 128
 # Each with the most that its gradients may be off, in norm.
 RECIPES = {"mxfp8": 0.1, "mxfp4": 0.35, "nvfp4": 0.25}
 OUT = jnp.bfloat16
@@ -202,6 +210,12 @@ def normal(*shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jax.random.normal(jax.random.key(i), shape, OUT) for i, shape in enumerate(shapes)]
 
 
+def require_near(ours: jax.Array, exact: jax.Array, bound: float, work: str) -> None:
+    ours, exact = (x.astype(jnp.float32).ravel() for x in (ours, exact))
+    if not jnp.linalg.norm(ours - exact) <= bound * jnp.linalg.norm(exact):
+        raise SystemExit(f"jax_mxmma's result is WRONG for {work}")
+
+
 def beside_bfloat16(
     work: str,
     runs: dict[str, Any],
@@ -214,9 +228,7 @@ def beside_bfloat16(
     results = {name: jax.tree.leaves(function(*rest)) for name, (function, *rest) in runs.items()}
     for name, bound in bounds.items():
         for ours, exact in zip(results[name], results["bfloat16"], strict=True):
-            ours, exact = (x.astype(jnp.float32).ravel() for x in (ours, exact))
-            if not jnp.linalg.norm(ours - exact) <= bound * jnp.linalg.norm(exact):
-                raise SystemExit(f"jax_mxmma's result is WRONG for {name} at {work}")
+            require_near(ours, exact, bound, f"{name} at {work}")
     timers = {name: functools.partial(seconds, *run) for name, run in runs.items()}
     times = medians(timers | ({"torch": torch} if torch else {}), rounds)
     cells = {name: f"{x * 1e6:.1f} ({times['bfloat16'] / x:.2f}x)" for name, x in times.items()}
@@ -258,6 +270,45 @@ def compare_experts(shape: tuple[int, ...], format: str, rounds: int) -> str:
     bounds = {"grouped": 0.01, "quantised": 0.1, "gathered": 0.01}
     torch = gpu_torch.experts(np.asarray(sizes), n, k)
     return beside_bfloat16(f"{format}, {'x'.join(map(str, shape))}", runs, bounds, torch, rounds)
+
+
+def gradient(g: jax.Array, w: jax.Array) -> jax.Array:
+    """That of a layer's input."""
+    x = jnp.zeros((len(g), w.shape[1]), OUT)
+    return jax.vjp(lambda x: dense(x, w), x)[1](g)[0]
+
+
+def attention(query: jax.Array, cache: list[jax.Array]) -> jax.Array:
+    return jax.nn.dot_product_attention(query, *cache)
+
+
+def compare_packed(
+    function: Callable[[jax.Array, Any], jax.Array],
+    sizes: tuple[int, ...],
+    format: str,
+    working_set: int,
+    rounds: int,
+) -> str:
+    """The same function of a packed operand, and of that operand's values in bfloat16."""
+    if function is gradient:
+        m, n, k = sizes
+        x, wide = normal((m, n), (n, k))
+    else:
+        cache = (*sizes, HEADS, HEAD_SIZE)
+        x, *wide = normal((sizes[0], 1, HEADS * QUERIES, HEAD_SIZE), cache, cache)
+    packed = jax.tree.map(lambda x: stored(x, format), wide)
+    is_packed = lambda x: isinstance(x, mx.MXArray)  # noqa: E731
+    wide = jax.tree.map(lambda x: mx.dequantize(x, OUT), packed, is_leaf=is_packed)
+    served = mx.quantized(function, implementation=implementation())
+    running = {
+        "ours": Contender(served, x, packed, working_set),
+        "bfloat16": Contender(function, x, wide, working_set),
+    }
+    work = f"{format}, {'x'.join(map(str, sizes))}"
+    require_near(running["ours"].result, running["bfloat16"].result, 0.02, work)
+    own, peer = medians({name: each.seconds for name, each in running.items()}, rounds).values()
+    rate = 1e-9 * size_of((x, packed, running["ours"].result)) / own
+    return line(work, f"{own * 1e6:.1f}", f"{rate:.4g}", f"{peer * 1e6:.1f} ({peer / own:.2f}x)")
 
 
 def compare_quantizing(
@@ -359,6 +410,11 @@ def main() -> None:
     parser.add_argument("--formats", type=formats, action="append", metavar="A,B")
     parser.add_argument("--step", type=shape, action="append", metavar="M,N,K")
     parser.add_argument("--experts", type=stack_shape, action="append", metavar="G,M,N,K")
+    parser.add_argument("--gradient", type=shape, action="append", metavar="M,N,K")
+    parser.add_argument(
+        "--attention", type=matrix_shape, action="append", metavar="B,T",
+        help="of one token for each of B sequences, over a packed cache of T positions",
+    )  # fmt: skip
     parser.add_argument("--quantize", type=matrix_shape, action="append", metavar="M,K")
     parser.add_argument("--compile", type=shape, action="append", metavar="M,N,K")
     parser.add_argument("--llama", action="store_true", help="a whole model; needs 32 GB")
@@ -374,8 +430,9 @@ def main() -> None:
     print(f"{device.device_kind} ({device.platform}), JAX {jax.__version__}, {implementation()}")
     print(f"Measured memory bandwidth: {1e-9 * bandwidth(working_set, rounds):.4g} GB/s")
     print(f"Median of {rounds} interleaved rounds. Above 1x, jax_mxmma is the faster.")
-    kinds = "shape", "formats", "step", "experts", "quantize", "compile", "llama"
-    is_all = not any(getattr(arguments, kind) for kind in kinds)
+    kinds = "shape formats step experts gradient attention quantize compile llama"
+    is_all = not any(getattr(arguments, kind) for kind in kinds.split())
+    named = [b for _, b in arguments.formats or () if b != "bfloat16"]
     if is_all or arguments.shape or arguments.formats:
         peers = "scaled_dot, us", "bfloat16, us", "torch, us"
         head("formats", "MxNxK", "jax_mxmma, us", "TFLOP/s", "GB/s", *peers)
@@ -391,10 +448,17 @@ def main() -> None:
     if is_all or arguments.experts:
         calls = "bfloat16 ragged_dot", "grouped_matmul", "with MXFP8 rows", "gather_matmul", "torch"
         head("experts, GxMxNxK", *(f"{name}, us" for name in calls))
-        weights = [b for _, b in arguments.formats or () if b != "bfloat16"]
-        weights = weights or (NVIDIA_EXPERTS if is_all and cuda.devices() else ["mxfp4"])
+        weights = named or (NVIDIA_EXPERTS if is_all and cuda.devices() else ["mxfp4"])
         for format, sizes in itertools.product(weights, arguments.experts or EXPERTS):
             print(compare_experts(sizes, format, rounds), flush=True)
+    for title, function, chosen, usual_sizes, usual_formats in (
+        ("input's gradient, MxNxK", gradient, arguments.gradient, GRADIENTS, GRADIENT_FORMATS),
+        ("one token's attention, BxT", attention, arguments.attention, CACHES, CACHE_FORMATS),
+    ):
+        if is_all or chosen:
+            head(title, "jax_mxmma, us", "GB/s", "bfloat16, us")
+            for format, sizes in itertools.product(named or usual_formats, chosen or usual_sizes):
+                print(compare_packed(function, sizes, format, working_set, rounds), flush=True)
     if is_all or arguments.quantize:
         head("quantising", "MxK", "jax_mxmma, us (of a copy's bandwidth)", "a copy, us")
         for sizes, work in itertools.product(arguments.quantize or [(8192, 8192)], QUANTIZED):

@@ -52,6 +52,9 @@ CASES = {
     "test_kernels.py::test_integer_weights_on_every_route": 16,
     "test_cuda_products.py": 5,
     "test_cuda_products.py::test_every_format_on_every_route": 28,
+    "test_cuda_across.py": 1,
+    "test_cuda_across.py::test_formats_on_every_route": 5,
+    "test_cuda_across.py::test_heads_behind_positions_along": 3,
     "test_cuda_integers.py": 1,
     "test_cuda_integers.py::test_every_format_in_both_kernels": 4,
     "test_cuda_quantize.py": 4,
@@ -59,6 +62,7 @@ CASES = {
     "test_cuda_compile.py": 3,
     "test_cuda_compile.py::test_products": 16,
     "test_cuda_compile.py::test_integer_products": 1,
+    "test_cuda_compile.py::test_products_across_blocks": 1,
 }
 # These compile slowly, and tests/rocm and tests/cuda cover what is their own. They share a sample.
 SLOW_BACKENDS = ("simulate:gfx942", "simulate:gfx1201", "simulate:gfx1250", "simulate:sm_80")

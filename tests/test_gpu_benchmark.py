@@ -47,6 +47,19 @@ def test_steps_and_experts_are_checked_and_timed(monkeypatch, capsys, option, sh
         runpy.run_path(SCRIPT, run_name="__main__")
 
 
+@pytest.mark.parametrize("options", ["--gradient 3,2048,512", "--attention 2,300"])
+def test_packed_operands_are_checked_and_timed(monkeypatch, capsys, options):
+    script = runpy.run_path(SCRIPT)
+    script["GRADIENT_FORMATS"][1:] = script["CACHE_FORMATS"][1:] = []
+    monkeypatch.setattr(sys, "argv", [SCRIPT, *options.split(), *SMALL[-4:]])
+    script["main"]()
+    assert len(re.findall(r"\([\d.]+x\)", capsys.readouterr().out)) == 1
+    right = mx.quantized
+    monkeypatch.setattr(mx, "quantized", lambda f, **k: right(lambda *a: f(*a) * 1.1, **k))
+    with pytest.raises(SystemExit, match="WRONG"):
+        script["main"]()
+
+
 @pytest.mark.parametrize(
     ("options", "rows"), [("--quantize 64,96", 5), ("--compile 3,40,64", 1), ("--llama", 3)]
 )

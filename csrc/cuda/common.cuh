@@ -45,4 +45,10 @@ struct alignas(16) EightValues {
   u32 pairs[4];
 };
 
+// Where a row lies in a stack of matrices of kRows, if each kTurns of them take turns row by row.
+template <int kRows, int kTurns>
+MXMMA_DEVICE i64 RowInStack(int matrix, int row) {
+  return (i64{matrix / kTurns} * kRows + row) * kTurns + matrix % kTurns;
+}
+
 }  // namespace mxmma

@@ -52,9 +52,13 @@ class Line {
   const u8 *scales_, *zeros_;
 };
 
+MXMMA_DEVICE Line<B> LineOfB(const Buffers& buffers, int matrix, int row) {
+  return Line<B>(buffers.b, buffers.b_scale, buffers.b_zero, RowOfB(matrix, row));
+}
+
 MXMMA_DEVICE void Recompute(const Buffers& buffers, const Sources& sources, int row, int column) {
   const Line<A> a(buffers.a, buffers.a_scale, buffers.a_zero, row + sources.a_offset);
-  const Line<B> b(buffers.b, buffers.b_scale, buffers.b_zero, i64{sources.matrix} * kN + column);
+  const Line<B> b = LineOfB(buffers, sources.matrix, column);
   // A sum that is NaN stays so, which ends the loop.
   double sum = 0;
 #pragma unroll 1

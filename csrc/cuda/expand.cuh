@@ -27,11 +27,14 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
   float global_scales[kLoads] = {};
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
-    const u64 at = first + i * kThreads;
-    if (at >= kChunks) continue;
+    const u64 chunk = first + i * kThreads, row = chunk / kRowChunks;
+    if (chunk >= kChunks) continue;
+    const u64 source =
+        kInterleaved > 1 ? RowInStack<kRows, kInterleaved>(row / kRows, row % kRows) : row;
+    const u64 at = chunk + (source - row) * kRowChunks;
     codes[i] = buffers.x[at];
     if (X::kBlock) scales[i] = buffers.x_scale[at / Max(X::kBlock / 8, 1)];
-    if (kHasGlobalScales) global_scales[i] = buffers.x_global_scale[at / kRowChunks];
+    if (kHasGlobalScales) global_scales[i] = buffers.x_global_scale[source];
   }
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {

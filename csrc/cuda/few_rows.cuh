@@ -9,6 +9,7 @@
 #pragma once
 
 #include "exact.cuh"
+#include "tasks.cuh"
 #include "window.cuh"
 
 namespace mxmma {
@@ -78,33 +79,10 @@ struct BlockDecoder<Integer<kBits, kIsSigned>, Scale, Zero> {
   }
 };
 
-// The rows of `out` that a block computes.
-struct Task {
-  int first_token, tokens;
-  Sources sources;
-};
-
-MXMMA_DEVICE Task FindTask(const Buffers& buffers) {
-  constexpr int kTasksOfSegment = CeilDiv(kM, kTokens);
-  const int task = kTasks > kMostTasksAlongY ? BlockZ() * kMostTasksAlongY + BlockY() : BlockY();
-  int segment = kSegments > 1 ? task / kTasksOfSegment : 0;
-  int index = task - segment * kTasksOfSegment, start = segment * kM, size = kM;
-  if constexpr (kIsRagged) {
-    int end = 0, tasks_before = 0;
-#pragma unroll 32
-    for (int each = 0; each < kSegments; ++each) {
-      const int rows = SegmentEnd(buffers, each) - end;
-      if (tasks_before <= task) {
-        index = task - tasks_before, start = end, size = rows, segment = each;
-      }
-      end += rows;
-      tasks_before += (rows + kTokens - 1u) / kTokens;
-    }
-  }
-  if (kTasks > kMostTasksAlongY && task >= kTasks) return {};
-  constexpr bool kAllFull = !kIsRagged && kM % kTokens == 0;
-  const int tokens = kAllFull ? kTokens : Min(size - index * kTokens, kTokens);
-  return {start + index * kTokens, tokens, Sources::Of(buffers, segment)};
+MXMMA_DEVICE Task OwnTask(const Buffers& buffers) {
+  if (kTasks <= kMostTasksAlongY) return FindTask(buffers, BlockY());
+  const int task = BlockZ() * kMostTasksAlongY + BlockY();
+  return task < kTasks ? FindTask(buffers, task) : Task{};
 }
 
 class FewRows {
@@ -137,18 +115,19 @@ class FewRows {
   // The skews suit the width of each lane's loads. A shuffle would cut FP6's runs.
   using Tokens = Window<kRowsOfA, kTokens, 2 * kK, 2 * kStageK, kRun == 8 ? 64 : 16, true>;
   using Weights = Window<kAllRows, kColumns, kK / 8 * B::kBits, kStageK / 8 * B::kBits,
-                         Min(CeilDiv(kRunBytes, 4) * 16, 64), B::kBits != 6>;
+                         Min(CeilDiv(kRunBytes, 4) * 16, 64), B::kBits != 6, kInterleaved>;
 
   // A stage has few scales, so they come for a span of stages at once: 64 bytes of a row, or more.
   static constexpr int kBlocks = CeilDiv(kK, kBlock), kStageBlocks = kStageK / kBlock;
   static constexpr int kScaleBytes = sizeof(B::Scale::Stored), kZeroBytes = B::Zero::kBytes;
-  static constexpr int kSpan =
+  static constexpr int kLongSpan =
       Max(4, kBlock == kWholeRow ? kStages : 64 / Max(kStageBlocks * kScaleBytes, 1));
+  static constexpr int kSpan = kSlots == 1 ? 1 : kLongSpan;
   static_assert(kSlots <= kSpan + 1, "the span before the last may still be in use");
   static constexpr int kSpanBlocks = Max(kSpan * kStageBlocks, 1);
   template <int kBytes>
   using ForEachBlock =
-      Window<kAllRows, kColumns, kBlocks * kBytes, kSpanBlocks * kBytes, 16, false>;
+      Window<kAllRows, kColumns, kBlocks * kBytes, kSpanBlocks * kBytes, 16, false, kInterleaved>;
   using Scales = ForEachBlock<kScaleBytes>;
   using Zeros = ForEachBlock<Max(kZeroBytes, 1)>;
   // A span's zeros, if it has any, follow its scales.
@@ -175,7 +154,7 @@ class FewRows {
 
  public:
   static MXMMA_DEVICE void Multiply(const Buffers& buffers) {
-    const Task task = FindTask(buffers);
+    const Task task = OwnTask(buffers);
     if (task.tokens <= 0) return;
     const Sources& sources = task.sources;
     const int first_column = int(BlockX()) * kColumns;
@@ -189,7 +168,7 @@ class FewRows {
       bias = sources.ColumnBias(buffers, first_column + column);
     }
 
-    FewRows block(buffers, task, i64{sources.matrix} * kN + first_column, columns);
+    FewRows block(buffers, task, RowOfB(sources.matrix, first_column), columns);
     if (sources.HasMatrix()) block.SumAlongK();
 
     constexpr int kTokensAtOnce = kThreads / kColumns;
@@ -225,7 +204,7 @@ class FewRows {
 
   // It finds the task again, since to keep that would take registers from the main loop.
   static MXMMA_COLD void SettleDoubts(Buffers buffers) {
-    const Task task = FindTask(buffers);
+    const Task task = OwnTask(buffers);
     const int column = BlockX() * kColumns + ThreadIndex() % kColumns;
 #pragma unroll 1
     for (int token = ThreadIndex() / kColumns; token < task.tokens; token += kThreads / kColumns) {

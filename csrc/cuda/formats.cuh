@@ -310,6 +310,7 @@ struct F16Scale : F16 {
 // What an unsigned integer has beside each scale: its value is scale * (code - Point) + Offset.
 
 struct NoZero {
+  using Stored = u8;
   static constexpr int kBytes = 0;
   static constexpr bool kIsOffset = false;
   static MXMMA_DEVICE u32 Point(const u8*) { return 0; }
@@ -323,12 +324,16 @@ struct ZeroPoint : NoZero {
 
 template <class Type>
 struct FloatOffset : NoZero {
+  using Stored = typename Type::Stored;
   static constexpr int kBytes = Type::kBits / 8;
   static constexpr bool kIsOffset = true;
-  static MXMMA_DEVICE float Offset(const u8* stored) {
-    return Type::Widen(Load<typename Type::Stored>(stored));
-  }
+  static MXMMA_DEVICE float Offset(const u8* stored) { return Type::Widen(Load<Stored>(stored)); }
 };
+
+// With scales from the inverse of this up to it, no kernel loses a bit of any element.
+constexpr float kLargestOrdinary = 0x1p100f;
+
+MXMMA_DEVICE bool IsTiny(float size) { return size > 0 && size < 1 / kLargestOrdinary; }
 
 // As the size of a block. No row is longer.
 constexpr int kWholeRow = 1 << 28;
@@ -351,10 +356,16 @@ struct Format {
   static MXMMA_DEVICE constexpr int ScaleBytes(int k) { return Blocks(k) * kScaleBytes; }
 };
 
-// Eight narrow floats with no scale.
+// Eight narrow floats with no scale. A NaN keeps to its own place.
 template <class Element>
 MXMMA_DEVICE EightValues Unscaled(const typename Element::Codes& codes) {
   return Element::Decode(codes, TwoToThe(Element::kShortfall));
+}
+template <>
+MXMMA_DEVICE EightValues Unscaled<E4M3>(const E4M3::Codes& codes) {
+  const u32 low = codes.words[0], high = codes.words[1];
+  return {E4M3::Pair(low, 0, 0), E4M3::Pair(low, 0, 1), E4M3::Pair(high, 0, 0),
+          E4M3::Pair(high, 0, 1)};
 }
 
 }  // namespace mxmma

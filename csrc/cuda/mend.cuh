@@ -10,12 +10,7 @@
 
 namespace mxmma {
 
-// With scales from the inverse of this up to it, no kernel loses a bit of any element.
-constexpr float kLargestOrdinary = 0x1p100f;
-
-MXMMA_DEVICE bool IsExtreme(float size) {
-  return size > kLargestOrdinary || (size > 0 && size < 1 / kLargestOrdinary);
-}
+MXMMA_DEVICE bool IsExtreme(float size) { return size > kLargestOrdinary || IsTiny(size); }
 
 // Whether a value under an extreme scale or offset is not zero; or, if kAsksBfloat16, is no normal
 // bfloat16 either. A whole warp asks.
@@ -70,8 +65,8 @@ MXMMA_DEVICE void Main(const Buffers& buffers) {
   if (line < kLinesOfA) {
     is_in_doubt = IsInDoubt<kExpandedA>(Line<A>(buffers.a, buffers.a_scale, buffers.a_zero, line));
   } else if (line < kLinesOfA + kLinesOfB) {
-    is_in_doubt = IsInDoubt<kExpandedB>(
-        Line<B>(buffers.b, buffers.b_scale, buffers.b_zero, line - kLinesOfA));
+    const int row = line - kLinesOfA;
+    is_in_doubt = IsInDoubt<kExpandedB>(LineOfB(buffers, row / kN, row % kN));
   }
   u8* doubts = SharedMemory();
   if (ThreadIndex() % 32 == 0) doubts[ThreadIndex() / 32] = is_in_doubt;

@@ -58,6 +58,11 @@ MXMMA_DEVICE u32 FmaPairs(u32 a, u32 b, u32 c) {
   return result;
 }
 
+MXMMA_DEVICE u32 NegatePair(u32 pair) {
+  asm("neg.bf16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // These two round once, are never fused, and take subnormal inputs and results for zero.
 MXMMA_DEVICE float AddFlushing(float a, float b) {
   asm("add.rn.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

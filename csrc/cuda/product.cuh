@@ -12,18 +12,22 @@ namespace mxmma {
 static_assert(kK % 32 == 0);
 
 // Row-major, and aligned to 16 bytes. Those that a kernel is not given are null. A zero is a zero
-// point or an offset.
+// point or an offset. Across blocks, the rows of `a` have N values and those of `out` have K.
 struct Buffers {
   const u8 *a, *a_scale, *a_zero;  // [kRowsOfA, K]
-  const u8 *b, *b_scale, *b_zero;  // [kMatrices, N, K]
+  const u8 *b, *b_scale, *b_zero;  // [kMatrices, N, K], with rows as RowOfB says
   const float* a_global_scale;     // [kRowsOfA]
   const float* b_global_scale;     // [kMatrices, N]
   const Bias::Stored* bias;        // [biases, N]
   const int *ends, *matrices;      // [kSegments]
   const int* index;                // [as broadcast by EntryOfB]
+  const float* partial_sums;       // [shares of the contraction, as `out`]
   const Result::Stored* result;    // The same memory as `out`.
   Result::Stored* out;             // [kRows, N]
+  Result::Stored* second_out;      // As `out`, for an expansion in two terms.
 };
+
+MXMMA_DEVICE i64 RowOfB(int matrix, int row) { return RowInStack<kN, kInterleaved>(matrix, row); }
 
 MXMMA_DEVICE int SegmentEnd(const Buffers& buffers, int segment) {
   return kIsRagged ? buffers.ends[segment] : (segment + 1) * kM;
@@ -52,7 +56,7 @@ struct Sources {
     return kHasRowScales ? buffers.a_global_scale[row + a_offset] : 1;
   }
   MXMMA_DEVICE float ColumnScale(const Buffers& buffers, int column) const {
-    return kHasColumnScales ? buffers.b_global_scale[i64{matrix} * kN + column] : 1;
+    return kHasColumnScales ? buffers.b_global_scale[RowOfB(matrix, column)] : 1;
   }
   MXMMA_DEVICE float ColumnBias(const Buffers& buffers, int column) const {
     return kHasBias ? Bias::Widen(buffers.bias[i64{bias} * kN + column]) : 0;

@@ -1,4 +1,4 @@
-// How the kernel for few rows copies a part of a matrix to shared memory.
+// How the kernels with a ring of `cp.async` copy a part of a matrix to shared memory.
 
 #pragma once
 
@@ -10,8 +10,10 @@ namespace mxmma {
 constexpr int kCopiers = 128;
 
 // Moves up to kRows of a matrix's kAllRows to shared memory, kStageBytes of each at a time. There
-// each is displaced by kSkew from the last, so that a warp reads from different banks.
-template <i64 kAllRows, int kRows, int kRowBytes, int kStageBytes, int kSkew, bool kMayShuffle>
+// each is displaced by kSkew from the last, so that a warp reads from different banks. In the
+// matrix they lie kRowStep rows apart.
+template <i64 kAllRows, int kRows, int kRowBytes, int kStageBytes, int kSkew, bool kMayShuffle,
+          int kRowStep = 1>
 class Window {
   // Rows that are not aligned to a piece are copied from the boundary before them.
   static constexpr int kAlignment = Alignment(kRowBytes | kStageBytes);
@@ -34,7 +36,9 @@ class Window {
   i64 first_row;
   int rows;
 
-  // What lies beyond a row's end arrives as zeros. Rows beyond `rows` are left as they were.
+  // What lies beyond a row's end arrives as zeros. So do rows beyond `rows` if kClearsRest;
+  // otherwise they are left as they were.
+  template <bool kClearsRest = false>
   MXMMA_DEVICE void Fetch(u8* shared, u32 stage) const {
     constexpr bool kOverruns = !kIsAligned || kRowBytes % kStageBytes;
     // The remainder changes nothing, but tells the compiler which rows are always wanted.
@@ -42,14 +46,15 @@ class Window {
     if (row >= kRowsAtOnce) return;
     const int start = stage * kStageBytes + byte;
     const u8* const bytes = static_cast<const u8*>(matrix);
-    const u8* const first = bytes + (first_row + row) * kRowBytes + start;
+    const u8* const first = bytes + (first_row + i64{row} * kRowStep) * kRowBytes + start;
 #pragma unroll
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       const int lead = Lead(row + i, stage), left = kOverruns ? kRowBytes + lead - start : kPiece;
-      const int valid = kIsAligned ? (left > 0 ? kPiece : 0) : Min(Max(left, 0), kPiece);
-      const u8* from = first + i64{i} * kRowBytes - lead;
+      const int in_row = kIsAligned ? (left > 0 ? kPiece : 0) : Min(Max(left, 0), kPiece);
+      const int valid = kClearsRest && row + i >= rows ? 0 : in_row;
+      const u8* from = first + i64{i} * kRowStep * kRowBytes - lead;
       u8* to = shared + Place(row + i % 8, byte) + i / 8 * 8 * kPitch;
-      if (row + i >= rows) continue;
+      if (row + i >= (kClearsRest ? kRows : rows)) continue;
       if (kIsAligned || from + kPiece <= bytes + kAllRows * kRowBytes) {
         StartCopy<kPiece>(to, from, valid);
       } else {  // The buffer ends before this piece does.
@@ -66,7 +71,8 @@ class Window {
  private:
   MXMMA_DEVICE int Lead(int row, u32 stage) const {
     if (kIsAligned) return 0;
-    return (static_cast<u32>(first_row + row) * kRowBytes + stage * kStageBytes) % kPiece;
+    return (static_cast<u32>(first_row + i64{row} * kRowStep) * kRowBytes + stage * kStageBytes) %
+           kPiece;
   }
 
   // The last term parts lanes that read 128 bytes apart.

@@ -8,10 +8,16 @@ import jax.numpy as jnp
 
 from jax_mxmma._backends import extension
 from jax_mxmma._backends.backend import Arrays, Lower, Lowering, devices_of, heeding
+from jax_mxmma._backends.cuda_across import CudaAcross
 from jax_mxmma._backends.cuda_products import CudaProducts
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
+from jax_mxmma._core.grouped import (
+    IndexedMatmul,
+    RaggedContraction,
+    RaggedMatmul,
+    RaggedTransposedMatmul,
+)
 from jax_mxmma._core.problem import Problem, UnsupportedError
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Matmul, TransposedMatmul
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._cuda import nvrtc, quantize
 from jax_mxmma._cuda.chips import NvidiaChip, find_chip, nvidia_name
@@ -67,12 +73,14 @@ def lowerings(
                 buffers = buffers | {x.name: buffers[f"{x.name}s"].max(-1).reshape(x.shape)}
         return launch(kernel, buffers)
 
-    products = CudaProducts(chip, launch)
+    products, across = CudaProducts(chip, launch), CudaAcross(chip, launch)
     functions: dict[type[Problem], Lower] = {
         Matmul: products.dense,
         RaggedMatmul: products.ragged,
         IndexedMatmul: products.indexed,
         RaggedContraction: products.contraction,
+        TransposedMatmul: across,
+        RaggedTransposedMatmul: across,
     }
     return heeding(functions | {Quantize: rounding, Peaks: peaks})
 

@@ -1,12 +1,13 @@
 """The launches and plain operations that make up a product on an NVIDIA GPU."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends.backend import Arrays, announce_plain
+from jax_mxmma._backends.backend import Arrays, announce_plain, interleave
 from jax_mxmma._backends.xla import grouped, matrix_units, products, scaling, segments
 from jax_mxmma._backends.xla.matrix_units import Expanded
 from jax_mxmma._core.formats import Format, parts_among
@@ -58,14 +59,17 @@ class CudaProducts:
         return selecting.select(problem, self.chip(), config if isinstance(config, str) else None)
 
     def _multiply(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
+        if not selecting.reads_interleaved(problem, choice):
+            problem = dataclasses.replace(problem, inner_axes=0)
+        as_they_lie = interleave(problem, buffers)
         if isinstance(choice, ByLibrary):
             announce_plain("at this size, XLA multiplies what the kernels have expanded")
             given, parts = _scales_to_epilogue(problem, buffers)
-            out = matrix_units.multiply(given, self._expand, parts)
+            out = matrix_units.multiply(given, functools.partial(self._expand, problem), parts)
         else:
-            out = self._by_kernel(problem, choice, buffers)
+            out = self._by_kernel(problem, choice, as_they_lie)
         mender = selecting.mender(problem, choice, self.chip())
-        return self.launch(mender, buffers | {"result": out})["out"] if mender else out
+        return self.launch(mender, as_they_lie | {"result": out})["out"] if mender else out
 
     def _by_kernel(self, problem: Matmul, choice: Choice, buffers: Arrays) -> jax.Array:
         kernel = selecting.generate(problem, choice, self.chip())
@@ -74,7 +78,7 @@ class CudaProducts:
             return self.launch(kernel, buffers)["out"]
         # Each row's terms become neighbouring rows. The kernel applies any global scale.
         unscaled = {name: x for name, x in buffers.items() if name != "a_global_scale"}
-        terms = self._expand(unscaled, "a", problem.a).terms
+        terms = self._expand(problem, unscaled, "a", problem.a).terms
         parts = _scales_to_epilogue(problem, buffers)[1]
         parts["a"] = jnp.stack(terms, -2).reshape(given.inputs["a"].shape)
         if len(terms) == 1:
@@ -86,16 +90,21 @@ class CudaProducts:
             matrix_units.add_terms([*jnp.unstack(sums, axis=-2)]), problem, buffers
         )
 
-    def _expand(self, buffers: Arrays, name: str, format: Format) -> Expanded:
+    def _expand(self, problem: Matmul, buffers: Arrays, name: str, format: Format) -> Expanded:
         if format.has_row_scale:
             # The epilogue has the scale. Without it, the first term is all that there is.
             ones = {f"{name}_scale": jnp.ones_like(buffers[f"{name}_scale"], format.parts[1].dtype)}
             return Expanded(matrix_units.expand(buffers | ones, name, format).terms[:1])
         if not expansion.can_expand(format):
             return matrix_units.expand(buffers, name, format)
+        buffers, turns = (
+            (interleave(problem, buffers), problem.interleaved) if name == "b" else (buffers, 1)
+        )
         kinds = [x for x in ("", "_scale", "_global_scale") if name + x in buffers]
         parts = {f"x{kind}": buffers[name + kind] for kind in kinds}
-        kernel = expansion.expand(format, parts["x"].shape, self.chip(), "_global_scale" in kinds)
+        kernel = expansion.expand(
+            format, parts["x"].shape, self.chip(), "_global_scale" in kinds, turns
+        )
         return Expanded([self.launch(kernel, parts)["values"]])
 
 

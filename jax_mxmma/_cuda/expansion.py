@@ -12,15 +12,20 @@ from jax_mxmma._cuda import product, source
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._gpu.kernel import Kernel
 
-_THREADS, _LOADS = 256, 4
+THREADS, LOADS = 256, 4
 
 
 def can_expand(format: Format) -> bool:
     return format.element.bits <= 8 and format.bfloat16_terms == 1
 
 
-def expand(format: Format, stored: Shape, chip: NvidiaChip, has_global: bool = False) -> Kernel:
-    """The kernel that makes `values` of `x`, `x_scale` and a share of `x_global_scale`."""
+def expand(
+    format: Format, stored: Shape, chip: NvidiaChip, has_global: bool, interleaved: int
+) -> Kernel:
+    """The kernel that makes `values` of `x`, `x_scale` and a share of `x_global_scale`.
+
+    In those, so many matrices are `interleaved`. In `values` each follows the last.
+    """
     *rows, k = shape = (*stored[:-1], format.length(stored[-1]))
     inputs = [Buffer("x", stored, format.storage_dtype)]
     if format.scale:
@@ -28,8 +33,9 @@ def expand(format: Format, stored: Shape, chip: NvidiaChip, has_global: bool = F
     if has_global:
         inputs.append(Buffer("x_global_scale", (*rows, 1), F32.dtype))
     chunks = math.prod(shape) // 8
-    constants = {"kChunks": np.uint64(chunks), "kThreads": _THREADS, "kLoads": _LOADS}
+    constants = {"kChunks": np.uint64(chunks), "kThreads": THREADS, "kLoads": LOADS}
     constants |= {"kRowChunks": k // 8, "kHasGlobalScales": has_global}
+    constants |= {"kRows": rows[-1], "kInterleaved": interleaved}
     return source.make_kernel(
         "expand",
         chip,
@@ -37,8 +43,8 @@ def expand(format: Format, stored: Shape, chip: NvidiaChip, has_global: bool = F
         ["expand.cuh"],
         inputs,
         [Buffer("values", shape, BF16.dtype)],
-        grid=(source.ceil_div(chunks, _THREADS * _LOADS), 1, 1),
-        threads=_THREADS,
+        grid=(source.ceil_div(chunks, THREADS * LOADS), 1, 1),
+        threads=THREADS,
     )
 
 
@@ -49,12 +55,12 @@ def mend(problem: Matmul, doubted: list[str], expanded: list[str], chip: NvidiaC
       doubted: the operands that may have lost values under extreme scales.
       expanded: those that `expand` has seen, and so have kept every value in the range of bfloat16.
     """
-    constants = {"kThreads": _THREADS}
+    constants = {"kThreads": THREADS}
     for side in "ab":
         constants[f"kDoubts{side.upper()}"] = side in doubted
         constants[f"kExpanded{side.upper()}"] = side in expanded
     lines = sum(math.prod(problem.inputs[side].shape[:-1]) for side in doubted)
-    out, warps = problem.outputs["out"], _THREADS // 32
+    out, warps = problem.outputs["out"], THREADS // 32
     return source.make_kernel(
         "mend",
         chip,
@@ -63,7 +69,7 @@ def mend(problem: Matmul, doubted: list[str], expanded: list[str], chip: NvidiaC
         [*problem.inputs.values(), dataclasses.replace(out, name="result")],
         [out],
         grid=(source.ceil_div(lines, warps), 1, 1),
-        threads=_THREADS,
+        threads=THREADS,
         is_in_place=True,
         shared_bytes=warps,
     )

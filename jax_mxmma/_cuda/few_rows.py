@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Iterator
 
 from jax_mxmma._core.formats import E2M1, WHOLE, Format, Part
-from jax_mxmma._core.grouped import RaggedMatmul
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.grouped import Ragged
+from jax_mxmma._core.products import Matmul, Product
 from jax_mxmma._cuda import product, source
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.source import ceil_div
 from jax_mxmma._gpu.kernel import Kernel
 
 MOST_TOKENS = 64
-_COPIERS, _WARPS_K = 128, 4
+COPIERS, _WARPS_K = 128, 4
+# Rows of up to so many elements are one stage, of which each warp takes all of K.
+_SHORT_ROW = 256
 _MOST_TASKS_ALONG_Y = 65535
 
 
@@ -26,7 +28,7 @@ class FewRows(product.Choice):
       warps_n: how many warps divide the block's columns.
       run: the neighbouring weights that a lane takes in a step.
       steps: those of each warp in a stage.
-      slots: the stages in the ring.
+      slots: the stages in the ring. One is for short rows, which it holds whole.
     """
 
     route = "few_rows"
@@ -42,14 +44,24 @@ class FewRows(product.Choice):
     def columns(self) -> int:
         return 16 * self.tiles * self.warps_n
 
+    @property
+    def warps_k(self) -> int:
+        return 1 if self.slots == 1 else _WARPS_K
+
     def shared_bytes(self, format: Format) -> int:
         """A bound on the shared memory that the kernel needs. The kernel asserts that it holds."""
-        stage_k = 4 * self.run * self.steps * _WARPS_K
+        stage_k = 4 * self.run * self.steps * self.warps_k
         weights = format.row_bytes(stage_k) + 32 * (format.element.bits == 6)
+        parts = [x for x in format.parts[1:] if not x.is_optional]
+        if self.slots == 1:
+            # Rows that are shorter than a line are padded, and a window is whole lines.
+            weights += 64 * (weights % 128 > 0)
+            scales = sum(x.columns(stage_k) * x.dtype.itemsize + 32 for x in parts)
+            stage = self.tokens * (stage_k * 2 + 64) + self.columns * (weights + 2 * scales)
+            return max(stage + 256, self.tokens * (self.columns + 4) * 4) + 256
         slot = self.tokens * stage_k * 2 + self.columns * weights
-        parts = (x for x in format.parts[1:] if not x.is_optional)
         scales = sum(_span_bytes(format, x, stage_k) + 32 for x in parts)
-        sums = _WARPS_K * self.tokens * (self.columns + 4) * 4
+        sums = self.warps_k * self.tokens * (self.columns + 4) * 4
         return max(self.slots * slot + 2 * self.columns * max(scales, 32), sums) + 256
 
 
@@ -62,20 +74,24 @@ def _span_bytes(format: Format, part: Part, stage_k: int) -> int:
 def candidates(problem: Matmul, chip: NvidiaChip) -> list[FewRows]:
     """The plans, first the narrowest that cover the result in fewest waves of one to a unit."""
     tokens = _tokens(problem, chip)
-    tasks = product.most_pieces(problem, tokens)
-    if isinstance(problem, RaggedMatmul):
-        tasks = max(min(problem.m, problem.groups), ceil_div(problem.m, tokens))
+    tasks = product.likely_pieces(problem, tokens)
     fitting = (x for x in _plans(problem, tokens) if x.shared_bytes(problem.b) <= chip.shared_bytes)
     return sorted(
         fitting, key=lambda x: ceil_div(ceil_div(problem.n, x.columns) * tasks, chip.units)
     )
 
 
-def _tokens(problem: Matmul, chip: NvidiaChip) -> int:
-    if isinstance(problem, RaggedMatmul):
+def tokens_in_a_block(problem: Product) -> int:
+    if isinstance(problem, Ragged):
         # There is room for twice the mean group, but more than 32 pay only if they are used.
         mean = product.typical_rows(problem)
         return min(problem.m, 8 * ceil_div(mean, 4), MOST_TOKENS if mean > 32 else 32)
+    return ceil_div(problem.m, ceil_div(problem.m, MOST_TOKENS))
+
+
+def _tokens(problem: Matmul, chip: NvidiaChip) -> int:
+    if isinstance(problem, Ragged):
+        return tokens_in_a_block(problem)
     # A result too narrow to occupy the chip is divided by rows too, down to 16.
     spare = chip.units // (ceil_div(problem.n, 16) * product.segments(problem))
     return ceil_div(problem.m, max(ceil_div(problem.m, MOST_TOKENS), min(spare, problem.m // 16)))
@@ -87,6 +103,13 @@ def _plans(problem: Matmul, tokens: int) -> Iterator[FewRows]:
     longest_run = format.block if format.element == E2M1 else format.block // 4 or 32
     if format.element != E2M1 and tokens > 32:
         longest_run = 8  # Or the registers could not hold a run of every token.
+    if problem.k <= _SHORT_ROW:
+        # Blocks are brief, so several share a unit, and some copy while others multiply.
+        stage_k = max(1 << (problem.k - 1).bit_length(), format.block, 64)
+        run = min(longest_run, stage_k // 4, 32)
+        for tiles in (1, 2) if tokens > 16 else (1, 2, 4):
+            yield FewRows(tokens, tiles, 4, run, stage_k // (4 * run), 1)
+        return
     widest, may_divide = 4 if tokens > 32 else 8 if is_dense else 6, is_dense
     if format.has_offset and tokens > 16:  # The sums of the tokens take registers too.
         widest, may_divide = widest - (tokens > 32 and not is_dense), False
@@ -107,7 +130,7 @@ def generate(problem: Matmul, plan: FewRows, chip: NvidiaChip) -> Kernel:
         "kTokens": plan.tokens,
         "kTiles": plan.tiles,
         "kWarpsN": plan.warps_n,
-        "kWarpsK": _WARPS_K,
+        "kWarpsK": plan.warps_k,
         "kRun": plan.run,
         "kSteps": plan.steps,
         "kSlots": plan.slots,
@@ -124,7 +147,7 @@ def generate(problem: Matmul, plan: FewRows, chip: NvidiaChip) -> Kernel:
         [*problem.inputs.values()],
         [*problem.outputs.values()],
         grid=(ceil_div(problem.n, plan.columns), along_y, ceil_div(tasks, along_y)),
-        threads=_COPIERS + 32 * plan.warps_n * _WARPS_K,
+        threads=COPIERS + 32 * plan.warps_n * plan.warps_k,
         blocks_in_a_unit=1,
         shared_bytes=shared_bytes,
     )

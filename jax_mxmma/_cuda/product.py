@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 from jax_mxmma._core.formats import F32
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul, Stacked
+from jax_mxmma._core.grouped import IndexedMatmul, Ragged, Stacked
 from jax_mxmma._core.problem import Shape
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Epilogue, Matmul, Product, TransposedMatmul
 from jax_mxmma._cuda import source
 
 
@@ -20,35 +20,46 @@ class Choice:
         return ",".join([self.route, *(f"{name}={value}" for name, value in fields.items())])
 
 
-def segments(problem: Matmul) -> int:
-    return problem.segments if isinstance(problem, RaggedMatmul) else math.prod(problem.batch)
+def segments(problem: Product) -> int:
+    return problem.segments if isinstance(problem, Ragged) else math.prod(problem.batch)
 
 
-def rows(problem: Matmul) -> int:
+def rows(problem: Product) -> int:
     """How many rows the whole result has."""
     return math.prod(problem.batch) * problem.m
 
 
-def typical_rows(problem: Matmul) -> int:
+def typical_rows(problem: Product) -> int:
     """How many rows meet one matrix, if groups are of one size."""
-    if isinstance(problem, RaggedMatmul):
+    if isinstance(problem, Ragged):
         return source.ceil_div(problem.m, min(problem.groups, problem.segments))
     return problem.m
 
 
-def most_pieces(problem: Matmul, length: int) -> int:
+def most_pieces(problem: Product, length: int) -> int:
     """How many pieces there can be, when each segment is cut into pieces of `length` rows."""
     pieces = source.ceil_div(problem.m, length)
-    if isinstance(problem, RaggedMatmul):
+    if isinstance(problem, Ragged):
         return min(problem.m, pieces + problem.segments - 1)
     return pieces * segments(problem)
 
 
-def declarations(problem: Matmul, b_element: str | None = None) -> str:
-    epilogue, matrices = problem.epilogue, math.prod(problem.b_batch)
+def likely_pieces(problem: Product, length: int) -> int:
+    """The same, if groups are of one size."""
+    if isinstance(problem, Ragged):
+        return max(min(problem.m, problem.groups), source.ceil_div(problem.m, length))
+    return most_pieces(problem, length)
+
+
+def declarations(problem: Matmul | TransposedMatmul, b_element: str | None = None) -> str:
+    is_across, matrices = isinstance(problem, TransposedMatmul), math.prod(problem.b_batch)
+    epilogue = getattr(
+        problem, "epilogue", Epilogue(column_scales="b_global_scale" in problem.inputs)
+    )
     source.check_size("the number of the result's rows", rows(problem))
     source.check_size("the number of b's rows", matrices * problem.n)
     source.check_size("K", problem.k, source.MOST_K)
+    source.check_size("N", problem.n * is_across, source.MOST_K)
     is_stacked, ones = isinstance(problem, Stacked), (1,) * len(problem.batch)
     batches = {
         "A": problem.a_batch,
@@ -68,8 +79,9 @@ def declarations(problem: Matmul, b_element: str | None = None) -> str:
         "kRows": rows(problem),
         "kRowsOfA": math.prod(problem.a_batch) * problem.m,
         "kMatrices": matrices,
+        "kInterleaved": problem.interleaved,
         "kSegments": segments(problem),
-        "kIsRagged": isinstance(problem, RaggedMatmul),
+        "kIsRagged": isinstance(problem, Ragged),
         "kIsIndexed": isinstance(problem, IndexedMatmul),
         "kHasRowScales": epilogue.row_scales,
         "kHasColumnScales": epilogue.column_scales,

@@ -1,4 +1,4 @@
-"""Settles how a product is done: by one of two kernels, by an expansion and cuBLAS, or as another.
+"""Settles how a product is done: by a kernel, by an expansion and cuBLAS, or as another.
 
 A choice that the caller names comes first, then one that `tune` has kept, then the rule.
 """
@@ -6,9 +6,10 @@ A choice that the caller names comes first, then one that `tune` has kept, then 
 import dataclasses
 
 from jax_mxmma._core.formats import E2M1, E8M0, PLAIN_FORMATS, Format
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
-from jax_mxmma._core.products import Matmul
-from jax_mxmma._cuda import expansion, few_rows, many_rows, nvrtc, product
+from jax_mxmma._core.grouped import IndexedMatmul, Ragged, RaggedMatmul
+from jax_mxmma._core.products import Matmul, Product, TransposedMatmul
+from jax_mxmma._cuda import across, expansion, few_rows, many_rows, nvrtc, product
+from jax_mxmma._cuda.across import Streaming
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.few_rows import FewRows
 from jax_mxmma._cuda.many_rows import ManyRows
@@ -47,13 +48,13 @@ class Swapped(Choice):
     route = "swapped"
 
 
-def is_narrow(problem: Matmul, side: str) -> bool:
+def is_narrow(problem: Product, side: str) -> bool:
     """Whether the kernels decode that operand."""
     format = getattr(problem, side)
-    return format.element.bits <= 8 and not (format.is_plain_integer or problem.sparse)
+    return format.element.bits <= 8 and not (format.is_plain_integer or "b_index" in problem.inputs)
 
 
-def select(problem: Matmul, chip: NvidiaChip, name: str | None = None) -> Choice:
+def select(problem: Matmul | TransposedMatmul, chip: NvidiaChip, name: str | None = None) -> Choice:
     """`name` may leave out any of its parts, such as all but `tile_m=64`."""
     choices = candidates(problem, chip)
     if name:
@@ -62,15 +63,36 @@ def select(problem: Matmul, chip: NvidiaChip, name: str | None = None) -> Choice
                 return choice
         listed = "".join(f"\n  {each}" for each in choices)
         raise ValueError(f"the configuration is {name!r}; expected parts of one of these:{listed}")
-    if kept := TUNED.find(problem, chip):
+    if isinstance(problem, Matmul) and (kept := TUNED.find(problem, chip)):
         if kept in choices:
             return choices[kept]
         tuned.ignore_entry(problem, chip)
     return next(iter(choices.values()))
 
 
-def candidates(problem: Matmul, chip: NvidiaChip) -> dict[str, Choice]:
+def candidates(problem: Matmul | TransposedMatmul, chip: NvidiaChip) -> dict[str, Choice]:
     """The choices by name. The rule's comes first, and then the best of each other route."""
+    if isinstance(problem, TransposedMatmul):
+        routes: dict[type, list] = {
+            Streaming: across.candidates(problem, chip),
+            ByLibrary: [ByLibrary()],
+        }
+        first = _route_across(problem)
+    else:
+        routes, first = _routes(problem, chip), _route(problem, chip)
+    ranked = [routes.pop(first), *routes.values()]
+    choices = [*(x[0] for x in ranked), *(plan for x in ranked for plan in x[1:])]
+    return {str(choice): choice for choice in choices}
+
+
+def _route_across(problem: TransposedMatmul) -> type:
+    rows = product.typical_rows(problem)
+    most = _SOME_IN_A_GROUP if isinstance(problem, Ragged) else _SOME_ROWS
+    is_some = rows * problem.a.bfloat16_terms <= most * across.quick_terms(problem)
+    return Streaming if rows <= few_rows.MOST_TOKENS or is_some else ByLibrary
+
+
+def _routes(problem: Matmul, chip: NvidiaChip) -> dict[type, list]:
     routes: dict[type, list] = {ByLibrary: [ByLibrary()]}
     if is_narrow(problem, "b"):
         routes[FewRows] = few_rows.candidates(in_bfloat16(problem), chip)
@@ -80,9 +102,7 @@ def candidates(problem: Matmul, chip: NvidiaChip) -> dict[str, Choice]:
             routes[Sorted] = [Sorted()]
     elif _can_swap(problem):
         routes[Swapped] = [Swapped()]
-    ranked = [routes.pop(_route(problem, chip)), *routes.values()]
-    choices = [*(x[0] for x in ranked), *(plan for x in ranked for plan in x[1:])]
-    return {str(choice): choice for choice in choices}
+    return routes
 
 
 def _route(problem: Matmul, chip: NvidiaChip) -> type:
@@ -97,6 +117,8 @@ def _route(problem: Matmul, chip: NvidiaChip) -> type:
         return Sorted if 2 * product.segments(problem) > problem.groups else FewRows
     if wide.m <= few_rows.MOST_TOKENS or (is_ragged and rows <= _FEW_IN_A_GROUP):
         return FewRows
+    if problem.interleaved > 1 and rows <= _SOME_ROWS:
+        return FewRows  # To read `b` twice costs less than to copy it for TMA.
     if many_rows.serves(problem, chip):
         is_slow = b.scale == E8M0 and b.element != E2M1 and rows >= _PAYS_FOR_EXPANSION
         return ByLibrary if is_slow and not is_ragged else ManyRows
@@ -130,6 +152,13 @@ def for_kernel(problem: Matmul, route: type) -> Matmul:
 
 def _is_in_float8(problem: Matmul, route: type) -> bool:
     return route is ManyRows and many_rows.is_float8(problem.a, problem.b)
+
+
+def reads_interleaved(problem: Matmul, choice: Choice) -> bool:
+    """Whether that route's kernels read `b` in the order that it came in. TMA's boxes do not."""
+    if isinstance(choice, ByLibrary):
+        return expansion.can_expand(problem.b)
+    return isinstance(choice, FewRows)
 
 
 def generate(problem: Matmul, choice: Choice, chip: NvidiaChip) -> Kernel:

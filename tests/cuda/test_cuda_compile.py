@@ -9,9 +9,9 @@ import pytest
 from quantizing import random_problem
 
 from jax_mxmma._commands.kernel import launches
-from jax_mxmma._core.formats import BF16, F16, FORMATS, INTEGER_FORMATS, SCALED_FORMATS
-from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
-from jax_mxmma._core.products import Epilogue, Matmul
+from jax_mxmma._core.formats import BF16, F16, FORMATS, INTEGER_FORMATS, SCALED_FORMATS, WIDE_FLOATS
+from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul, RaggedTransposedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
 from jax_mxmma._cuda import nvrtc, source
 from jax_mxmma._cuda.chips import CHIPS
 from jax_mxmma._gpu.kernel import CompileError
@@ -28,6 +28,7 @@ SHAPES = [
     (0, 32, 28672, 8192),
     (0, 45, 5761, 2880),
     (0, 700, 1536, 576),
+    *((0, m, 65536, k) for m, k in ((4, 64), (16, 128), (64, 256))),
     *((32, m, 5760, 2880) for m in (4, 128, 2048, 32768)),
 ]
 
@@ -66,6 +67,24 @@ def test_products(chip, pair, shape):
 def test_integer_products(chip, seed):
     draw = random.Random(f"{chip} {seed}").choice
     assert_clean(product(draw(INTEGER_PAIRS), draw(SHAPES)), chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("seed", range(64))
+def test_products_across_blocks(chip, seed):
+    draw = random.Random(f"{chip} {seed}").choice
+    a, b = (
+        draw(["bfloat16", "bfloat16", "float32", "float16"]),
+        draw(draw([WEIGHTS, [*INTEGER_FORMATS]])),
+    )
+    groups, *sizes = draw(SHAPES)
+    types = FORMATS[a], FORMATS[b].in_products, draw(WIDE_FLOATS)
+    fields = {"has_global_scale": b in ("nvfp4", "fp8_row")}
+    if groups:
+        fields |= {"b_batch": (groups,), "segments": groups + 2}
+    assert_clean(
+        (RaggedTransposedMatmul if groups else TransposedMatmul)(*types, *sizes, **fields), chip
+    )
 
 
 @pytest.mark.parametrize("chip", CHIPS)

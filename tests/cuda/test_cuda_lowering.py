@@ -97,6 +97,23 @@ def test_routes(monkeypatch, chip, a, b, m, expected):
     assert "stablehlo.while" not in text and "stablehlo.case" not in text
 
 
+@pytest.mark.parametrize(
+    ("b", "m", "expected"),
+    [
+        ("mxfp4", 8, "across across_finish"),
+        ("nvfp4", 2048, "across_expand dot across_mend"),
+        ("uint4_1x128_bf16", 2048, "across_expand dot dot across_mend"),
+    ],
+)
+def test_routes_of_a_gradient(b, m, expected):
+    def gradient(g, w):
+        return jax.vjp(lambda x: product(x, w), g)[1](g)
+
+    text = lowered(gradient, abstract("bfloat16", m, 8192), abstract(b, 8192, 8192))
+    assert steps(text) == expected.split()
+    assert "stablehlo.while" not in text and "stablehlo.case" not in text
+
+
 def test_rows_are_rounded_to_int8_by_design_in_plain_operations():
     x, w = abstract("bfloat16", 16, 256), abstract("int8_row", 64, 256)
     assert steps(lowered(lambda *x: product(*x, a_format="int8_row"), x, w)) == ["few_rows", "mend"]
@@ -208,7 +225,8 @@ def test_shards_and_their_gradients_in_the_simulator(rng, specs):
     x = jax.device_put(x, NamedSharding(mesh, specs[0]))
     out, backward = jax.vjp(jax.jit(lambda x: layer(x, w)), x)
     assert_product(out, np.float64(x), values, 1e-4)
-    with pytest.warns(UserWarning, match="no kernel for a gradient that contracts across blocks"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*XLA multiplies what the kernels have expanded")
         (gradient,) = backward(g)
     assert_product(gradient, np.float64(g), values.T, 1e-4)
 

@@ -114,7 +114,8 @@ inline u16 RoundToBfloat16(float value) {
 inline u32 RoundToPair(float low, float high) {
   return RoundToBfloat16(low) | u32{RoundToBfloat16(high)} << 16;
 }
-// Rounds more than once, which is harmless: the kernels ask only for exact results.
+inline u32 NegatePair(u32 pair) { return pair ^ 0x80008000; }
+// Rounds more than once, which is harmless: no kernel depends on how a near tie falls.
 inline u32 FmaPairs(u32 a, u32 b, u32 c) {
   const auto half = [=](int shift) -> float {
     const auto widen = [=](u32 pair) -> double { return FloatWithBits(pair >> shift << 16); };

@@ -26,7 +26,7 @@ from jax_mxmma._core.formats import (
     Scaling,
     parts_among,
 )
-from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
+from jax_mxmma._core.products import Epilogue, Matmul, Product, TransposedMatmul
 
 # Weights are expanded this many at a time, which is 512 MiB for each term.
 PANEL_ELEMENTS = 1 << 28
@@ -84,11 +84,10 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
 
     a = stored(buffers, "a", problem.a)
     is_bare = problem.epilogue == Epilogue() and problem.out == BF16 and a.shift is None
-    is_large = math.prod(problem.out_shape) >= _NEVER_SPLIT
 
     def sums(panel: Arrays) -> jax.Array:
         b = stored(panel, "b", problem.b)
-        if is_bare and is_large and len(a.terms) == len(b.terms) == 1:
+        if is_bare and _may_round(problem, a.terms, b.terms):
             return _matmul(a.terms[0], b.terms[0].mT)
         out = _sums(a.terms, b.terms)
         if a.shift is not None and b.shift is not None:
@@ -96,6 +95,38 @@ def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
         return math.prod((_split(x)[1] for x in products.global_scales(panel)), start=out)
 
     return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
+
+
+def multiply_across(
+    problem: TransposedMatmul,
+    expand: Callable[[Arrays], tuple[list[jax.Array], jax.Array | None]],
+    buffers: Arrays,
+) -> jax.Array:
+    """`expand` gives the terms of a panel of `b`, and any factor that their sums still lack."""
+
+    def sums(panel: Arrays) -> jax.Array:
+        a = stored_terms(panel["a"])
+        b, factor = expand(panel)
+        is_bare = factor is None and problem.out == BF16 and a[0].shape[-1] == problem.n
+        if is_bare and _may_round(problem, a, b):
+            return _matmul(a[0], b[0])
+        out = _sums(a, [x.mT for x in b])
+        return out if factor is None else out * factor
+
+    def stored_terms(a: jax.Array) -> list[jax.Array]:
+        return [a] if problem.a.element == BF16 else lax.optimization_barrier(terms(a, problem.a))
+
+    def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
+        more = sums(products.panel_of(problem, buffers, start, rows))
+        return more if rows == problem.n else out + more
+
+    out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
+    return products.fold_panels(add_panel, out, problem, PANEL_ELEMENTS).astype(problem.out.dtype)
+
+
+def _may_round(problem: Product, a: list[jax.Array], b: list[jax.Array]) -> bool:
+    """Whether one product of those terms is the result, and the library may round it itself."""
+    return len(a) == len(b) == 1 and math.prod(problem.outputs["out"].shape) >= _NEVER_SPLIT
 
 
 def expand(buffers: Arrays, name: str, format: Format) -> Expanded:

@@ -68,11 +68,11 @@ def by_panels(
     """The result, from the scaled `sums` of inputs with `b` cut to so many elements at a time."""
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        panel = _panel(problem, buffers, start, rows)
+        panel = panel_of(problem, buffers, start, rows)
         return lax.dynamic_update_slice_in_dim(out, finish(sums(panel), problem, panel), start, -1)
 
     out = jnp.zeros(problem.out_shape, problem.out.dtype)
-    return _fold_panels(add_panel, out, problem, elements)
+    return fold_panels(add_panel, out, problem, elements)
 
 
 def across_panels(
@@ -90,7 +90,7 @@ def across_panels(
     buffers = lax.optimization_barrier(buffers)
 
     def add_panel(out: jax.Array, start: jax.Array | int, rows: int) -> jax.Array:
-        panel = _panel(problem, buffers, start, rows)
+        panel = panel_of(problem, buffers, start, rows)
         a, b = panel["a"], decoding.values(parts_among(panel, "b", problem.b), problem.b)
         if (scale := panel.get("b_global_scale")) is not None:
             share, rest = split(scale.view(jnp.float32))
@@ -98,7 +98,7 @@ def across_panels(
         return out + product(a, b)
 
     out = jnp.zeros(problem.outputs["out"].shape, jnp.float32)
-    return _fold_panels(add_panel, out, problem, elements).astype(problem.out.dtype)
+    return fold_panels(add_panel, out, problem, elements).astype(problem.out.dtype)
 
 
 def global_scales(buffers: Arrays) -> list[jax.Array]:
@@ -174,7 +174,7 @@ def shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array,
     return packing.merge_last(blocks * factor), shift[..., 0]
 
 
-def _panel(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
+def panel_of(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
     """The inputs, with those that run along N cut to `rows` of it."""
 
     def cut(x: jax.Array, labels: str) -> jax.Array:
@@ -185,7 +185,7 @@ def _panel(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int)
     return buffers | {name: cut(buffers[name], labels) for name, labels in along_n.items()}
 
 
-def _fold_panels(
+def fold_panels(
     add_panel: Callable[[jax.Array, jax.Array | int, int], jax.Array],
     out: jax.Array,
     problem: Product,
