@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import ml_dtypes as md
 import numpy as np
 
+from jax_mxmma._backends import rocm_rounding
 from jax_mxmma._backends.xla import quantizing
-from jax_mxmma._core.formats import SCALED_FORMATS, WIDE_FLOATS
-from jax_mxmma._core.rounding import SCALE_RULES, Quantize, Rotation, Rounding
+from jax_mxmma._core.formats import INTEGER_FORMATS, SCALED_FORMATS, WIDE_FLOATS
+from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
+from jax_mxmma._rocm.hardware.chips import find_chip
 from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
 
@@ -20,6 +23,7 @@ SHAPES = [
 ]  # fmt: skip
 BYTE_SCALED = [format for format in SCALED_FORMATS.values() if not format.has_float_scale]
 FLOAT_BLOCKS = [SCALED_FORMATS["fp8_1x128"], SCALED_FORMATS["fp8_128x128"]]
+INTEGERS = [format for format in INTEGER_FORMATS.values() if not format.has_offset]
 
 
 def random_problem(seed, formats=BYTE_SCALED, shapes=SHAPES):
@@ -45,6 +49,31 @@ def random_float_problem(seed):
     """With float32 scales. Most shapes have several blocks in one direction or in both."""
     shapes = [(3, 31), (2, 35, 70), (1, 300), (300, 2), (161, 96), (130, 264), (257, 140)]
     return random_problem(seed, FLOAT_BLOCKS, shapes)
+
+
+def random_cut_problem(seed, formats=(*BYTE_SCALED, *FLOAT_BLOCKS)):
+    """Blocks restart down the columns. Its rows, if any, are rounded each by itself."""
+    shapes = [(1, 1), (3, 300), (70, 33), (2, 100, 70), (161, 96), (130, 264)]
+    either = random_problem(seed, [x for x in formats if not x.has_global_scale], shapes)
+    columns, rows = [*either.roundings.values(), None][:2]
+    rows = None if rows and rows.format.shares_scales else rows
+    runs = -(-either.shape[-2] // 32) + 1 + seed % 6
+    return Quantize(either.input, either.shape, rows, columns, runs=runs)
+
+
+def random_cuts(rng, problem):
+    """Runs that are empty, short and full, in any order."""
+
+    def of_matrix():
+        sizes, left = [], problem.shape[-2]
+        for later in reversed(range(problem.runs)):
+            wanted = rng.choice([0, 1, 32, rng.integers(33)])
+            sizes.append(np.clip(wanted, left - 32 * later, left))
+            left -= sizes[-1]
+        return np.cumsum([0, *rng.permutation(sizes)])
+
+    cuts = [of_matrix() for _ in np.ndindex(problem.batch)]
+    return np.int32(cuts).reshape(problem.inputs["cuts"].shape)
 
 
 def hard_values(rng, shape, dtype, *, has_subnormals=True):
@@ -81,13 +110,25 @@ def random_inputs(rng, problem):
         if x.dtype == np.uint32
     }
     x = hard_values(rng, problem.shape, problem.input.dtype, has_subnormals=not is_rotated)
-    return words | {"x": x}
+    return words | {"x": x} | ({"cuts": random_cuts(rng, problem)} if problem.runs else {})
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def on_xla(problem, inputs):
+def _on_xla(problem, inputs):
     peaks = quantizing.peaks(problem.first_pass, inputs) if problem.first_pass else {}
     return quantizing.quantize(problem, inputs | peaks)
+
+
+def on_xla(problem, inputs):
+    """With `runs`, the columns are those of a copy that is laid out here."""
+    if not problem.runs:
+        return _on_xla(dataclasses.replace(problem, finds_peaks=False), inputs)
+    x = np.zeros((*problem.batch, problem.places, problem.shape[-1]), inputs["x"].dtype)
+    for matrix in np.ndindex(problem.batch):
+        for run, (start, end) in enumerate(itertools.pairwise(inputs["cuts"][matrix][0])):
+            x[matrix][32 * run :][: end - start] = inputs["x"][matrix][start:end]
+    columns = _on_xla(Quantize(problem.input, x.shape, None, problem.columns), inputs | {"x": x})
+    return columns | (_on_xla(problem.without("columns"), inputs) if problem.rows else {})
 
 
 def simulated(kernel, inputs):
@@ -97,7 +138,9 @@ def simulated(kernel, inputs):
 def on_chip(problem, inputs, chip, run=simulated):
     """Both passes, each through `run`."""
     if first := problem.first_pass:
-        inputs = inputs | run(generate(first, chip), {name: inputs[name] for name in first.inputs})
+        given = {name: inputs[name] for name in first.inputs}
+        lower = rocm_rounding.lowerings(lambda: find_chip(chip), run)[Peaks].function
+        inputs = inputs | {name: np.array(x) for name, x in lower(first, given, None).items()}
     return run(generate(problem, chip), inputs)
 
 

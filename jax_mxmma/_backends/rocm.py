@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 
-from jax_mxmma._backends import extension, panels, rocm_devices
+from jax_mxmma._backends import extension, panels, rocm_devices, rocm_rounding
 from jax_mxmma._backends.backend import Arrays, Lower, Lowering, devices_of, heeding, interleave
 from jax_mxmma._backends.xla import products
 from jax_mxmma._core.grouped import (
@@ -19,7 +19,6 @@ from jax_mxmma._core.grouped import (
 )
 from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul, Product, TransposedMatmul
-from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, chip_name, find_chip
@@ -95,15 +94,10 @@ def lowerings(
         problem = _within_reach(problem)
         return launch(across.make_plan(problem, chip()).kernel(), interleave(problem, buffers))
 
-    def rounding(problem: Quantize | Peaks, buffers: Arrays, config: object) -> Arrays:
-        from jax_mxmma._rocm.kernels.quantizer.kernel import generate
-
-        return launch(generate(problem, chip().name), buffers)
-
     kinds = Matmul, RaggedMatmul, IndexedMatmul, RaggedContraction
     functions: dict[type[Problem], Lower] = dict.fromkeys(kinds, matmul)
     functions |= dict.fromkeys((TransposedMatmul, RaggedTransposedMatmul), transposed)
-    return heeding({**functions, Quantize: rounding, Peaks: rounding}, "clamp")
+    return heeding(functions, "clamp") | rocm_rounding.lowerings(chip, launch)
 
 
 def _within_reach(problem: P) -> P:

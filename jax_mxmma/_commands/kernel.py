@@ -1,6 +1,8 @@
 """Compiles one job's GPU kernels, prints their resources and writes their files. Needs no GPU."""
 
 import argparse
+import contextlib
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -11,7 +13,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._commands import products
 from jax_mxmma._core.formats import PLAIN_FORMATS, WIDE_FLOATS, scaled_format
 from jax_mxmma._core.messages import one_of
-from jax_mxmma._core.problem import LeftToXlaError, Problem
+from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._cuda import nvrtc
@@ -48,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     quantizing.add_argument("--columns", metavar="ROUNDING", help="for blocks down the columns")
     quantizing.add_argument("--input", choices=wide_floats, help="by default bfloat16")
     quantizing.add_argument(
-        "--peaks", action="store_true", help="the first pass, which finds nvfp4's global scale"
+        "--peaks", action="store_true", help="the first pass, for scales that span lines"
     )
 
 
@@ -84,6 +86,13 @@ def _describe_for_amd(problem: Matmul | Quantize | Peaks, arguments: argparse.Na
         kernel = selecting.select(problem, chip, config).kernel()
         description = report.describe(problem, chip, config)
     else:
+        if isinstance(problem, Quantize) and problem.first_pass:
+            at_once = dataclasses.replace(problem, has_peaks=False, finds_peaks=True)
+            with contextlib.suppress(
+                UnsupportedError
+            ):  # As a call does, it tries one launch first.
+                generate(at_once, arguments.chip)
+                problem = at_once
         kernel = generate(problem, arguments.chip)
         description = quantize_report.describe(problem, arguments.chip)
     code_object, assembly = compile_kernel(kernel)

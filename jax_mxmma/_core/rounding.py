@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_mxmma._core.formats import (
     F32,
+    I32,
     U32,
     WHOLE,
     WIDE_FLOATS,
@@ -147,9 +148,14 @@ class _Pass(Problem):
         directions = {"rows": self.rows, "columns": self.columns}
         return {name: rounding for name, rounding in directions.items() if rounding}
 
+    @property
+    def places(self) -> int:
+        """The length of a column, as its blocks see it."""
+        return self.shape[-2]
+
     def extents(self, direction: str) -> tuple[int, int]:
         """The number of rows in a result, and their length, which zeros make whole blocks."""
-        lines, length = self.shape[-2:] if direction == "rows" else self.shape[:-3:-1]
+        lines, length = self.shape[-2:] if direction == "rows" else (self.shape[-1], self.places)
         return lines, round_up(length, K_MULTIPLE)
 
     def resized(self, shapes: Mapping[str, Shape]) -> Self:
@@ -176,6 +182,10 @@ class Peaks(_Pass):
     float scale, NaN and infinity count too, as infinity; and a scale for each row has one for each.
     """
 
+    @property
+    def has_line_peaks(self) -> bool:
+        return not all(each.format.shares_scales for each in self.roundings.values())
+
     def _outputs(self) -> Iterator[Buffer]:
         return map(self._peaks, self.roundings)
 
@@ -189,9 +199,30 @@ class Quantize(_Pass):
 
     Attributes:
       has_peaks: the outputs of `first_pass` are among its inputs, as a backend needs them to be.
+      finds_peaks: the backend does without that pass instead.
+      runs: if not 0, each column is first laid out in so many runs of 32, so that blocks can
+        restart. Run `i` has the rows from `cuts[i]` to `cuts[i + 1]`, and then zeros. The input
+        `cuts` goes from 0 to `m` in steps of 0 to 32.
     """
 
     has_peaks: bool = False
+    finds_peaks: bool = False
+    runs: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        has_blocks = self.columns and not self.columns.spans_lines
+        self._require(has_blocks or not self.runs, "runs only for columns that have blocks")
+
+    @property
+    def places(self) -> int:
+        return self.runs * K_MULTIPLE or super().places
+
+    def without(self, direction: str) -> Self:
+        changes: dict[str, Any] = {direction: None} | (
+            {"runs": 0} if direction == "columns" else {}
+        )
+        return dataclasses.replace(self, **changes)
 
     @property
     def first_pass(self) -> Peaks | None:
@@ -200,32 +231,40 @@ class Quantize(_Pass):
             for direction, rounding in self.roundings.items()
             if rounding.needs_peaks
         }
-        return Peaks(self.input, self.shape, **needy) if needy else None
+        return Peaks(self.input, self.shape, **needy) if needy and not self.finds_peaks else None
 
     def _inputs(self) -> Iterator[Buffer]:
         yield from super()._inputs()
         if any(rounding.stream is not None for rounding in self.roundings.values()):
             yield Buffer("origin", (*self.batch, 1, 2), U32.dtype, "__", "x")
+        if self.runs:
+            yield Buffer("cuts", (*self.batch, 1, self.runs + 1), I32.dtype, "__", "x")
         for direction, rounding in self.roundings.items():
             if rounding.is_seeded:
                 lines, length = self.extents(direction)
                 shape = (*self.batch, lines, length // rounding.run)
-                yield Buffer(f"{direction}_seeds", shape, U32.dtype, _LABELS[direction], "x")
+                yield Buffer(f"{direction}_seeds", shape, U32.dtype, self._labels(direction), "x")
             if rounding.needs_peaks and self.has_peaks:
                 yield self._peaks(direction)
 
     def _outputs(self) -> Iterator[Buffer]:
         for direction, rounding in self.roundings.items():
-            lines, length = self.extents(direction)
+            (lines, length), labels = self.extents(direction), self._labels(direction)
             for part in rounding.format.parts:
-                typed = part.buffer(direction, (*self.batch, lines), length, _LABELS[direction])
+                typed = part.buffer(direction, (*self.batch, lines), length, labels)
                 yield dataclasses.replace(typed, dtype=part.bits_dtype)
+
+    def _labels(self, direction: str) -> str:
+        return "k_" if self.runs and direction == "columns" else _LABELS[direction]
 
     def pieces(self) -> dict[str, int]:
         units, sizes = {"m": 1, "k": 1}, dict(zip("mk", self.shape[-2:], strict=True))
         for direction, rounding in self.roundings.items():
             across, along = tuple(_LABELS[direction])
             units[across] = max(units[across], rounding.format.block_rows)
+            if self.runs and direction == "columns":  # Every device then needs every row.
+                units[along] = units[along] if self.rows else max(sizes[along], 1)
+                continue
             units[along] = max(units[along], rounding.format.block, K_MULTIPLE)
             if rounding.spans_lines and not rounding.needs_peaks:
                 units[along] = max(units[along], sizes[along])

@@ -3,6 +3,7 @@
 `JAX_MXMMA_QUANTIZE_SWEEP=N` runs N random problems on every chip, in place of the sample.
 """
 
+import dataclasses
 import os
 
 import gfloat
@@ -13,10 +14,12 @@ import numpy as np
 import pytest
 from quantizing import (
     CHIPS,
+    INTEGERS,
     assert_same_bytes,
     hard_values,
     on_chip,
     on_xla,
+    random_cut_problem,
     random_float_problem,
     random_inputs,
     random_problem,
@@ -56,12 +59,55 @@ def test_a_random_problem_has_the_bits_of_the_xla_path(seed):
 
 @pytest.mark.parametrize("seed", range(SWEEP or 6))
 def test_float_scales_have_the_bits_of_the_xla_path(seed):
-    problem = random_float_problem(seed)
-    inputs = random_inputs(np.random.default_rng(seed), problem)
-    expected = on_xla(problem, inputs)
-    chips = CHIPS[:2] if problem.input == F32 else CHIPS  # The others may lack the LDS.
-    for chip in chips if SWEEP else [chips[seed % len(chips)]]:
-        assert_same_bytes(on_chip(problem, inputs, chip), expected, f"{problem} on {chip}")
+    check(random_float_problem(seed), seed)
+
+
+def check(problem, seed, chips=CHIPS):
+    """On one chip, or in a sweep on all. Some may lack the LDS for float32."""
+    rng, chips = np.random.default_rng(seed), chips[:2] if problem.input == F32 else chips
+    inputs = random_inputs(rng, problem)
+    # One NaN would hide all else that shares its scale.
+    finite = np.where(np.isfinite(inputs["x"]), inputs["x"], inputs["x"].dtype.type(0))
+    for each in (inputs, inputs | {"x": finite}):
+        expected = on_xla(problem, each)
+        for chip in chips if SWEEP else [chips[seed % len(chips)]]:
+            assert_same_bytes(on_chip(problem, each, chip), expected, f"{problem} on {chip}")
+
+
+@pytest.mark.parametrize("seed", range(SWEEP or 12))
+def test_blocks_restart_at_each_cut(seed):
+    check(random_cut_problem(seed), seed)
+
+
+WHOLE_ROWS = [FORMATS[name] for name in ("fp8_row", "fp8_tensor", "int8_row", "fp8_row", "nvfp4")]
+
+
+@pytest.mark.parametrize("seed", range(SWEEP or 10))
+def test_scales_that_span_lines_from_two_passes(seed):
+    check(random_problem(seed, WHOLE_ROWS), seed)
+
+
+@pytest.mark.parametrize("seed", range(SWEEP or 14))
+def test_scales_that_span_lines_from_one_pass(seed):
+    formats = [*WHOLE_ROWS[:2], *(format for format in INTEGERS if not format.block)]
+    shapes = [(1, 1), (300, 31), (2, 35, 70), (9, 1000), (5, 2049), (3, 2880), (2, 8192)]
+    rng = np.random.default_rng(seed)
+    format, shape = formats[seed % 3 if seed % 3 < 2 else rng.integers(2, 14)], shapes[seed % 7]
+    drawn = random_problem(seed, [format], [shape])
+    rounding = drawn.rows or drawn.columns
+    problem = Quantize(drawn.input, shape, rounding, finds_peaks=True)
+    if format.shares_scales and shape[-1] > 1000:
+        problem = problem.resized({"x": (1, shape[-1])})
+    check(problem, seed)
+    if not format.shares_scales or max(shape) <= 64:
+        short = (min(shape[-1], 64), shape[-2])
+        check(dataclasses.replace(problem, shape=short, rows=None, columns=rounding), seed)
+
+
+@pytest.mark.parametrize("seed", range(SWEEP or 12))
+def test_blocks_of_integers(seed):
+    formats = [format for format in INTEGERS if format.block]
+    check(random_problem(seed * 5, formats), seed)
 
 
 def defined_values(x, element, rule):

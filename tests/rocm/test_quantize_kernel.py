@@ -1,13 +1,14 @@
 """What the quantising kernel costs, how far it reaches, and how it is launched and inspected."""
 
 import collections
+import functools
 import itertools
 import re
 
 import jax
 import numpy as np
 import pytest
-from quantizing import CHIPS, assert_same_bytes, on_chip
+from quantizing import CHIPS, assert_same_bytes, on_chip, random_inputs
 from test_gemm_large import zeros_then
 
 import jax_mxmma as mx
@@ -25,6 +26,7 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 MXFP4, MXFP6, NVFP4 = (Rounding(FORMATS[name]) for name in ("mxfp4", "mxfp6_e2m3", "nvfp4"))
 MXFP8 = Rounding(FORMATS["mxfp8_e4m3"], "rceil")
 UNBIASED = Rounding(FORMATS["mxfp4"], "rceil", Rotation(32, 2), stream=0)
+FP8_ROW, INT4 = (Rounding(FORMATS[name]) for name in ("fp8_row", "int4_1x128_bf16"))
 # Each with the most vector instructions for each element, on the chips in the order of `CHIPS`.
 REAL = {
     "mxfp4 rows": (Quantize(BF16, (8192, 8192), MXFP4), (3.2, 4, 13.5, 13.5)),
@@ -32,6 +34,8 @@ REAL = {
     "mxfp6 columns": (Quantize(F32, (2880, 5760), None, MXFP6), (4.5, 5, 14.5, 15)),
     "unbiased both": (Quantize(BF16, (2880, 5760), UNBIASED, UNBIASED), (38, 39, 39, 41)),
     "nvfp4 rows": (Quantize(F16, (8192, 2880), NVFP4, has_peaks=True), (13, 13.5, 22, 24.5)),
+    "fp8_row": (Quantize(BF16, (8192, 8192), FP8_ROW, finds_peaks=True), (10.5, 10, 18, 12)),
+    "int4 rows": (Quantize(BF16, (8192, 8192), INT4), (14.5, 14, 14.5, 16)),
     "peaks both": (Peaks(BF16, (8192, 8192), NVFP4, NVFP4), (6, 6, 7, 6.5)),
 }
 every_real_kernel = pytest.mark.parametrize(
@@ -106,6 +110,39 @@ def test_both_directions_come_from_one_read():
     assert simulate(kernel, zeros(kernel)).bytes_read == {"x": 2 * 130 * 70 * 2}
 
 
+def test_groups_of_rows_come_from_one_read(rng):
+    problem = Quantize(BF16, (130, 70), MXFP4, MXFP8, runs=9)
+    read = simulate(generate(problem, "gfx950"), random_inputs(rng, problem)).bytes_read
+    assert read["x"] == 130 * 70 * 2
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_cuts_leave_descriptors_in_scalar_registers(chip):
+    problem = Quantize(BF16, (8192, 2880), MXFP8, MXFP8, runs=288)
+    text = compile_kernel(generate(problem, chip)).assembly
+    assert assembly.resources(text).spills == 0 and "s_cbranch" not in text
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "axis", "launches"),
+    [
+        ("fp8_row", (3, 5000), 1, 1),
+        ("fp8_row", (2, 40000), 1, 2),
+        ("int8_row", (300, 20), 0, 2),
+        ("fp8_tensor", (4, 900), 1, 1),
+        ("fp8_tensor", (300, 200), 1, 2),
+    ],
+)
+def test_a_line_that_fits_a_workgroup_needs_no_first_pass(rng, format, shape, axis, launches):
+    x = rng.normal(size=shape).astype(np.float32) * np.float32(rng.uniform(0.1, 9, shape[1:]))
+    ours, plain = (
+        jax.jit(functools.partial(mx.quantize, format=format, axis=axis, implementation=name))
+        for name in ("simulate:gfx950", "xla")
+    )
+    assert ours.lower(x).as_text().count("custom_call") == launches
+    assert_same_bytes(*(dict(enumerate(jax.tree.leaves(run(x)))) for run in (ours, plain)))
+
+
 @pytest.mark.parametrize(
     ("chip", "shape", "directions"),
     [
@@ -166,6 +203,8 @@ def test_a_problem_is_one_launch_and_nothing_else(problem, monkeypatch):
         ("--chip gfx1201 --columns mxfp8 --input float32", "v_cvt_pk_fp8_f32"),
         ("--rows nvfp4,stochastic --peaks", "peaks_bf16_rows_nvfp4"),
         ("--chip gfx942 --rows fp8_128x128 --columns fp8_1x128,rotated", "ds_swizzle_b32"),
+        ("--rows fp8_row", "ds_swizzle_b32"),
+        ("--columns int8_row --peaks", "peaks_bf16_columns_int8_row"),
     ],
 )
 def test_the_kernel_command_prints_it(tmp_path, capsys, options, expected):
@@ -184,7 +223,7 @@ def test_the_kernel_command_prints_it(tmp_path, capsys, options, expected):
         ("--shape 8,32 --rows int8", "the format of --rows is 'int8'"),
         ("--shape 8,32 --columns mxfp4,up", "a word of --columns is 'up'; expected 'floor'"),
         ("--shape 8,32 --rows mxfp4 --peaks", "a format with a global scale"),
-        ("--shape 8,32 --rows fp8_row", "no quantising kernel for scales that span whole rows"),
+        ("--shape 8,99999 --rows int4_row", "spans more than a quantising workgroup holds"),
         ("--shape 99,99 --rows fp8_128x128 --input float32 --chip gfx942", "does not fit"),
     ],
 )

@@ -16,6 +16,9 @@ from jax_mxmma._core.problem import K_MULTIPLE, round_up
 
 # Up to this many sizes, each running total is a sum of its own, which is one launch on a GPU.
 _SUMMED_APART = 4096
+# Rows of so many elements of a byte are whole cache lines.
+_LINE = 128
+_WAVE = 64
 
 
 def as_int32(x: jax.Array) -> jax.Array:
@@ -29,25 +32,73 @@ def as_int32(x: jax.Array) -> jax.Array:
 def from_sizes(sizes: jax.Array, offset: jax.Array | None, groups: int, rows: int) -> Arrays:
     """A segment for each of `groups` sizes from `offset` on, between two that have no matrix."""
     # A last size takes whatever rows are left.
-    sizes = jnp.append(jnp.clip(as_int32(sizes), 0, rows), np.int32(rows)).astype(jnp.uint32)
+    sizes = jnp.append(jnp.clip(as_int32(sizes), 0, rows), np.int32(rows))
     count, position = len(sizes) - 1, jnp.arange(groups + 2, dtype=jnp.int32)
     first = 0 if offset is None else jnp.clip(as_int32(offset).reshape(()), -groups, count)
     summed = jnp.where(position > groups, count + 1, jnp.clip(first + position, 0, count))
+    matrices = jnp.asarray(np.arange(-1, groups + 1, dtype=np.int32))
+    return {"ends": _totals(sizes, summed, rows), "matrices": matrices}
+
+
+def _totals(sizes: jax.Array, counts: jax.Array, most: int) -> jax.Array:
+    """For each of `counts`, the sum of so many of the first `sizes`, cut off at `most`."""
 
     def add(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.minimum(x + y, np.uint32(rows))
+        return jnp.minimum(x + y, np.uint32(most))
 
-    def in_turn(sizes: jax.Array, summed: jax.Array) -> jax.Array:
-        return jnp.pad(lax.associative_scan(add, sizes), (1, 0))[summed]
+    def in_turn(sizes: jax.Array, counts: jax.Array) -> jax.Array:
+        return jnp.pad(lax.associative_scan(add, sizes), (1, 0))[counts]
 
-    def apart(sizes: jax.Array, summed: jax.Array) -> jax.Array:
-        is_term = jnp.arange(count + 1, dtype=jnp.int32)[None] < summed[:, None]
-        return lax.reduce(jnp.where(is_term, sizes[None], 0), np.uint32(0), add, [1])
+    def apart(sizes: jax.Array, counts: jax.Array) -> jax.Array:
+        sizes = lax.expand_dims(_in_waves(sizes), range(counts.ndim))
+        is_term = lax.broadcasted_iota(jnp.int32, sizes.shape, counts.ndim) < counts[..., None]
+        return lax.reduce(jnp.where(is_term, sizes, 0), np.uint32(0), add, [counts.ndim])
 
-    on_gpu = apart if count <= _SUMMED_APART else in_turn
-    ends = lax.platform_dependent(sizes, summed, cpu=in_turn, default=on_gpu)
-    matrices = jnp.asarray(np.arange(-1, groups + 1, dtype=np.int32))
-    return {"ends": ends.astype(jnp.int32), "matrices": matrices}
+    on_gpu = apart if len(sizes) <= _SUMMED_APART else in_turn
+    totals = lax.platform_dependent(sizes.astype(jnp.uint32), counts, cpu=in_turn, default=on_gpu)
+    return totals.astype(jnp.int32)
+
+
+def _in_waves(terms: jax.Array) -> jax.Array:
+    """Adds zeros. XLA splits a sum of some other lengths, such as 34, into two launches."""
+    return jnp.pad(terms, (0, -len(terms) % _WAVE))
+
+
+def restarts(ends: jax.Array, rows: int, unit: int) -> Arrays:
+    """Lays out the segments of `from_sizes` in their order, each from a multiple of `unit` on.
+
+    Returns:
+      The `cuts` of a `Quantize`, and the `spans` of the matrices, of which there must be some.
+    """
+    padding = (min(len(ends), rows) - 1) * (unit - 1)
+    places = round_up(rows + max(padding, 0), max(unit, _LINE))
+    sizes, marks = (
+        ends - starts_of(ends),
+        lax.iota(jnp.int32, places // K_MULTIPLE + 1) * K_MULTIPLE,
+    )
+    group, side = (lax.broadcasted_iota(jnp.int32, (len(ends) - 2, 2), axis) for axis in (0, 1))
+    spans = _totals(sizes + (unit - 1) & -unit, group + side + 1, places)
+    firsts = jnp.concatenate([jnp.zeros(1, jnp.int32), spans[:, 0], spans[-1:, 1]])
+
+    def in_turn() -> jax.Array:
+        own = segment_of(firsts[1:] // K_MULTIPLE, len(marks))
+        return jnp.minimum(starts_of(ends)[own] + marks - firsts[own], ends[own])
+
+    def apart() -> jax.Array:
+        passed = marks[:, None] - _in_waves(firsts)[None]
+        return jnp.clip(passed, 0, _in_waves(sizes)[None]).sum(1, dtype=jnp.int32)
+
+    on_gpu = apart if len(ends) * len(marks) <= _SUMMED_APART**2 else in_turn
+    return {"cuts": lax.platform_dependent(cpu=in_turn, default=on_gpu)[None], "spans": spans}
+
+
+def in_runs(x: jax.Array, cuts: jax.Array) -> jax.Array:
+    """The rows of `x[..., m, k]` as `cuts[..., 1, runs + 1]` lays them out, with zeros between."""
+    starts, ends = cuts[..., :-1].mT, cuts[..., 1:].mT
+    rows = starts + lax.broadcasted_iota(jnp.int32, (*starts.shape[:-1], K_MULTIPLE), x.ndim - 1)
+    rows = jnp.where(rows < ends, rows, x.shape[-2])
+    rows = rows.reshape(*rows.shape[:-2], math.prod(rows.shape[-2:]), 1)
+    return jnp.take_along_axis(x, rows, -2, mode="fill", fill_value=0)
 
 
 def is_within(matrix: jax.Array, groups: int) -> jax.Array:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 
-from jax_mxmma._core.formats import E8M0_BIAS, E8M0_NAN, F32, Element, Format
+from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
 from jax_mxmma._rocm.ir import draws, emit, floats, narrow
 from jax_mxmma._rocm.ir.decode import power_of_two
-from jax_mxmma._rocm.ir.emit import Value
+from jax_mxmma._rocm.ir.emit import Int, Value
 
 _MANTISSA_MASK = floats.SMALLEST_NORMAL - 1
 
@@ -39,6 +39,54 @@ def _split(bits: Value) -> tuple[Value, Value]:
     return power, floats.from_bits(bits & _MANTISSA_MASK | floats.bits_of(1))
 
 
+def _flushed(bits: Value) -> Value:
+    """The bits of a magnitude, or 0 if that is subnormal."""
+    return emit.select(emit.less(bits, floats.SMALLEST_NORMAL), 0, bits)
+
+
+def _quotient(top: Value | float, bottom: Value | float) -> Value:
+    return emit.pure("arith.divf", "f32", emit.constant(top, "f32"), emit.constant(bottom, "f32"))
+
+
+def _is_finite(value: Value) -> Value:
+    return emit.less(floats.to_bits(value), floats.INFINITY)
+
+
+def _wanted_scale(format: Format, extremes: list[Value]) -> Value:
+    """The bits of the least float32 under which the elements reach a block's `extremes`."""
+    top = format.element.largest
+
+    def steps(bits: Int, count: float) -> Value:
+        return floats.to_bits(_quotient(floats.from_bits(emit.constant(bits)), count))
+
+    if format.zero:
+        below, above = (floats.from_bits(_flushed(steps(side, top))) for side in extremes)
+        return floats.to_bits(below + above)
+    if format.is_lopsided:
+        far, near = floats.larger(*extremes), emit.minimum(*extremes)
+        return floats.larger(steps(far, top + 1), steps(near, top))
+    # The largest value of all may round up to a scale under which it would be infinite.
+    wanted = steps(extremes[0], top)
+    return emit.select(_is_finite(floats.from_bits(wanted) * top), wanted, wanted - 1)
+
+
+def _rounded_up(bits: Value, element: Element) -> tuple[Value, Value]:
+    """The code of a wide float that is no less than a float32, and its own bits as a float32."""
+    if element == F32:
+        return bits, bits
+    if element == BF16:
+        return bits + 0xFFFF >> 16, bits + 0xFFFF >> 16 << 16
+
+    def widened(code: Value) -> Value:
+        codes = emit.from_elements([emit.convert("trunci", code, "i16")])
+        return floats.to_bits(emit.element(floats.widen(codes, element), 0))
+
+    nearest = emit.bitcast(emit.convert("truncf", floats.from_bits(bits), element.name), "i16")
+    code = emit.convert("extui", nearest, "i32")
+    code = emit.select(emit.less(widened(code), bits), code + 1, code)
+    return code, widened(code)
+
+
 @dataclasses.dataclass(frozen=True)
 class LaneBlock:
     """The float32 values of one block, all in one lane; or a lane's part of a longer block."""
@@ -49,7 +97,9 @@ class LaneBlock:
 
     @property
     def peak(self) -> Value:
-        """The bits of the block's largest magnitude, or 0 if that is not finite."""
+        """The bits of the block's largest magnitude, as a first pass counts it."""
+        if self.rounding.format.has_float_scale:
+            return _flushed(emit.constant(emit.minimum(self.largest, floats.INFINITY)))
         least = floats.SMALLEST_NORMAL if self.rounding.format.has_global_scale else 0
         counts = emit.less(self.largest - least, floats.INFINITY - least)
         return emit.select(counts, self.largest, 0)
@@ -68,15 +118,44 @@ class LaneBlock:
         is_finite = emit.less(self.largest, floats.INFINITY)
         return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
 
-    def quantize_under(self, largest: Value, seed: Value | None) -> tuple[Value, Value]:
-        """The lane's words and a float32 scale's bits, from the whole block's `largest` bits."""
-        top = emit.constant(self.rounding.format.element.largest, "f32")
-        ratio = emit.pure("arith.divf", "f32", floats.from_bits(largest), top)
-        scale = floats.larger(floats.to_bits(ratio), floats.SMALLEST_NORMAL)
-        words = self._round(self._over(scale), None, seed)
-        scale = emit.select(emit.less(largest, floats.SMALLEST_NORMAL), 0, scale)
-        is_finite, nan = emit.less(largest, floats.INFINITY), floats.bits_of(math.nan)
-        return emit.select(is_finite, words, 0), emit.select(is_finite, scale, nan)
+    def quantize_under(self, extremes: list[Value], seed: Value | None) -> list[Value]:
+        """The lane's words, a float scale's bits and any zero point, from a block's extremes."""
+        format, extremes = self.rounding.format, [*map(_flushed, extremes)]
+        assert format.scale
+        largest = functools.reduce(floats.larger, extremes)
+        wanted = floats.larger(_wanted_scale(format, extremes), floats.SMALLEST_NORMAL)
+        scale, bits = _rounded_up(wanted, format.scale)
+        values, zeros = self._over(bits), []
+        is_finite, nan = emit.less(largest, floats.INFINITY), format.scale.bits_of(math.nan)
+        is_kept = is_finite & emit.less(wanted, floats.bits_of(format.scale.largest) + 1)
+        scale = emit.select(is_kept, emit.select(emit.equal(largest, 0), 0, scale), nan)
+        if format.element.is_integer:  # No value may round up past float32's largest.
+            size = floats.from_bits(bits)
+            most = floats.negated(emit.intrinsic("llvm.ceil", "f32", _quotient(-F32.largest, size)))
+            most = emit.select(_is_finite(most * size), most, most - 1)
+            values = floats.clamp(values, floats.negated(most), most)
+        if format.zero:
+            steps = _quotient(floats.from_bits(extremes[0]), floats.from_bits(bits))
+            origin = narrow.nearest_integers(floats.smaller(steps, format.element.largest))
+            values += floats.like(values, origin)
+            zeros = [emit.select(is_kept, emit.convert("fptoui", origin, "i32"), 0)]
+        elif format.is_lopsided:  # The side with one more element takes the largest magnitude.
+            is_flipped = is_finite & emit.less(*extremes)
+            values = emit.select(is_flipped, floats.negated(values), values)
+            scale |= emit.select(is_flipped, 1 << format.scale.bits - 1, 0)
+        return [emit.select(is_kept, self._round(values, None, seed), 0), scale, *zeros]
+
+    @property
+    def extremes(self) -> list[Value]:
+        """The bits of the largest magnitude, or of those below zero and above it."""
+        if not self.rounding.format.is_lopsided:
+            return [self.largest]
+        bits = floats.to_bits(self.values)
+        below = floats.larger(floats.fold("arith.maxui", bits), -floats.SIGN) & floats.SIGN - 1
+        return [
+            below,
+            emit.pure("arith.maxsi", "i32", floats.fold("arith.maxsi", bits), emit.constant(0)),
+        ]
 
     @functools.cached_property
     def largest(self) -> Value:

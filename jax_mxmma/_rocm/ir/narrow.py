@@ -100,15 +100,30 @@ def _fixed_point(element: Element, magnitudes: Value, *, is_exact: bool) -> Valu
     return emit.convert("fptoui", emit.intrinsic("llvm.ceil", scaled.type, scaled), "i32")
 
 
+def nearest_integers(values: Value) -> Value:
+    """Of values below 2^22, with ties to even."""
+    return values + floats.like(values, _SHIFTS_OUT_FRACTIONS) - _SHIFTS_OUT_FRACTIONS
+
+
 def _encode_integers(
     element: Element, values: Value, boosts: Value | None, top: Value | float
 ) -> Value:
     top = emit.constant(top, "f32")
-    values = floats.clamp(values, floats.negated(top), floats.smaller(top, element.largest))
+    low = floats.negated(top) if element.is_signed else 0.0
+    values = floats.clamp(values, low, floats.smaller(top, element.largest))
     if boosts is None:
-        return _bytes(floats.to_bits(values + floats.like(values, _SHIFTS_OUT_FRACTIONS)), 0)
-    codes = _fixed_point(element, floats.absolute(values), is_exact=True) + boosts >> FRACTION_BITS
-    return _bytes(emit.select(floats.is_below(values, 0.0), 0 - codes, codes), 0)
+        codes = floats.to_bits(values + floats.like(values, _SHIFTS_OUT_FRACTIONS))
+    else:
+        steps = _fixed_point(element, floats.absolute(values), is_exact=True)
+        codes = steps + boosts >> FRACTION_BITS
+        codes = emit.select(floats.is_below(values, 0.0), 0 - codes, codes)
+    if element.bits == 8:
+        return _bytes(codes, 0)
+    even, odd = (
+        _bytes(emit.shuffle(codes, codes, range(first, codes.length, 2)), 0) & 0xF * _EACH_BYTE
+        for first in (0, 1)
+    )
+    return even | odd << 4
 
 
 def _bytes(words: Value, *kept: int) -> Value:

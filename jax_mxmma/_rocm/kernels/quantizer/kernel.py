@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from jax_mxmma._core.formats import WHOLE
 from jax_mxmma._core.rounding import Peaks, Quantize
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.ir import blocks, draws, emit, floats, tile
@@ -26,9 +27,9 @@ def generate(problem: Quantize | Peaks, chip: str) -> Kernel:
     """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
     tiling = make_tiling(problem, chip)
     body, lds_bytes = functools.partial(_kernel, tiling), workgroup.lds_bytes(tiling)
-    mlir = emit.kernel_module(tiling.name, [*problem.buffers], tiling.threads, lds_bytes, 0, body)
+    mlir = emit.kernel_module(tiling.name, [*tiling.buffers], tiling.threads, lds_bytes, 0, body)
     launch = tiling.chip.wave_sizes[0], (tiling.workgroups, 1, 1), tiling.threads
-    buffers = tuple(problem.inputs.values()), tuple(problem.outputs.values())
+    buffers = tuple(problem.inputs.values()), tuple(tiling.outputs.values())
     return Kernel(mlir, tiling.name, chip, *launch, *buffers)
 
 
@@ -40,33 +41,39 @@ def _kernel(tiling: Tiling, arguments: dict[str, Value]) -> None:
     matrix = index // tiling.workers if tiling.workgroups > tiling.workers else 0
     thread = emit.op("rocdl.workitem.id.x", "i32")
     group = Workgroup(tiling, arguments, thread, matrix, index % tiling.workers)
-    (_quantize if isinstance(tiling.problem, Quantize) else _find_peaks)(group)
+    if isinstance(tiling.problem, Quantize):
+        _quantize(group.with_cuts())
+    else:
+        (_find_peaks if tiling.pools_tiles else _find_line_peaks)(group)
 
 
 def _quantize(group: Workgroup) -> None:
     roundings = group.tiling.problem.roundings
     parts = group.load_tile()
     seeds = {name: _load_seeds(group, name) for name, each in roundings.items() if each.is_seeded}
-    peaks = {
-        name: _load_peaks(group, name)
-        for name in roundings
-        if roundings[name].format.has_global_scale
-    }
+    peaks = {x: _load_peaks(group, x) for x in roundings if f"{x}_peaks" in group.arguments}
+    shared = [name for name in peaks if roundings[name].format.shares_scales]
     randomness = group.load_randomness()
     group.share_tile(parts)
-    for direction, peak in peaks.items():
-        group.offer(direction, peak)
+    for direction in shared:
+        group.offer(direction, peaks[direction])
     tile.barrier()
 
     results = {}
     for direction, rounding in roundings.items():
-        global_scale = _global_scale(group, direction) if direction in peaks else None
+        if direction in shared:
+            peaks[direction] = group.largest(direction, group.tiling.threads)
+        has_global_scale = rounding.format.has_global_scale
+        global_scale = (
+            _global_scale(group, direction, peaks[direction]) if has_global_scale else None
+        )
         if rounding.stream is not None:
             seeds[direction] = _hash_seeds(group, direction, rounding.stream, randomness)
         own = _blocks(group, direction, randomness)
         own_seeds: Sequence[Value | None] = seeds.get(direction) or [None] * len(own)
         if rounding.format.has_float_scale:
-            results[direction] = _quantize_run(group, direction, own[0], own_seeds[0])
+            peak = peaks.get(direction)
+            results[direction] = _quantize_run(group, direction, own[0], peak, own_seeds[0])
             continue
         rounded = [x.quantize(global_scale, seed) for x, seed in zip(own, own_seeds, strict=True)]
         words, scales = zip(*rounded, strict=True)
@@ -75,22 +82,39 @@ def _quantize(group: Workgroup) -> None:
     group.store_runs(results)
 
 
-def _quantize_run(group: Workgroup, direction: str, run: LaneBlock, seed: Value | None) -> Value:
-    """The words of a run that shares a float32 scale with its neighbours, or the whole tile."""
-    format, (lines, runs) = run.rounding.format, group.tiling.extents(direction)
-    sharing = min(runs, format.block // RUN)
-    if format.block_rows > 1:
-        group.offer(direction, run.largest)
-        tile.barrier()
-        largest = group.largest(direction)
-    else:
-        largest = workgroup.largest_of_lanes(run.largest, sharing)
-    words, scale = run.quantize_under(largest, seed)
-    line, at = group.place(direction)
-    extents = lines, runs // sharing * 4
-    window = Window(group, f"{direction}_scale", group.index(direction), extents)
-    window.store(scale, line, at // sharing * 4, only=emit.equal(at % sharing, 0))
+def _quantize_run(
+    group: Workgroup, direction: str, run: LaneBlock, peak: Value | None, seed: Value | None
+) -> Value:
+    """The words of a run under a float scale. Without a `peak`, the tile has all that share it."""
+    format, sharing = run.rounding.format, group.tiling.sharing(direction)
+    extremes = [peak] if peak else group.pooled(direction, run.extremes, sharing)
+    words, *parts = run.quantize_under(extremes, seed)
+    (lines, runs), (line, at) = group.tiling.extents(direction), group.place(direction)
+    for part, bits in zip(format.parts[1:], parts, strict=True):
+        name, size = f"{direction}_{part.name}", part.element.bits // 8
+        value = emit.convert("trunci", bits, emit.bytes_type(size))
+        if format.block == WHOLE:
+            _store_for_line(group, direction, name, value)
+            continue
+        along = min(runs, sharing)
+        window = Window(group, name, group.index(direction), (lines, runs // along * size))
+        window.store(value, line, at // along * size, only=emit.equal(at % along, 0))
     return words
+
+
+def _find_line_peaks(group: Workgroup) -> None:
+    """Those of the part of each line that is in this tile."""
+    parts, randomness = group.load_tile(), group.load_randomness()
+    group.share_tile(parts)
+    tile.barrier()
+    for direction in group.tiling.problem.roundings:
+        (lines, runs), (line, run) = group.tiling.extents(direction), group.place(direction)
+        own = functools.reduce(
+            floats.larger, [x.peak for x in _blocks(group, direction, randomness)]
+        )
+        (peak,) = group.pooled(direction, [own], runs)
+        window = Window(group, f"{direction}_peaks", group.index(direction)[::-1], (1, 4 * lines))
+        window.store(peak, 0, line * 4, only=emit.equal(run, 0))
 
 
 def _find_peaks(group: Workgroup) -> None:
@@ -116,7 +140,9 @@ def _find_peaks(group: Workgroup) -> None:
     tile.barrier()
     for direction in directions:
         window = Window(group, f"{direction}_peaks", (0, group.tile), (1, 4))
-        window.store(group.largest(direction), 0, 0, only=emit.equal(group.thread, 0))
+        window.store(
+            group.largest(direction, tiling.threads), 0, 0, only=emit.equal(group.thread, 0)
+        )
 
 
 def _blocks(group: Workgroup, direction: str, randomness: Randomness) -> list[LaneBlock]:
@@ -136,7 +162,10 @@ def _position(group: Workgroup, direction: str) -> tuple[Int, Int]:
     """This thread's line of the whole result, and where its run starts in that."""
     (lines, runs), (line, run) = group.tiling.extents(direction), group.place(direction)
     down, across = group.index(direction)
-    return down * lines + line, (across * runs + run) * RUN
+    start = (across * runs + run) * RUN
+    if group.cuts and direction == "rows":
+        return group.cuts[0] + group.source(line)[0], start
+    return down * lines + line, start
 
 
 def _load_seeds(group: Workgroup, direction: str) -> list[Value]:
@@ -157,23 +186,32 @@ def _hash_seeds(
 
 
 def _load_peaks(group: Workgroup, direction: str) -> Value:
-    """The largest of this thread's share of the first pass's results."""
+    """The peak of this thread's line, or the largest of its share of the matrix's peaks."""
     name, step = f"{direction}_peaks", group.tiling.threads * VECTOR_BYTES
+    if not group.tiling.problem.roundings[direction].format.shares_scales:
+        return _line_window(group, direction, name).load(group.place(direction)[0], 0, 4)
     starts = range(0, group.tiling.problem.inputs[name].row_bytes, step)
     window = Window(group, name, (0, 0), (1, len(starts) * step))
     peaks = [window.load(0, group.thread * VECTOR_BYTES + at, VECTOR_BYTES) for at in starts]
     return floats.fold("arith.maxui", emit.concatenate(peaks))
 
 
-def _global_scale(group: Workgroup, direction: str) -> Value:
-    """The thread that starts a line also stores it there."""
-    format = group.tiling.problem.roundings[direction].format
-    scale = blocks.global_scale(format, group.largest(direction))
-    index, extents = (group.index(direction)[0], 0), (group.tiling.extents(direction)[0], 4)
-    is_first = emit.equal(_position(group, direction)[1], 0)
-    window = Window(group, f"{direction}_global_scale", index, extents)
-    window.store(floats.to_bits(scale), group.place(direction)[0], 0, only=is_first)
+def _global_scale(group: Workgroup, direction: str, peak: Value) -> Value:
+    scale = blocks.global_scale(group.tiling.problem.roundings[direction].format, peak)
+    _store_for_line(group, direction, f"{direction}_global_scale", floats.to_bits(scale))
     return scale
+
+
+def _line_window(group: Workgroup, direction: str, name: str) -> Window:
+    """On a buffer that has one number for each line."""
+    extents = group.tiling.extents(direction)[0], group.tiling.buffers[name].row_bytes
+    return Window(group, name, (group.index(direction)[0], 0), extents)
+
+
+def _store_for_line(group: Workgroup, direction: str, name: str, value: Value) -> None:
+    """The thread that starts a line stores it."""
+    is_first = emit.equal(_position(group, direction)[1], 0)
+    _line_window(group, direction, name).store(value, group.place(direction)[0], 0, only=is_first)
 
 
 def _store_scales(group: Workgroup, direction: str, scales: tuple[Value, ...]) -> None:

@@ -1,18 +1,26 @@
 """How a quantising pass is cut into tiles, and every size that follows."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, TypeVar
 
-from jax_mxmma._core.formats import WHOLE
-from jax_mxmma._core.problem import K_MULTIPLE, LeftToXlaError, UnsupportedError
+from jax_mxmma._core.formats import F32, WHOLE
+from jax_mxmma._core.problem import K_MULTIPLE, Buffer, LeftToXlaError, UnsupportedError
 from jax_mxmma._core.rounding import Peaks, Quantize
-from jax_mxmma._rocm.hardware.chips import KIB, SPAN_LIMIT, THREAD_LIMIT, Chip, find_chip
+from jax_mxmma._rocm.hardware.chips import (
+    KIB,
+    MAX_THREADS,
+    SPAN_LIMIT,
+    THREAD_LIMIT,
+    Chip,
+    find_chip,
+)
 
 _Side = TypeVar("_Side")
 RUN = K_MULTIPLE  # The elements that a thread has in each direction: whole rotations and seeds.
 VECTOR_BYTES = 16
-_LEAST_THREADS = 64
+_LEAST_THREADS, _USUAL_THREADS = 64, 256
 _NARROW_BANK_BYTES = 128  # What reads of one element have, on the chips with fewest banks.
 
 
@@ -37,13 +45,33 @@ class Tiling:
     @property
     def tiles(self) -> tuple[int, int]:
         """How many tiles there are down and across one matrix."""
-        rows, columns = self.problem.shape[-2:]
-        return -(-rows // self.height), -(-columns // self.width)
+        return -(-self.problem.places // self.height), -(-self.problem.shape[-1] // self.width)
+
+    @property
+    def pools_tiles(self) -> bool:
+        """Whether this is a first pass whose peaks are all for whole matrices."""
+        return isinstance(self.problem, Peaks) and not self.problem.has_line_peaks
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Buffer]:
+        """The problem's, except that a first pass for lines gives `[..., tiles along, lines]`."""
+        if isinstance(self.problem, Quantize) or self.pools_tiles:
+            return self.problem.outputs
+        found = {}
+        for direction in self.problem.roundings:
+            name, (_, along) = f"{direction}_peaks", oriented(direction, *self.tiles)
+            shape = (*self.problem.batch, along, self.problem.extents(direction)[0])
+            found[name] = Buffer(name, shape, F32.dtype)
+        return found
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return self.problem.inputs | self.outputs
 
     @property
     def workers(self) -> int:
         """The workgroups of one matrix: one for each tile, or for each of its peaks."""
-        if isinstance(self.problem, Quantize):
+        if not self.pools_tiles:
             return math.prod(self.tiles)
         return next(iter(self.problem.outputs.values())).shape[-1]
 
@@ -63,6 +91,11 @@ class Tiling:
         """The lines of a tile's result, and the runs in each."""
         lines, length = oriented(direction, self.height, self.width)
         return lines, length // RUN
+
+    def sharing(self, direction: str) -> int:
+        """How many neighbouring threads have runs under one float scale."""
+        format, (_, runs) = self.problem.roundings[direction].format, self.extents(direction)
+        return self.threads if format.shares_scales else min(runs, format.block // RUN or runs)
 
     def address(self, row: Any, byte: Any) -> Any:
         """Where a part of the tile lies in LDS. Addresses add, if the parts share no bit.
@@ -84,26 +117,19 @@ def oriented(direction: str, down: _Side, across: _Side) -> tuple[_Side, _Side]:
 
 def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
     """Raises `UnsupportedError`, with the reason, if there is no such kernel."""
-    chip, (rows, columns) = find_chip(chip_name), problem.shape[-2:]
-    # Several workgroups share a unit, so that some load while others round.
-    elements = min(32 * KIB, chip.unit_lds_bytes // 4) * 8 // problem.input.bits
-    formats = [each.format for each in problem.roundings.values()]
-    if any(format.block == WHOLE for format in formats):
-        raise LeftToXlaError("there is no quantising kernel for scales that span whole rows")
-    if any(format.is_scaled_integer for format in formats):
-        raise LeftToXlaError("there is no quantising kernel for integers with float scales")
-    block = max(format.block for format in formats)
-    if block > RUN and (problem.columns or formats[0].block_rows > 1):
-        # Threads that share a scale have to be in one workgroup.
-        height, width = (min(block, _power_above(size)) for size in (rows, columns))
-    elif problem.columns:  # Near a square, so that both results have long lines.
-        width = 128 if elements >= 128 * 128 else 64
-        height = min(elements // width, _power_above(rows))
-        width = min(width, _power_above(columns))
-    else:
-        width = min(256, _power_above(columns))
-        height = min(min(elements, 256 * RUN) // width, _power_above(rows, 1))
+    chip, rows, columns = find_chip(chip_name), problem.places, problem.shape[-1]
+    height, width = _extents(problem, chip)
     tiling = Tiling(problem, chip, max(height, _LEAST_THREADS * RUN // width), width)
+    for direction in _without_first_pass(problem):
+        format, (down, along) = (
+            problem.roundings[direction].format,
+            oriented(direction, *tiling.tiles),
+        )
+        is_inside = along == 1 and (down == 1 or not format.shares_scales)
+        if format.has_global_scale or not is_inside or tiling.threads > MAX_THREADS:
+            raise LeftToXlaError(
+                f"a scale of {format} spans more than a quantising workgroup holds"
+            )
     if tiling.tile_bytes >= chip.lds_bytes:
         raise LeftToXlaError(
             f"a tile of {height}x{width} {problem.input.dtype} does not fit in {chip.name}'s LDS"
@@ -114,6 +140,36 @@ def make_tiling(problem: Quantize | Peaks, chip_name: str) -> Tiling:
             "columns, and fewer than 2^32 threads"
         )
     return tiling
+
+
+def _without_first_pass(problem: Quantize | Peaks) -> list[str]:
+    """The directions whose scales span lines, and must still be found within one tile."""
+    if isinstance(problem, Peaks):
+        return []
+    return [
+        direction
+        for direction, each in problem.roundings.items()
+        if each.spans_lines and f"{direction}_peaks" not in problem.inputs
+    ]
+
+
+def _extents(problem: Quantize | Peaks, chip: Chip) -> tuple[int, int]:
+    """Threads that share a scale have to be in one workgroup."""
+    height, width = _power_above(problem.places, 1), _power_above(problem.shape[-1])
+    # Several workgroups share a unit, so that some load while others round.
+    elements = min(32 * KIB, chip.unit_lds_bytes // 4) * 8 // problem.input.bits
+    formats = [each.format for each in problem.roundings.values()]
+    block = max(format.block for format in formats)
+    if block > RUN and (problem.columns or formats[0].block_rows > 1):
+        return min(block, max(height, RUN)), min(block, width)
+    if problem.columns:  # Near a square, so that both results have long lines.
+        side = 128 if elements >= 128 * 128 else 64
+        return min(elements // side, max(height, RUN)), min(side, width)
+    if not _without_first_pass(problem):
+        width = min(256, width)
+    elif formats[0].block_rows == WHOLE:
+        return height, width
+    return min(max(1, min(elements, _USUAL_THREADS * RUN) // width), height), width
 
 
 def _power_above(size: int, least: int = RUN) -> int:

@@ -17,7 +17,8 @@ _SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
 
 
 def lds_bytes(tiling: Tiling) -> int:
-    return _votes_start(tiling, len(tiling.problem.roundings))
+    formats = [each.format for each in tiling.problem.roundings.values()]
+    return _votes_start(tiling, len(formats) * (1 + any(x.is_lopsided for x in formats)))
 
 
 def largest_of_lanes(word: Value, lanes: int) -> Value:
@@ -41,8 +42,12 @@ class Window:
     def __init__(
         self, group: "Workgroup", name: str, index: tuple[Int, Int], extents: tuple[int, int]
     ) -> None:
-        """Each matrix is cut into tiles of `extents`, in rows and bytes, and this is at `index`."""
-        buffer, pointer = group.tiling.problem.buffers[name], group.arguments[name]
+        """Each matrix is cut into tiles of `extents`, in rows and bytes, and this is at `index`.
+
+        If the problem has `cuts`, those say instead which rows of `x` a tile has.
+        """
+        buffer, pointer = group.tiling.buffers[name], group.arguments[name]
+        self._source = group.source if group.cuts and buffer.labels[0] == "m" else None
         sizes = rows, self._row_bytes = buffer.shape[-2], buffer.row_bytes
         span = (min(rows, extents[0]) - 1) * self._row_bytes + min(self._row_bytes, extents[1])
         if span >= SPAN_LIMIT:
@@ -50,7 +55,8 @@ class Window:
                 f"{buffer.name} has rows of {self._row_bytes} bytes; a quantising kernel needs "
                 f"{min(rows, extents[0])} of them to span less than 2 GiB"
             )
-        row = emit.widen(group.matrix) * rows + emit.widen(index[0]) * extents[0]
+        top = emit.widen(group.cuts[0]) if self._source else emit.widen(index[0]) * extents[0]
+        row = emit.widen(group.matrix) * rows + top
         corner = emit.offset(pointer, row * self._row_bytes + emit.widen(index[1]) * extents[1])
         self._descriptor = tile.Descriptor.at(corner, span, group.tiling.chip.buffer_flags)
         self._limits = [_limit(*axis) for axis in zip(index, extents, sizes, strict=True)]
@@ -72,8 +78,9 @@ class Window:
             self._descriptor.store(piece, self._offset(row, byte + index * 4 * piece.length, only))
 
     def _offset(self, row: Int, byte: Int, only: Value | None = None) -> Value:
+        row, end = self._source(row) if self._source else (row, self._limits[0])
         offset = emit.constant(row * (self._row_bytes % 2**32) + byte)
-        limits = zip((row, byte), self._limits, strict=True)
+        limits = (row, end), (byte, self._limits[1])
         tests = [emit.less(at, limit) for at, limit in limits if limit is not None]
         if tests := tests + ([only] if only else []):
             return emit.select(functools.reduce(operator.and_, tests), offset, tile.MASKED)
@@ -89,6 +96,28 @@ class Workgroup:
     thread: Value
     matrix: Int
     tile: Int  # Counted along the rows of the matrix.
+    cuts: tuple[Value, ...] = ()  # Those round the tile's runs of rows, if the problem has any.
+
+    def with_cuts(self) -> "Workgroup":
+        if "cuts" not in self.arguments:
+            return self
+        last, runs = self.tiling.problem.places // RUN, self.tiling.height // RUN
+        window, first = (
+            Window(self, "cuts", (0, 0), (1, 4 * last + 4)),
+            self.index("rows")[0] * runs,
+        )
+        words = [window.load(0, emit.minimum(first + at, last) * 4, 4) for at in range(runs + 1)]
+        return dataclasses.replace(self, cuts=tuple(map(emit.uniform, words)))
+
+    def source(self, row: Int) -> tuple[Value, Value]:
+        """The row of `x` in a row of the tile, and where its run ends. Both count from the cut."""
+        cuts = [cut - self.cuts[0] for cut in self.cuts]
+        start, end = cuts[:2]
+        for run in range(1, len(cuts) - 1):
+            is_before = emit.less(row, run * RUN)
+            start = emit.select(is_before, start, cuts[run])
+            end = emit.select(is_before, end, cuts[run + 1])
+        return start + row % RUN, end
 
     def index(self, direction: str) -> tuple[Int, Int]:
         """The row and column of this workgroup's tile, among the result's tiles."""
@@ -119,12 +148,12 @@ class Workgroup:
         extents = self.tiling.height, self.tiling.width * self.tiling.element_bytes
         window = Window(self, "x", self.index("rows"), extents)
         row, byte, steps = self._parts()
-        return [window.load(row + step, byte, VECTOR_BYTES) for step in steps]
+        return [window.load(row + down, byte + across, VECTOR_BYTES) for down, across in steps]
 
     def share_tile(self, parts: list[Value]) -> None:
         row, byte, steps = self._parts()
         for part, step in zip(parts, steps, strict=True):
-            tile.store_shared(part, self._pointer(row, byte, step, 0))
+            tile.store_shared(part, self._pointer(row, byte, *step))
 
     def read_run(self, direction: str) -> Value:
         """This thread's values, as float32, once a barrier has followed `share_tile`."""
@@ -157,25 +186,40 @@ class Workgroup:
             for slot, (window, words) in enumerate(dealt):
                 self._copy_out(window, 4 * words.length, slot)
 
-    def offer(self, direction: str, word: Value) -> None:
-        """The first half of a maximum over the workgroup. A barrier comes before `largest`."""
+    def pooled(self, direction: str, words: list[Value], threads: int) -> list[Value]:
+        """The maximum of each word, over every so many neighbours."""
+        if threads <= _SWIZZLE_LANES:
+            return [largest_of_lanes(word, threads) for word in words]
+        for side, word in enumerate(words):
+            self.offer(direction, word, side)
+        tile.barrier()
+        return [self.largest(direction, threads, side) for side in range(len(words))]
+
+    def offer(self, direction: str, word: Value, side: int = 0) -> None:
+        """The first half of a maximum over several waves. A barrier comes before `largest`."""
         word = largest_of_lanes(word, _SWIZZLE_LANES)
-        address = self.thread // _SWIZZLE_LANES * 4 + self._votes(direction)
+        address = self.thread // _SWIZZLE_LANES * 4 + self._votes(direction, side)
         tile.store_shared(word, emit.shared(address))
 
-    def largest(self, direction: str) -> Value:
-        start, size = self._votes(direction), 4 * self.tiling.threads // _SWIZZLE_LANES
-        step = min(size, VECTOR_BYTES)
+    def largest(self, direction: str, threads: int, side: int = 0) -> Value:
+        size = 4 * threads // _SWIZZLE_LANES
+        own = self.thread // threads * size if threads < self.tiling.threads else 0
+        start, step = own + self._votes(direction, side), min(size, VECTOR_BYTES)
         votes = [tile.load_shared(emit.shared(start + at), step) for at in range(0, size, step)]
         return floats.fold("arith.maxui", emit.concatenate(votes))
 
-    def _votes(self, direction: str) -> int:
-        return _votes_start(self.tiling, [*self.tiling.problem.roundings].index(direction))
+    def _votes(self, direction: str, side: int) -> int:
+        directions = [*self.tiling.problem.roundings]
+        return _votes_start(self.tiling, side * len(directions) + directions.index(direction))
 
-    def _parts(self) -> tuple[Value, Value, range]:
-        """The row and byte of this thread's first part of the tile, and the rows to each part."""
-        across = self.tiling.width * self.tiling.element_bytes // VECTOR_BYTES
-        steps = range(0, self.tiling.height, self.tiling.threads // across)
+    def _parts(self) -> tuple[Value, Value, list[tuple[int, int]]]:
+        """The row and byte of this thread's first part of the tile, and the way to each part."""
+        length, step = (
+            self.tiling.width * self.tiling.element_bytes,
+            self.tiling.threads * VECTOR_BYTES,
+        )
+        steps = [divmod(at, length) for at in range(0, self.tiling.height * length, step)]
+        across = length // VECTOR_BYTES
         return self.thread // across, self.thread % across * VECTOR_BYTES, steps
 
     def _pointer(self, row: Value, byte: Value, more_rows: int, more_bytes: int) -> Value:
