@@ -1,6 +1,7 @@
 """Gradients of the grouped products, and `ragged_dot`."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 from reference import matrix_of_rows, random_nvfp4, random_plain
 from test_dot_general import KEY, error, rounded
+from test_training_step import kept_share
 
 import jax_mxmma as mx
+from jax_mxmma._backends.xla import segments
 
 SIZES = np.int32([37, 0, 5, 41])
 M, K, N, G = 90, 70, 40, len(SIZES)
@@ -138,6 +141,62 @@ def test_each_product_follows_its_recipe_and_blocks_restart_at_each_group(rng, i
         ]
         assert_close((out[own], x_bar[own], w_bar[group].T), expected)
     assert not (out[LIVE:].any() or x_bar[LIVE:].any() or w_bar[1].any())
+
+
+@pytest.mark.parametrize("implementation", ["native", "simulate:gfx950", "simulate:gfx1201"])
+@pytest.mark.parametrize("recipe", ["mxfp4", "fp8_blockwise"])
+def test_every_backend_restarts_and_draws_alike_after_an_offset(rng, recipe, implementation):
+    x, w, g = (each.astype(jnp.bfloat16) for each in layer(rng))
+    x[:11] = g[:11] = x[79:] = g[79:] = np.nan  # Other devices' rows.
+    sizes, options = np.int32([11, 33, 0, 3, 32, 7]), {"group_offset": 1, "key": KEY}
+
+    def step(implementation):
+        dot = functools.partial(mx.ragged_dot, recipe=recipe, implementation=implementation)
+        return pulled_back(lambda x, w: dot(x, w, sizes, **options), g, x, w)
+
+    exact = exact_products(x, w, g, matrix_of_rows(sizes, M) - 1)
+    for ours, plain, wanted in zip(step(implementation), step("xla"), exact, strict=False):
+        assert error(ours, plain) < 1e-3 and error(ours, wanted) < 0.35
+
+
+@pytest.mark.parametrize("unit", [32, 128])
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+def test_the_tables_of_restarts(rng, monkeypatch, platform, unit):
+    """Each platform's way of making them is run here."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, **ways: ways[platform](*x))
+    tables = jax.jit(
+        lambda sizes: segments.restarts(
+            segments.from_sizes(sizes, jnp.int32(2), 5, 600)["ends"], 600, unit
+        )
+    )
+    for _ in range(50):
+        sizes = rng.choice([-3, 0, 0, 1, 31, 32, 33, 129, 256], 9).astype(np.int32)
+        ends = np.minimum(np.maximum(sizes, 0).cumsum(), 600)[1:7]
+        cuts, firsts = [], []
+        for start, end in zip([0, *ends], [*ends, 600], strict=True):
+            firsts.append(32 * len(cuts))
+            cuts += [min(at, end) for at in range(start, end + (start - end) % unit, 32)]
+        found = tables(sizes)
+        assert found["cuts"][0].tolist() == cuts + [600] * max(1, found["cuts"].size - len(cuts))
+        assert found["spans"].tolist() == [firsts[i : i + 2] for i in range(1, 6)]
+
+
+@pytest.mark.parametrize(("wanted", "launches"), [((), 3), ((0,), 5), ((1,), 5), ((0, 1), 6)])
+def test_each_operand_is_read_once(rng, wanted, launches):
+    def step(x, w, g):
+        dot = functools.partial(mx.ragged_dot, group_sizes=SIZES, implementation="simulate:gfx950")
+        out, *gradients = pulled_back(dot, g, x, w)
+        return out, [gradients[side] for side in wanted]
+
+    text = jax.jit(step).lower(*layer(rng)).compile().as_text()
+    assert len(re.findall(r" custom-call\(", text)) == launches
+
+
+def test_a_scan_keeps_about_half_of_what_bfloat16_keeps():
+    def dot(x, w, _):
+        return mx.ragged_dot(x, jnp.stack([w, -w]), jnp.int32([20000, 12768]))
+
+    assert 0.5 < kept_share(dot) <= 0.56
 
 
 @pytest.mark.parametrize(("recipe", "bound"), [("mxfp8", 0.1), ("mxfp4", 0.35), ("nvfp4", 0.25)])

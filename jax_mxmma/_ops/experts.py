@@ -163,7 +163,8 @@ def _ragged_dot(
 ) -> jax.Array:
     def run(x: jax.Array, w: jax.Array, sizes: Sizes, key: Key) -> jax.Array:
         words = key_words(key, 2) if recipe.needs_key else None
-        return RaggedLayer(recipe, options)(x, w, words, sizes.table(x, w))
+        layer = RaggedLayer(recipe, options, len(w))
+        return layer(x, w, words, layer.table(sizes, x, w))
 
     if across.has_blocked_columns(w):
         out = across.multiply(x, w, options, sizes)

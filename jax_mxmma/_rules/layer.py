@@ -5,7 +5,7 @@ axes, and is read once for both. So the forward pass keeps quantised transposes 
 
 The tangent is a primitive: a plain product, whose transpose is the two quantised gradients. A
 `custom_vjp` would not do, since under `vmap` it makes a whole weight gradient for each example.
-`RaggedLayer` shares the primitive, whose rules call the methods of the layer that they are given.
+`RaggedLayer` has the same rules, and changes only how arrays are read and multiplied.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ from jax_mxmma._rules.remat import as_dot
 
 PRODUCTS = ("forward", "input_gradient", "weight_gradient")
 # The products that give the gradients of the input and of the weight.
-_GRADIENTS = PRODUCTS[1:]
+GRADIENTS = PRODUCTS[1:]
 # A weight's transpose is kept only if it has at most this many rows for each token. Otherwise a
 # loop that shares one weight among many small steps would keep a copy for every step.
 _KEPT_ROWS_PER_TOKEN = 4
@@ -100,29 +100,29 @@ class Layer:
     def forward(self, pair: Pair, key: Key, table: Arrays, rounded: Sequence[Factor]) -> jax.Array:
         """The quantised product. `rounded` has its factors if `linearise` has made them."""
         a, b = rounded or (
-            self.factors(side, x, self.treatment("forward", side), None, key)[0]
+            self.factors(side, x, self.treatment("forward", side), None, key, table)[0]
             for side, x in enumerate(pair)
         )
-        return self.multiply("forward", a, b, self.options.out.dtype)
+        return self.multiply("forward", a, b, self.options.out.dtype, table)
 
     def linearise(
-        self, pair: Pair, moving: dict[int, jax.Array], key: Key
-    ) -> tuple[list[Factor], list[Terms]]:
-        """The forward factors, and the tangent's terms in groups that are transposed together."""
-        tokens, features = (self._upright(side, x).shape[-2] for side, x in enumerate(pair))
+        self, pair: Pair, moving: dict[int, jax.Array], key: Key, table: Arrays
+    ) -> tuple[list[Factor], Terms]:
+        """The forward factors, and the tangent's terms."""
         rounded, terms = [], {}
         for side, other in ((1, 0), (0, 1)):
-            along_k, across_k = (
-                self.treatment("forward", other),
-                self.treatment(_GRADIENTS[side], 1),
-            )
-            is_small = other == 0 or features <= _KEPT_ROWS_PER_TOKEN * tokens
-            keeps = side in moving and is_small and isinstance(across_k, Rounding)
-            own, kept = self.factors(other, pair[other], along_k, across_k if keeps else None, key)
+            along_k, across_k = self.treatment("forward", other), self.treatment(GRADIENTS[side], 1)
+            keeps = side in moving and isinstance(across_k, Rounding)
+            across_k = across_k if keeps and self.may_keep(other, pair, table) else None
+            own, kept = self.factors(other, pair[other], along_k, across_k, key, table)
             rounded.append(own)
             if side in moving:
-                terms[side] = Term(moving[side], pair[other], kept.operand if keeps else None)
-        return rounded, [terms] if terms else []
+                terms[side] = Term(moving[side], pair[other], kept.operand if across_k else None)
+        return rounded, terms
+
+    def may_keep(self, side: int, pair: Pair, table: Arrays) -> bool:
+        tokens, features = (self._upright(each, x).shape[-2] for each, x in enumerate(pair))
+        return side == 0 or features <= _KEPT_ROWS_PER_TOKEN * tokens
 
     def plain_product(self, x: jax.Array, w: jax.Array, table: Arrays) -> jax.Array:
         return _full_precision(self._upright(0, x), self._upright(1, w), self.precision)
@@ -133,57 +133,71 @@ class Layer:
 
     def gradients(self, g: jax.Array, tangent: Tangent) -> dict[int, jax.Array]:
         """The quantised gradient of each leaf that is being transposed, by the leaf's `id`."""
-        terms, key, _ = tangent
+        terms, key, table = tangent
         wanted = {side: x for side, x in terms.items() if ad.is_undefined_primal(x.tangent)}
-        # Under `vmap`, the gradient of a shared operand has blocks that run across the examples.
-        whole = [side for side, x in wanted.items() if x.tangent.aval.shape[:-2] == g.shape[:-2]]
-        rows, columns = (self.treatment(_GRADIENTS[x], 0) if x in whole else None for x in (0, 1))
-        g_factors = factors(g, rows, columns, key, self.options.implementation)
-        gradients = {}
+        direct = [side for side in wanted if not self.moves_rows(side, g, tangent)]
+        rows, columns = (self.treatment(GRADIENTS[x], 0) if x in direct else None for x in (0, 1))
+        g_factors, gradients = self.read(g, rows, columns, key, table), {}
         for side, term in wanted.items():
-            product, aval = _GRADIENTS[side], term.tangent.aval
-            a, across_k = g_factors[side], self.treatment(product, 1)
-            if side not in whole:
-                a, b = self._folded_factors(side, g.mT if side else g, term, key)
-            elif term.kept:
-                b = Factor.of(self._upright(1 - side, term.other).mT, across_k, key, term.kept)
-            else:
-                b = self.factors(1 - side, term.other, None, across_k, key)[1]
-            a, b = (b, a) if self.transposed[side] else (a, b)
-            gradients[id(term.tangent)] = self.multiply(product, a, b, aval.dtype)
+            if side not in direct:
+                gradients[id(term.tangent)] = self.gradient_of_moved_rows(side, g, tangent)
+                continue
+            across_k = self.treatment(GRADIENTS[side], 1)
+            _, b = self.factors(1 - side, term.other, None, across_k, key, table)
+            # Nothing reads the operand that a kept one replaces, so that is never computed.
+            b = dataclasses.replace(b, operand=term.kept or b.operand)
+            dtype = term.tangent.aval.dtype
+            gradients[id(term.tangent)] = self.gradient(side, g_factors[side], b, dtype, table)
         return gradients
+
+    def gradient(
+        self, side: int, g: Factor, b: Factor, dtype: np.dtype, table: Arrays
+    ) -> jax.Array:
+        left, right = (b, g) if self.transposed[side] else (g, b)
+        return self.multiply(GRADIENTS[side], left, right, dtype, table)
+
+    def moves_rows(self, side: int, g: jax.Array, tangent: Tangent) -> bool:
+        """Under `vmap`, a shared operand's gradient has blocks that run across the examples."""
+        return tangent.terms[side].tangent.aval.shape[:-2] != g.shape[:-2]
+
+    def gradient_of_moved_rows(self, side: int, g: jax.Array, tangent: Tangent) -> jax.Array:
+        (terms, key, table), g = tangent, g.mT if side else g
+        aval = terms[side].tangent.aval
+        g, other = fold_shared_batches(aval.shape, g, self._upright(1 - side, terms[side].other))
+        if key is not None:
+            shared = [axis for axis, size in enumerate(aval.shape[:-2]) if size != key.shape[axis]]
+            key = key.sum(shared, dtype=key.dtype, keepdims=True)
+        a, b = (self.treatment(GRADIENTS[side], each) for each in (0, 1))
+        by_rows, _ = self.read(g, a, None, key, table)
+        _, by_columns = self.read(other, None, b, key, table)
+        return self.gradient(side, by_rows, by_columns, aval.dtype, table)
 
     def treatment(self, product: str, side: int) -> Treatment:
         return treatments(getattr(self.recipe, product), PRODUCTS.index(product))[side]
 
     def factors(
-        self, side: int, x: jax.Array, along_k: Treatment, across_k: Treatment, key: Key
+        self, side: int, x: jax.Array, along: Treatment, across: Treatment, key: Key, table: Arrays
     ) -> tuple[Factor, ...]:
+        """The input or the weight, treated along K and across it."""
         order = -1 if self.transposed[side] else 1
-        rows, columns = (along_k, across_k)[::order]
-        return factors(x, rows, columns, key, self.options.implementation)[::order]
+        rows, columns = (along, across)[::order]
+        return self.read(x, rows, columns, key, table)[::order]
+
+    def read(
+        self, x: jax.Array, rows: Treatment, columns: Treatment, key: Key, table: Arrays
+    ) -> tuple[Factor, Factor]:
+        return factors(x, rows, columns, key, self.options.implementation)
 
     def multiply(
-        self, product: str, a: Factor, b: Factor, dtype: np.dtype, groups: Arrays | None = None
+        self, product: str, a: Factor, b: Factor, dtype: np.dtype, table: Arrays
     ) -> jax.Array:
-        if groups is None and getattr(self.recipe, product) is None:
+        if not table and getattr(self.recipe, product) is None:
             return _full_precision(a.operand.data, b.operand.data, self.precision).astype(dtype)
         options = dataclasses.replace(self.options, out=PLAIN_FORMATS[dtype.name].element)
-        return straight_through(a, b, options, None, groups)
+        return straight_through(a, b, options, None, table)
 
     def _upright(self, side: int, x: jax.Array) -> jax.Array:
         return x.mT if self.transposed[side] else x
-
-    def _folded_factors(self, side: int, g: jax.Array, term: Term, key: Key) -> tuple[Factor, ...]:
-        shape, implementation = term.tangent.aval.shape, self.options.implementation
-        g, other = fold_shared_batches(shape, g, self._upright(1 - side, term.other))
-        if key is not None:
-            shared = [axis for axis, size in enumerate(shape[:-2]) if size != key.shape[axis]]
-            key = key.sum(shared, dtype=key.dtype, keepdims=True)
-        a, b = (self.treatment(_GRADIENTS[side], each) for each in (0, 1))
-        by_rows, _ = factors(g, a, None, key, implementation)
-        _, by_columns = factors(other, None, b, key, implementation)
-        return by_rows, by_columns
 
 
 def treatments(recipe: ProductRecipe | None, number: int = 0) -> tuple[Treatment, Treatment]:
@@ -224,11 +238,11 @@ def _forward(
 def _forward_jvp(layer: Layer, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     pair, key, table, _ = primals
     moving = {side: x for side, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)}
-    rounded, groups = layer.linearise(pair, moving, key)
+    rounded, terms = layer.linearise(pair, moving, key, table)
     out = _forward(layer, pair, key, table, rounded)
-    parts = [Tangent(terms, key, table).bind(layer) for terms in groups]
-    zero = SymbolicZero(jax.typeof(out).to_tangent_aval())
-    return out, sum(parts[1:], parts[0]) if parts else zero
+    if not terms:
+        return out, SymbolicZero(jax.typeof(out).to_tangent_aval())
+    return out, Tangent(terms, key, table).bind(layer)
 
 
 def _compute_tangent(*leaves: jax.Array, layer: Layer, tree: PyTreeDef) -> jax.Array:

@@ -2,14 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
-from jax.interpreters import ad
 
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import packing, segments
@@ -17,82 +14,122 @@ from jax_mxmma._core.formats import F32
 from jax_mxmma._core.problem import K_MULTIPLE
 from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._rules import grouped
-from jax_mxmma._rules.layer import Layer, Pair, Tangent, Term, Terms
-from jax_mxmma._rules.multiply import Factor, live_rows
+from jax_mxmma._rules.layer import Layer, Pair, Tangent, Term
+from jax_mxmma._rules.multiply import Factor, Sizes, Treatment, live_rows
 from jax_mxmma._rules.operand import Operand
-from jax_mxmma._rules.quantize import Key
+from jax_mxmma._rules.quantize import Key, rounded
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedLayer(Layer):
-    """Each row of an input `[M, K]` times its matrix of a weight `[G, K, N]`."""
+    """Each row of an input `[M, K]` times its matrix of a weight `[groups, K, N]`.
+
+    In the weight's gradient, blocks run along the rows and restart at each group. The quantiser
+    sees to that if the table has `cuts`. Otherwise the rows are moved apart first.
+    """
 
     precision: None = dataclasses.field(default=None, init=False)
     transposed: tuple[bool, bool] = dataclasses.field(default=(False, True), init=False)
+    groups: int
 
-    def forward(self, pair: Pair, key: Key, table: Arrays, rounded: Sequence[Factor]) -> jax.Array:
-        return self._by_rows("forward", pair[0], pair[1], table, key, self.options.out.dtype)
+    def table(self, sizes: Sizes, x: jax.Array, w: jax.Array) -> Arrays:
+        table, pair = sizes.table(x, w), self._gradient_treatments
+        if x.size and w.size and all(isinstance(x, Rounding) and not x.spans_lines for x in pair):
+            table |= segments.restarts(table["ends"], len(x), self._unit)
+        return table
 
-    def linearise(
-        self, pair: Pair, moving: dict[int, jax.Array], key: Key
-    ) -> tuple[list[Factor], list[Terms]]:
-        """The two gradients lay rows out differently, so each term is transposed by itself."""
-        return [], [{side: Term(x, pair[1 - side])} for side, x in moving.items()]
+    def may_keep(self, side: int, pair: Pair, table: Arrays) -> bool:
+        if side:
+            return super().may_keep(side, pair, table)
+        # Where XLA splits the rows, every device would keep them all.
+        meshes = jax.sharding.get_abstract_mesh(), jax.typeof(pair[0]).sharding.mesh
+        may_be_split = any(mesh.shape[x] > 1 for mesh in meshes for x in mesh.auto_axes)
+        return "cuts" in table and not may_be_split
+
+    def read(
+        self, x: jax.Array, rows: Treatment, columns: Treatment, key: Key, table: Arrays
+    ) -> tuple[Factor, Factor]:
+        if x.ndim == 3:  # The weight.
+            return super().read(x, rows, columns, None if key is None else key[None], table)
+        x = live_rows(x, rows, table, self.groups)
+        if not ("cuts" in table and isinstance(columns, Rounding)):
+            return super().read(x, rows, columns, key, table)
+        first, cuts = rows if isinstance(rows, Rounding) else None, table["cuts"]
+        by_rows, by_columns = rounded(
+            jax.lax.stop_gradient(x),
+            first,
+            columns,
+            self.options.implementation,
+            key=key,
+            cuts=cuts,
+        )
+        moved = segments.in_runs(x, cuts).T  # Only a second derivative reads this.
+        return Factor.of(x, rows, key, by_rows), Factor.of(moved, columns, key, by_columns)
+
+    def multiply(
+        self, product: str, a: Factor, b: Factor, dtype: np.dtype, table: Arrays
+    ) -> jax.Array:
+        own = {"spans": table["spans"]} if product == "weight_gradient" else _segments(table)
+        return super().multiply(product, a, b, dtype, own)
 
     def plain_product(self, x: jax.Array, w: jax.Array, table: Arrays) -> jax.Array:
         a, b = (Operand.plain(each).padded() for each in (x, w.mT))
-        return grouped.grouped_product(a, b, self.options, None, table)
+        return grouped.grouped_product(a, b, self.options, None, _segments(table))
 
     def batched(self, tangent: Tangent, dims: Any, size: int) -> jax.Array:
-        (side,), key = tangent.terms, tangent.key
-        values = dict(zip("ab", tangent.terms[side].pair(side), strict=True)) | tangent.table
-        mapped = dict(zip("ab", dims.terms[side].pair(side), strict=True)) | dims.table
-        table = grouped.fold_examples(values, mapped, size)
-        pair = table.pop("a"), table.pop("b")
+        """The rows of all examples follow one another. Each term may fold to another stack."""
+        key, parts = tangent.key, []
         if key is not None and dims.key is not None:
             key = key.sum(dims.key, dtype=key.dtype)
-        out = Tangent({side: Term(pair[side], pair[1 - side])}, key, table).bind(self)
-        return out.reshape(size, values["a"].shape[mapped["a"] == 0], out.shape[1])
+        for side in tangent.terms:
+            values, mapped = (
+                dict(zip("ab", x.terms[side].pair(side), strict=True)) | _segments(x.table)
+                for x in (tangent, dims)
+            )
+            table = grouped.fold_examples(values, mapped, size)
+            pair = table.pop("a"), table.pop("b")
+            layer = dataclasses.replace(self, groups=len(pair[1]))
+            out = Tangent({side: Term(pair[side], pair[1 - side])}, key, table).bind(layer)
+            parts.append(out.reshape(size, values["a"].shape[mapped["a"] == 0], out.shape[1]))
+        return sum(parts[1:], parts[0])
 
-    def gradients(self, g: jax.Array, tangent: Tangent) -> dict[int, jax.Array]:
+    def moves_rows(self, side: int, g: jax.Array, tangent: Tangent) -> bool:
+        return side == 1 and "cuts" not in tangent.table
+
+    def gradient_of_moved_rows(self, side: int, g: jax.Array, tangent: Tangent) -> jax.Array:
         terms, key, table = tangent
-        ((x, w),) = (term.pair(side) for side, term in terms.items())
-        if ad.is_undefined_primal(x):
-            return {id(x): self._by_rows("input_gradient", g, w, table, key, x.aval.dtype)}
-        return {id(w): self._weight_gradient(x, g, table, key, w.aval)}
-
-    def _by_rows(
-        self, product: str, x: jax.Array, w: jax.Array, table: Arrays, key: Key, dtype: np.dtype
-    ) -> jax.Array:
-        """The forward product, or the input's gradient if `x` is the output's gradient."""
-        left, right = (self.treatment(product, side) for side in (0, 1))
-        a, _ = self.factors(0, live_rows(x, left, table, len(w)), left, None, key)
-        along_k, across_k = (right, None) if product == "forward" else (None, right)
-        b = self.factors(1, w, along_k, across_k, None if key is None else key[None])
-        return self.multiply(product, a, b[product != "forward"], dtype, table)
-
-    def _weight_gradient(
-        self, x: jax.Array, g: jax.Array, table: Arrays, key: Key, w: ShapedArray
-    ) -> jax.Array:
-        """Blocks run along the rows, and restart at each group."""
-        both = [self.treatment("weight_gradient", side) for side in (0, 1)]
-        unit = max([K_MULTIPLE, *(x.format.block for x in both if isinstance(x, Rounding))])
-        source, spans = segments.aligned(table, w.shape[0], len(x), unit)
-        pair, exponents = [], []
-        for values, treatment in zip((g, x), both, strict=True):
+        source, spans = segments.aligned(table, self.groups, len(g), self._unit)
+        pair, exponents, dtype = [], [], terms[side].tangent.aval.dtype
+        for values, treatment in zip(
+            (g, terms[side].other), self._gradient_treatments, strict=True
+        ):
             values = grouped.aligned_rows(values, source)
             if isinstance(treatment, Rounding) and treatment.spans_lines:
                 values, exponent = _levelled(values, spans)
                 exponents.append(exponent)
                 treatment = _with_levelled_peak(treatment)
-            pair.append(self.factors(0, values, None, treatment, key)[1])
-        dtype = F32.dtype if exponents else w.dtype
-        gradient = self.multiply("weight_gradient", pair[1], pair[0], dtype, {"spans": spans})
+            pair.append(self.read(values, None, treatment, key, table)[1])
+        wide = F32.dtype if exponents else dtype
+        gradient = self.gradient(side, pair[0], pair[1], wide, {"spans": spans})
         # In equal parts, since one of two opposite extremes may overflow by itself.
         for part in range(len(exponents)):
             exponent = sum(exponents, jnp.int32(part)) // len(exponents)
             gradient *= packing.power_of_two(exponent)[:, None, None]
-        return gradient.astype(w.dtype)
+        return gradient.astype(dtype)
+
+    @property
+    def _gradient_treatments(self) -> list[Treatment]:
+        return [self.treatment("weight_gradient", side) for side in (0, 1)]
+
+    @property
+    def _unit(self) -> int:
+        """Each group starts at a multiple of this."""
+        blocks = [x.format.block for x in self._gradient_treatments if isinstance(x, Rounding)]
+        return max([K_MULTIPLE, *blocks])
+
+
+def _segments(table: Arrays) -> Arrays:
+    return {name: table[name] for name in ("ends", "matrices")}
 
 
 def _with_levelled_peak(rounding: Rounding) -> Rounding:

@@ -35,6 +35,10 @@ BUDGETS = [
     ("matmul_a_format_one_row", CUBE, 2, 35),
     ("grouped", LAYERS[1], 2, 495),
     ("gather", LAYERS[1], 1, 270),
+    ("train_experts_mxfp8", LAYERS[1], 9, 4685),
+    ("quantize_fp8_row", CUBE, 1, 193),
+    ("quantize_fp8_row_columns", CUBE, 3, 325),
+    ("quantize_fp8_tensor", CUBE, 2, 321),
     ("gather_layer", LAYERS[1], 1, 495),
 ]
 

@@ -72,11 +72,11 @@ def stored(x_format, w_format):
     return lambda t: (mx.quantize(t.x, x_format) if x_format else t.x, mx.quantize(t.w, w_format))
 
 
-def quantizing(format, axis, random=False):
+def quantizing(format, axis, random=False, kernels=1):
     def run(x, key):
         return mx.quantize(x, format, axis=axis, key=key if random else None)
 
-    return Case(1 + (format == "nvfp4"), run, lambda t: (t.x, t.key))
+    return Case(kernels, run, lambda t: (t.x, t.key))
 
 
 def experts(call, routing, **options):
@@ -160,9 +160,14 @@ CASES = {
     "quantize_mxfp6_rows_random": quantizing("mxfp6_e2m3", 1, random=True),
     "quantize_mxfp4_columns_random": quantizing("mxfp4", 0, random=True),
     "quantize_mxint8_columns": quantizing("mxint8", 0),
-    "quantize_nvfp4_rows": quantizing("nvfp4", 1),
-    "quantize_nvfp4_columns": quantizing("nvfp4", 0),
-    "quantize_nvfp4_columns_random": quantizing("nvfp4", 0, random=True),
+    "quantize_nvfp4_rows": quantizing("nvfp4", 1, kernels=2),
+    "quantize_nvfp4_columns": quantizing("nvfp4", 0, kernels=2),
+    "quantize_nvfp4_columns_random": quantizing("nvfp4", 0, random=True, kernels=2),
+    "quantize_fp8_row": quantizing("fp8_row", 1),
+    "quantize_fp8_row_columns": quantizing("fp8_row", 0, kernels=2),
+    "quantize_fp8_tensor": quantizing("fp8_tensor", 1, kernels=2),
+    "quantize_int8_row": quantizing("int8_row", 1),
+    "quantize_uint4_columns": quantizing("uint4_1x64", 0),
     "quantize_xla_columns": Case(
         0, partial(mx.quantize, format="mxfp8", axis=0, implementation="xla"), lambda t: (t.x,)
     ),
@@ -182,7 +187,8 @@ CASES = {
     "grouped_a_format": Case(2, *experts(mx.grouped_matmul, sorted_rows, a_format="mxfp8")),
     "gather": Case(1, *experts(mx.gather_matmul, one_token)),
     "gather_layer": Case(1, *experts(mx.gather_matmul, lambda t: (t.x, t.ids[0]))),
-    "train_experts_mxfp8": ragged_training(9, "mxfp8"),
-    "train_experts_nvfp4": ragged_training(13, "nvfp4"),
+    "train_experts_mxfp8": ragged_training(6, "mxfp8"),
+    "train_experts_fp8_blockwise": ragged_training(6, "fp8_blockwise"),
+    "train_experts_nvfp4": ragged_training(11, "nvfp4"),
     "operator": Case(1, lambda x, q: x @ q.T, stored(None, "mxfp4")),
 }
