@@ -10,6 +10,7 @@ CASES = {
     "test_across.py": 2,
     "test_across.py::test_every_format": 8,
     "test_epilogue.py": 2,
+    "test_few_rounded_rows.py": 1,
     "test_finite.py": 3,
     "test_new_format.py": 4,
     "test_integer_formats.py": 3,

@@ -193,8 +193,8 @@ def test_a_platform_with_no_kernels_gets_plain_operations():
 def test_a_missing_kernel_is_announced_or_raises(monkeypatch):
     monkeypatch.delenv("JAX_MXMMA_CHIP", raising=False)
     x = np.ones((2, 128), np.float32)
-    with pytest.warns(match="runs plain JAX operations here: .* whole rows"):
-        mx.quantize(x, "fp8_row", implementation="simulate:gfx950")
+    with pytest.warns(match="runs plain JAX operations here: .* spans more than"):
+        mx.quantize(np.tile(x, 300), "int4_row", implementation="simulate:gfx950")
     if not rocm.devices():
         native = jax.jit(lambda x: mx.quantize(x, "fp8_1x128", implementation="native"))
         with pytest.raises(mx.UnsupportedError, match="no AMD GPU"):

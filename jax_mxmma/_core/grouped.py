@@ -54,6 +54,8 @@ class Ragged(Stacked):
         super().__post_init__()
         self._require(self.segments > 0 and not self.a_batch, "segments of a single matrix")
         self._require(self.m < 1 << 31, "fewer than 2**31 rows")
+        source = getattr(self, "a_source", None)
+        self._require(not (source and source.format.shares_scales), "rows that round by themselves")
 
     def _inputs(self) -> Iterator[Buffer]:
         yield from super()._inputs()
@@ -106,7 +108,7 @@ class RaggedContraction(Matmul):
     def __post_init__(self) -> None:
         super().__post_init__()
         is_bare = not (self.a_batch or self.b_batch or self.sparse or self.epilogue.bias)
-        self._require(is_bare, "two dense matrices, and no bias")
+        self._require(is_bare and not self.a_source, "two dense matrices as they are, and no bias")
         self._require(self.k < 1 << 31 and self.k % self.k_unit == 0, "whole blocks, below 2**31")
 
     def _batches(self) -> list[Shape]:

@@ -13,6 +13,7 @@ from jax_mxmma._core.formats import (
     GLOBAL_SCALE,
     I32,
     U8,
+    WHOLE,
     WIDE_FLOATS,
     Element,
     Format,
@@ -26,6 +27,7 @@ from jax_mxmma._core.problem import (
     broadcast_batches,
     pieces_of,
 )
+from jax_mxmma._core.rounding import Quantize, Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,17 +97,48 @@ class Epilogue(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
+class Unrounded(Settings):
+    """Values of type `input`, which are yet to be rounded to nearest in `format`."""
+
+    input: Element
+    format: Format
+    scale_rule: str = "floor"
+
+    @classmethod
+    def of(cls, input: Element, rounding: Rounding) -> Self | None:
+        """None if `rounding` asks for more, or if a product could not be split as it is."""
+        format = rounding.format.for_values(input.dtype)
+        source = cls(input, format, rounding.scale_rule)
+        is_splittable = format.block_rows in (1, WHOLE) and (format.block or not format.is_lopsided)
+        is_alike = source.rounding == rounding.for_values(input.dtype)
+        return source if is_splittable and is_alike else None
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.format, self.scale_rule)
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether the rounded rows have scales for the epilogue."""
+        return self.format.has_global_scale or self.format.in_products.scale is None
+
+
+@dataclasses.dataclass(frozen=True)
 class Matmul(Product):
     """`out[..., m, n] = sum over k of a[..., m, k] * b[..., n, k]`.
 
     Attributes:
       sparse: `b` holds two of every four elements, and `b_index` their positions.
       clamp: integer sums saturate, in the order of K.
+      a_source: the input `a` holds these values in the place of all its parts, and the product
+        first rounds them to the bits that `quantizing` gives. That saves a call. A backend that
+        refuses it is asked for `quantizing`, and then for the `rounded` product.
     """
 
     sparse: bool = False
     clamp: bool = False
     epilogue: Epilogue = Epilogue()
+    a_source: Unrounded | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,6 +154,19 @@ class Matmul(Product):
             self._require(bias in results, "a bias of one of the types that a result can have")
         has_scales = self.epilogue.row_scales or self.epilogue.column_scales
         self._require(not (integers and has_scales), "no scales for integers")
+        if source := self.a_source:
+            wanted = source.format.in_products, source.has_row_scales
+            self._require((self.a, self.epilogue.row_scales) == wanted, "`a` as its source rounds")
+
+    @property
+    def rounded(self) -> Self:
+        """The same product, of an `a` that has been quantised."""
+        return dataclasses.replace(self, a_source=None)
+
+    @property
+    def quantizing(self) -> Quantize:
+        assert self.a_source
+        return Quantize(self.a_source.input, self.inputs["a"].shape, self.a_source.rounding)
 
     def _batches(self) -> list[Shape]:
         return super()._batches() + [self.epilogue.bias_batch] * bool(self.epilogue.bias)
@@ -136,13 +182,16 @@ class Matmul(Product):
         return (*self.batch, self.m, self.n)
 
     def _inputs(self) -> Iterator[Buffer]:
-        b_rows = (*self.b_batch, self.n)
-        yield from self._operand("a", (*self.a_batch, self.m), self.k, "mk")
+        a_rows, b_rows = (*self.a_batch, self.m), (*self.b_batch, self.n)
+        if self.a_source:
+            yield Buffer("a", (*a_rows, self.k), self.a_source.input.dtype, "mk", "a")
+        else:
+            yield from self._operand("a", a_rows, self.k, "mk")
         yield from self._operand("b", b_rows, self.k // 2 if self.sparse else self.k, "nk")
         if self.sparse:
             yield Buffer("b_index", (*b_rows, self.k // 8), U8.dtype, "nk", "b")
-        if self.epilogue.row_scales:
-            yield GLOBAL_SCALE.buffer("a", (*self.a_batch, self.m), self.k, "mk")
+        if self.epilogue.row_scales and not self.a_source:
+            yield GLOBAL_SCALE.buffer("a", a_rows, self.k, "mk")
         if self.epilogue.column_scales:
             yield GLOBAL_SCALE.buffer("b", b_rows, self.k, "nk")
         if bias := self.epilogue.bias:
@@ -154,7 +203,7 @@ class Matmul(Product):
     def resized(self, shapes: Mapping[str, Shape]) -> Self:
         a, b = shapes["a"], shapes["b"]
         epilogue = dataclasses.replace(self.epilogue, bias_batch=shapes.get("bias", ())[:-2])
-        m, n, k = a[-2], b[-2], self.a.length(a[-1])
+        m, n, k = a[-2], b[-2], a[-1] if self.a_source else self.a.length(a[-1])
         return dataclasses.replace(
             self, m=m, n=n, k=k, a_batch=a[:-2], b_batch=b[:-2], epilogue=epilogue
         )

@@ -124,7 +124,7 @@ def _local_ragged(call: LocalCall, problem: RaggedMatmul, buffers: Arrays) -> Ar
 def _local_indexed(call: LocalCall, problem: IndexedMatmul, buffers: Arrays) -> Arrays:
     # Trailing batch dimensions that share an index are only more rows.
     rank = max((i + 1 for i, size in enumerate(problem.index_batch) if size != 1), default=0)
-    buffers = _own_table(call, problem, buffers)
+    problem, buffers = dense.ready_to_join(call, problem, _own_table(call, problem, buffers), rank)
     for name, x in problem.inputs.items():
         if x.operand == "a":
             rows = math.prod(x.shape[rank:-1])

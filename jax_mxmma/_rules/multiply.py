@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import quantizing, segments
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.problem import K_MULTIPLE
+from jax_mxmma._core.products import Unrounded
 from jax_mxmma._core.rounding import Rotation, Rounding
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.grouped import grouped_across, grouped_product
@@ -24,6 +26,8 @@ from jax_mxmma._rules.remat import as_dot
 
 # What happens to a plain operand on its way into a product.
 Treatment = Rounding | Rotation | None
+# A product with stored weights may round so many rows itself. For more, one call more costs little.
+_FEW_ROWS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +123,9 @@ def multiply(
         groups = routing and routing.table(a.data, b.data)
         if isinstance(routing, Sizes):
             a = dataclasses.replace(a, data=live_rows(a.data, roundings[0], groups, len(b.data)))
-        left, right = factor(a, roundings[0], key), factor(b, roundings[1], key)
+        right = factor(b, roundings[1], key)
+        left = right.is_stored and _left_to_product(a, roundings[0], routing)
+        left = left or factor(a, roundings[0], key)
         if k % K_MULTIPLE and a.format.zero and b.format.zero:
             # The padding of unsigned elements is not zero, and here it would meet more of its kind.
             left = Factor(Operand.plain(left.operand.values()[..., :k]), is_stored=True)
@@ -134,6 +140,17 @@ def multiply(
     function = jax.checkpoint(run) if k % K_MULTIPLE and b.format.scale else run
     out = sharding.follow_explicit_axes(function, (a, b, bias, key, routing), out_spec)
     return as_dot(out, a.data, b.data, None if routing is None else False)
+
+
+def _left_to_product(a: Operand, rounding: Rounding | None, routing: object) -> Factor | None:
+    """A few rows, which the product will round. No derivative of stored weights needs them so."""
+    if not rounding or not 0 < math.prod(a.data.shape[:-1]) <= _FEW_ROWS:
+        return None
+    source = Unrounded.of(a.format.element, rounding)
+    # `vmap` joins the sorted rows of its examples, which must not then share a scale.
+    if not source or (isinstance(routing, Sizes) and source.format.shares_scales):
+        return None
+    return Factor(dataclasses.replace(a, data=lax.stop_gradient(a.data), source=source), a.data)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)

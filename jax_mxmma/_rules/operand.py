@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_mxmma._backends.xla import decoding, packing
 from jax_mxmma._core.formats import PLAIN_FORMATS, Format, buffer_name, parts_among
 from jax_mxmma._core.problem import K_MULTIPLE, round_up
+from jax_mxmma._core.products import Unrounded
 
 NO_GRADIENT = (
     "quantised data has no gradient. To train it, keep the float array and call "
@@ -31,6 +32,7 @@ class Operand:
       global_scale: a float32 multiplier for each row, `[..., 1]`.
       index: the positions of a sparse operand's elements.
       inner_axes: how many of its batch axes have just been moved from behind its rows.
+      source: how the product is to round these plain values.
     """
 
     data: jax.Array
@@ -41,6 +43,7 @@ class Operand:
     zero_point: jax.Array | None = None
     offset: jax.Array | None = None
     inner_axes: int = dataclasses.field(default=0, metadata={"static": True})
+    source: Unrounded | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def plain(cls, data: jax.Array) -> "Operand":

@@ -1,5 +1,6 @@
 """Makes a primitive of a kind of problem: its shape rule, batching, partitioning and lowering."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -17,7 +18,7 @@ from jax_mxmma._backends import table
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core import compat
-from jax_mxmma._core.problem import Problem
+from jax_mxmma._core.problem import Problem, UnsupportedError
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.partitioning import Split, partitioned
 from jax_mxmma._rules.sharding import MeshAxes
@@ -44,6 +45,14 @@ class LocalCall:
         if any(buffer.nbytes == 0 for buffer in problem.buffers.values()):
             return {x.name: lax.full(x.shape, 0, x.dtype) for x in problem.outputs.values()}
         return table.lower(problem, buffers, self.platform, self.implementation, self.config)
+
+    def run_at_once(self, problem: Problem, buffers: Arrays) -> Arrays | None:
+        """The outputs, if the first backend has a kernel. Otherwise its simpler ones are best."""
+        if all(buffer.nbytes for buffer in problem.buffers.values()):
+            for backend in table.asked(self.platform, self.implementation)[:1]:
+                with contextlib.suppress(UnsupportedError):
+                    return backend.lower(problem, buffers, self.config)
+        return None
 
 
 def bind(primitive: Primitive, problem: Problem, buffers: Arrays, **params: Any) -> Arrays:

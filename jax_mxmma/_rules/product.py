@@ -21,9 +21,11 @@ from jax_mxmma._core.products import Epilogue, Matmul, Product, TransposedMatmul
 from jax_mxmma._rules import sharding
 from jax_mxmma._rules.operand import NO_GRADIENT, Operand
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
+from jax_mxmma._rules.quantize import local_quantize
 
 _BIAS_TYPES = (*WIDE_FLOATS, I32)
 P = TypeVar("P", bound=Product)
+M = TypeVar("M", bound=Matmul)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +66,14 @@ def _of_one_rank(buffers: Arrays) -> Arrays:
 def describe(a: Operand, b: Operand, options: Options, bias: jax.Array | None) -> dict[str, Any]:
     """The fields of a `Matmul` that are not sizes."""
     bias_type = None if bias is None else next(x for x in _BIAS_TYPES if x.dtype == bias.dtype)
+    row_scales = a.source.has_row_scales if a.source else a.global_scale is not None
     return {
-        "a": a.format,
+        "a": a.source.format.in_products if a.source else a.format,
+        "a_source": a.source,
         "b": b.format,
         "out": I32 if a.format.is_plain_integer else options.out,
         "clamp": bool(getattr(options.config, "clamp", False)),
-        "epilogue": Epilogue(a.global_scale is not None, b.global_scale is not None, bias_type),
+        "epilogue": Epilogue(row_scales, b.global_scale is not None, bias_type),
     }
 
 
@@ -100,7 +104,7 @@ def fold_shared_batches(shape: Shape, g: jax.Array, other: Any) -> tuple[jax.Arr
 
 def _local_matmul(call: LocalCall, problem: Matmul, buffers: Arrays) -> Arrays:
     shared = np.broadcast_shapes(problem.b_batch, problem.epilogue.bias_batch)
-    out = finished(call, *_as_more_rows(problem, buffers, shared))
+    out = finished(call, *_as_more_rows(*ready_to_join(call, problem, buffers, 0), shared))
     return {"out": out.reshape(problem.out_shape)}
 
 
@@ -116,15 +120,41 @@ def _as_more_rows(problem: P, buffers: Arrays, shared: Shape) -> tuple[P, Arrays
     return dataclasses.replace(local, inner_axes=inner_axes), buffers
 
 
+def ready_to_join(call: LocalCall, problem: M, buffers: Arrays, rank: int) -> tuple[M, Arrays]:
+    """Rounds `a` now, if its matrices from batch axis `rank` on each have a scale of their own."""
+    has_scale = problem.a_source and problem.a_source.format.shares_scales
+    if has_scale and math.prod(problem.a_batch[rank:]) > 1:
+        return _rounded_first(call, problem, buffers)
+    return problem, buffers
+
+
+def _rounded_first(call: LocalCall, problem: M, buffers: Arrays) -> tuple[M, Arrays]:
+    assert problem.a_source
+    call = dataclasses.replace(call, config=None)
+    rows = local_quantize(call, problem.quantizing, {"x": buffers["a"]})
+    a = Operand.among(rows, "rows", problem.a_source.format).padded()
+    return problem.rounded, buffers | a.buffers("a")
+
+
+def _run(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
+    """A kernel may round `a` itself, unless other devices have a say in its scales."""
+    if source := problem.a_source:
+        shared = "k" * source.rounding.spans_lines + "m" * source.format.shares_scales
+        if not call.axes(shared) and (outputs := call.run_at_once(problem, buffers)):
+            return outputs["out"]
+        problem, buffers = _rounded_first(call, problem, buffers)
+    return call.run(problem, buffers)["out"]
+
+
 def finished(call: LocalCall, problem: Matmul, buffers: Arrays) -> jax.Array:
     """One device's result. Bias and rounding come afterwards where devices add up their sums.
 
     They also do where sums saturate, since a kernel's addition of the bias would wrap around.
     """
     if call.axes("k") or problem.k == 0 or (problem.clamp and problem.epilogue.bias):
-        sums = call.run(problem.sums, {name: buffers[name] for name in problem.sums.inputs})["out"]
+        sums = _run(call, problem.sums, {name: buffers[name] for name in problem.sums.inputs})
         return products.finish(lax.psum(sums, call.axes("k")), problem, buffers)
-    return call.run(problem, buffers)["out"]
+    return _run(call, problem, buffers)
 
 
 def bias_term(bias: jax.Array, groups: Arrays | None, stack: int, rows: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """The quantising primitive."""
 
-import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -10,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_mxmma._backends import table
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._backends.xla import segments
 from jax_mxmma._core import compat
 from jax_mxmma._core.formats import PLAIN_FORMATS
-from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.rounding import Peaks, Quantize, Rounding
 from jax_mxmma._rules.operand import Operand, refuse_gradient
 from jax_mxmma._rules.primitive import LocalCall, bind, define_primitive, named
@@ -68,7 +66,7 @@ def _inputs_of(problem: Problem, buffers: Arrays) -> Arrays:
     return {name: x for name, x in buffers.items() if name in problem.inputs}
 
 
-def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
+def local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
     placed = buffers
     if "origin" in buffers and call.axes("mk"):
         corner = [*map(call.start, "mk", problem.shape[-2:])]
@@ -78,20 +76,11 @@ def _local_quantize(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arra
         is_local = not (
             call.axes("m") or (rows and (rows.spans_lines or rows.format.shares_scales))
         )
-        outputs = is_local and _at_once(call, problem, placed)
+        outputs = is_local and call.run_at_once(problem, placed)
         return outputs or _direction_by_direction(call, problem, buffers)
     if problem.first_pass:
         return _with_peaks(call, problem, problem.first_pass, placed)
     return _without_peaks(call, problem, placed)
-
-
-def _at_once(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays | None:
-    """The outputs, if the first backend has a kernel. Otherwise its simpler ones are best."""
-    if all(buffer.nbytes for buffer in problem.buffers.values()):
-        for backend in table.asked(call.platform, call.implementation)[:1]:
-            with contextlib.suppress(UnsupportedError):
-                return backend.lower(problem, buffers, None)
-    return None
 
 
 def _direction_by_direction(call: LocalCall, problem: Quantize, buffers: Arrays) -> Arrays:
@@ -99,13 +88,13 @@ def _direction_by_direction(call: LocalCall, problem: Quantize, buffers: Arrays)
     x, outputs = buffers["x"], {}
     if problem.rows:
         rows = problem.without("columns")
-        outputs = _local_quantize(call, rows, _inputs_of(rows, buffers))
+        outputs = local_quantize(call, rows, _inputs_of(rows, buffers))
     if call.axes("m"):
         x = lax.all_gather(x, call.axes("m"), axis=x.ndim - 2, tiled=True)
         call = dataclasses.replace(call, split=tuple(each for each in call.split if each[0] != "m"))
     x = segments.in_runs(x, buffers["cuts"])
     columns = Quantize(problem.input, x.shape, columns=problem.columns)
-    return outputs | _local_quantize(call, columns, _inputs_of(columns, buffers | {"x": x}))
+    return outputs | local_quantize(call, columns, _inputs_of(columns, buffers | {"x": x}))
 
 
 def _with_peaks(call: LocalCall, problem: Quantize, first_pass: Peaks, buffers: Arrays) -> Arrays:
@@ -114,9 +103,8 @@ def _with_peaks(call: LocalCall, problem: Quantize, first_pass: Peaks, buffers: 
         name: call.axes("".join({*"mk"} - {*x.labels})) for name, x in first_pass.outputs.items()
     }
     is_alone = not any([*known.values(), *pooled.values()])
-    if is_alone and (
-        out := _at_once(call, dataclasses.replace(problem, finds_peaks=True), buffers)
-    ):
+    alone = dataclasses.replace(problem, finds_peaks=True)
+    if is_alone and (out := call.run_at_once(alone, buffers)):
         return out
     peaks = {
         name: jnp.full_like(x, known[name]) if known[name] else lax.pmax(x, pooled[name])
@@ -153,5 +141,5 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-quantize_p = define_primitive("mxmma_quantize", _local_quantize)
+quantize_p = define_primitive("mxmma_quantize", local_quantize)
 compat.dce_rules[quantize_p] = _drop_unused

@@ -164,13 +164,15 @@ def by_sorting(
         return taken.reshape(entries * problem.m, x.shape[-1])
 
     # Plain rows may be a tangent, which cannot be retyped.
-    move = functools.partial(move_bits, in_order) if problem.a.scale else in_order
+    is_coded = problem.a.scale and not problem.a_source
+    move = functools.partial(move_bits, in_order) if is_coded else in_order
     buffers = {"ends": ends, "matrices": matrices} | {
         name: move(buffers[name]) if x.operand == "a" else buffers[name]
         for name, x in problem.inputs.items()
         if name != "index"
     }
-    kinds = {name: getattr(problem, name) for name in ("a", "b", "out", "clamp", "epilogue")}
+    kept = "a", "b", "out", "clamp", "epilogue", "a_source"
+    kinds = {name: getattr(problem, name) for name in kept}
     ragged = RaggedMatmul(**kinds, b_batch=problem.b_batch)
     out = run(ragged.resized({name: x.shape for name, x in buffers.items()}), buffers)["out"]
     out = out.reshape(entries, problem.m, problem.n)[jnp.argsort(order)]
