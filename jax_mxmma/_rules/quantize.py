@@ -98,7 +98,7 @@ def _direction_by_direction(call: LocalCall, problem: Quantize, buffers: Arrays)
 
 
 def _with_peaks(call: LocalCall, problem: Quantize, first_pass: Peaks, buffers: Arrays) -> Arrays:
-    known = {f"{x}_peaks": problem.roundings[x].peak for x in first_pass.roundings}
+    known = {f"{x}_peaks": problem.roundings[x].peak or 0.0 for x in first_pass.roundings}
     pooled = {
         name: call.axes("".join({*"mk"} - {*x.labels})) for name, x in first_pass.outputs.items()
     }

@@ -82,10 +82,7 @@ class RaggedLayer(Layer):
         if key is not None and dims.key is not None:
             key = key.sum(dims.key, dtype=key.dtype)
         for side in tangent.terms:
-            values, mapped = (
-                dict(zip("ab", x.terms[side].pair(side), strict=True)) | _segments(x.table)
-                for x in (tangent, dims)
-            )
+            values, mapped = (_operands(x, side) for x in (tangent, dims))
             table = grouped.fold_examples(values, mapped, size)
             pair = table.pop("a"), table.pop("b")
             layer = dataclasses.replace(self, groups=len(pair[1]))
@@ -126,6 +123,12 @@ class RaggedLayer(Layer):
         """Each group starts at a multiple of this."""
         blocks = [x.format.block for x in self._gradient_treatments if isinstance(x, Rounding)]
         return max([K_MULTIPLE, *blocks])
+
+
+def _operands(tangent: Tangent, side: int) -> dict[str, Any]:
+    """The leaves of one term, under the names that a ragged product has for them."""
+    pair = tangent.terms[side].pair(side)
+    return dict(zip("ab", pair, strict=True)) | _segments(tangent.table)
 
 
 def _segments(table: Arrays) -> Arrays:
