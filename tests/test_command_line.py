@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import types
@@ -61,7 +62,7 @@ def test_only_hoppers_fp8_has_the_wide_bound(monkeypatch, chip, format, bound):
 def test_selftest_passes(capsys, monkeypatch, sweep):
     def some(other, against=selftest.against):
         """These checks compile the xla path too, which is slow."""
-        names = ("to mxint8", "to fp8_128x128", "step, nvfp4", "experts")
+        names = ("to mxint8", "to fp8_128x128", "step, nvfp4", "mxfp8, experts", "x nvfp4")
         return (check for check in against(other) if sweep or check.name.endswith(names))
 
     monkeypatch.setattr(selftest, "against", some)
@@ -91,6 +92,8 @@ def test_selftest_holds_nvidias_kernels_to_their_own_bounds(capsys, monkeypatch)
         ("experts, bfloat16 x mxfp4", "gather_matmul", lambda x: x.at[-1].multiply(1.001)),
         ("quantize to mxint8", "quantize", lambda x: x.at[-1, -1].set(1)),
         ("training step, mxfp8", "dot_general", lambda x: x * 1.001),
+        ("across blocks, bfloat16 x nvfp4", "dot_general", lambda x: x.at[-1].multiply(1.001)),
+        ("a_format=mxfp8 x mxfp4", "scaled_matmul", lambda x: x * 1.001),
     ],
 )
 def test_selftest_notices_a_wrong_result(capsys, monkeypatch, name, call, spoil):
@@ -105,7 +108,19 @@ def test_selftest_notices_a_wrong_result(capsys, monkeypatch, name, call, spoil)
     for checks in ("against", "against_float64"):
         monkeypatch.setattr(selftest, checks, only_that(getattr(selftest, checks)))
     assert main(["selftest"]) == 1
-    assert "checks FAILED" in capsys.readouterr().out
+    assert "FAILED, above" in capsys.readouterr().out
+
+
+def test_selftest_goes_on_after_a_check_that_raises(capsys, monkeypatch):
+    def refuse(a, *others, right=selftest_checks.sparse_matmul, **options):
+        if a.dtype == "int8":
+            raise RuntimeError("HIP error 209")
+        return right(a, *others, **options)
+
+    monkeypatch.setattr(selftest_checks, "sparse_matmul", refuse)
+    assert main(["selftest", "--only", "sparse int"]) == 1
+    assert re.search(r"int8 +FAILED: HIP error 209\n.*int4 .* ok\n", capsys.readouterr().out)
+    assert main(["selftest", "--only", "no such check"]) == 1
 
 
 def test_selftest_takes_gpus_that_are_not_the_default(monkeypatch):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_mxmma._commands.selftest_checks import pack
+from jax_mxmma._commands.selftest_operands import pack
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
