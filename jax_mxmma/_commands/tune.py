@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_mxmma._backends import cuda, rocm, rocm_plugin, table
+from jax_mxmma._backends import cuda, rocm, rocm_devices, rocm_plugin, table
 from jax_mxmma._backends.backend import Arrays
 from jax_mxmma._commands import products
 from jax_mxmma._commands.exact_inputs import exact_inputs
@@ -22,7 +22,7 @@ from jax_mxmma._cuda import selecting as nvidia_selecting
 from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._gpu import tuned
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import Chip, chip_name
+from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.kernels import selecting
 
 # One call multiplies several copies of the operands, so that weights come from memory, as a
@@ -86,7 +86,7 @@ def _amd_gpu() -> jax.Device:
             rocm_plugin.failure() or "JAX sees no AMD or NVIDIA GPU to time kernels on"
         )
     chip = rocm.target_chip()
-    if not (alike := [x for x in devices if chip_name(x.compute_capability) == chip]):
+    if not (alike := rocm_devices.with_chip(devices, chip)):
         raise UnsupportedError(f"JAX_MXMMA_CHIP is {chip}; expected the chip of one of the GPUs")
     return min(alike, key=lambda device: device.core_count)
 

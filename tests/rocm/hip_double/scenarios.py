@@ -15,7 +15,8 @@ from hip_double import Hip
 from launcher import doubles
 from reference import assert_product, random_buffers
 
-from jax_mxmma._backends import extension, rocm_devices, table
+from jax_mxmma._backends import extension, rocm, rocm_devices, table
+from jax_mxmma._commands import tune
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.problem import Buffer
 from jax_mxmma._core.products import Matmul
@@ -187,13 +188,18 @@ def test_each_silicon_of_gfx1250_loads_what_it_can_run(
         (["gfx950", "gfx1250"], {0: 0, 1: 2}, ["gfx950", "gfx1250"]),
     ],
 )
-def test_a_gfx1250_gets_strict_kernels_unless_all_are_later(hip, reported, revisions, chips):
+def test_a_gfx1250_gets_strict_kernels_unless_all_are_later(
+    hip, monkeypatch, reported, revisions, chips
+):
     hip.revisions = revisions
     gpus = [
-        types.SimpleNamespace(compute_capability=name, local_hardware_id=number)
+        types.SimpleNamespace(compute_capability=name, local_hardware_id=number, core_count=256)
         for number, name in enumerate(reported)
     ]
     assert rocm_devices.chip_names(gpus) == chips
+    monkeypatch.setattr(rocm, "devices", lambda: gpus)
+    monkeypatch.setenv("JAX_MXMMA_CHIP", chips[0])
+    assert tune._amd_gpu() is gpus[0]
 
 
 @pytest.mark.parametrize(
