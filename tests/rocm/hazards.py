@@ -1,7 +1,7 @@
 """Finds instructions that follow each other more closely than the ISA guides allow.
 
 The hardware does not notice, and neither do the simulator or AMD's emulator. LLVM should leave the
-gaps. `docs/amd-gpus.md` gives the source of each rule.
+gaps. `docs/internals/amd-verification.md` gives the source of each rule.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The counts that docs/amd-kernels.md gives, for the kernels that a call gets by default."""
+"""Counts in the kernels that a call gets by default, as in docs/internals/amd-kernels.md."""
 
 import itertools
 

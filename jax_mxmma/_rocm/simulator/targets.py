@@ -68,7 +68,7 @@ _GFX1250 = Target(
     narrowing=r"(pk|scalef32\.pk(8|16))\.",
 )
 
-# docs/simulator.md gives the source of each banking.
+# docs/internals/amd-verification.md gives the source of each banking.
 TARGETS = {
     "gfx942": Target(
         "cdna",
