@@ -58,7 +58,7 @@ struct Format : Element {
   bool has_exponent_scale;  // A scale byte is the exponent field of a float32.
   Element scale;
   Zero zero;
-  float values[256];  // Of each code, for elements of at most eight bits.
+  alignas(64) float values[256];  // Of each code, for elements of at most eight bits.
   float scales[256];
   int8_t counts[64];  // Of each code, for elements that have counts and are narrower than a byte.
   // Each 4-bit code's value as bfloat16: the low bytes, then the high. There is a table for each

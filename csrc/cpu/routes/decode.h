@@ -158,15 +158,10 @@ void DecodeNibbles(const Matrix x, int rows, int k, float* out, int stride) {
       Prefetch(scales, rows * x.scale_row_bytes);
       for (int i = 0; i < k / 2; i += 64) Prefetch(data, rows * x.row_bytes + i);
       for (int64_t step = 0; step < k / kStep; ++step) {
-        Run runs[2];
-        MXMMA_UNROLL
-        for (int run = 0; run < 2; ++run) {
-          const NibbleDecoder decode(*x.format, scales[(step * kStep + run * kRun) / block.value]);
-          runs[run] = decode(data + step * kStep / 2, run);
-        }
-        ForEachSum<2, kRunVectors>([&](int run, int v) {
-          Store(out + step * kStep + run * kRun + v * kLanes, runs[run].v[v]);
-        });
+        const NibbleDecoder first(*x.format, scales[step * (kStep / block.value)]);
+        const auto second = block.value == kRun ? NibbleDecoder(*x.format, scales[2 * step + 1]) : first;
+        const Run runs[] = {first(data + step * kStep / 2, 0), second(data + step * kStep / 2, 1)};
+        StoreRuns(out, 0)(0, step * kStep, runs);
       }
     }
   };
