@@ -246,7 +246,7 @@ void RepairAcross(const AcrossOperands& x, int m, int64_t n, int64_t columns, Ac
   std::vector<OpenRow> rows;
   for (int64_t column = 0; column < columns; column += kStep, rows.clear()) {
     auto is_suspect = [&](int i, int c) {
-      return IsSuspect(Load<int32_t>(sums.data + i * sums.stride + column + c));
+      return IsSuspect(Load<int32_t>(sums.At(i, column + c).data));
     };
     for (int i = 0; i < m; ++i) {
       bool is_open = false;

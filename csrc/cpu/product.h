@@ -181,6 +181,10 @@ struct AcrossSums {
   float* data;
   int64_t stride;
   bool are_new = false;  // They hold anything, and count as zero.
+
+  AcrossSums At(int64_t row, int64_t column) const {
+    return {data + row * stride + column, stride, are_new};
+  }
 };
 
 // Partial results, with the rows of `a` adjacent. They hold int32 if the result is an integer.

@@ -159,7 +159,8 @@ void DecodeNibbles(const Matrix x, int rows, int k, float* out, int stride) {
       for (int i = 0; i < k / 2; i += 64) Prefetch(data, rows * x.row_bytes + i);
       for (int64_t step = 0; step < k / kStep; ++step) {
         const NibbleDecoder first(*x.format, scales[step * (kStep / block.value)]);
-        const auto second = block.value == kRun ? NibbleDecoder(*x.format, scales[2 * step + 1]) : first;
+        const auto second =
+            block.value == kRun ? NibbleDecoder(*x.format, scales[2 * step + 1]) : first;
         const Run runs[] = {first(data + step * kStep / 2, 0), second(data + step * kStep / 2, 1)};
         StoreRuns(out, 0)(0, step * kStep, runs);
       }
