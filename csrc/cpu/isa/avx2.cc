@@ -21,6 +21,14 @@ MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b) {
   return (Floats)(half ? _mm256_unpackhi_epi32((__m256i)a, (__m256i)b)
                        : _mm256_unpacklo_epi32((__m256i)a, (__m256i)b));
 }
+MXMMA_INLINE Ints ZipPairs(int half, Ints a, Ints b) {
+  return (Ints)(half ? _mm256_unpackhi_epi64((__m256i)a, (__m256i)b)
+                     : _mm256_unpacklo_epi64((__m256i)a, (__m256i)b));
+}
+// Four floats for each 128 bits, from places `stride` apart.
+MXMMA_INLINE Floats LoadQuads(const float* x, int stride) {
+  return _mm256_set_m128(Load<__m128>(x + stride), Load<__m128>(x));
+}
 MXMMA_INLINE Floats Permute(Floats x, Ints from) {
   return _mm256_permutevar8x32_ps(x, (__m256i)from);
 }
@@ -31,10 +39,7 @@ MXMMA_INLINE void Transpose(const void* square, int stride, Floats* columns) {
   for (int half = 0; half < 8; half += 4) {
     __m256 row[4];
     MXMMA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      row[i] = _mm256_set_m128(Load<__m128>(words + (i + 4) * stride + half),
-                               Load<__m128>(words + i * stride + half));
-    }
+    for (int i = 0; i < 4; ++i) row[i] = LoadQuads(words + i * stride + half, 4 * stride);
     const __m256 low[] = {_mm256_unpacklo_ps(row[0], row[1]), _mm256_unpacklo_ps(row[2], row[3])};
     const __m256 high[] = {_mm256_unpackhi_ps(row[0], row[1]), _mm256_unpackhi_ps(row[2], row[3])};
     Store(columns + half + 0, _mm256_shuffle_ps(low[0], low[1], 0x44));
@@ -132,14 +137,21 @@ MXMMA_INLINE Ints FinishDot(Dot dot) {
   return (Ints)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1));
 }
 
-// Within each 128 bits, lane i is the sum of the four lanes of dots[i].
 MXMMA_INLINE Ints SumQuads(const Dot (&dots)[4]) {
   auto fold = [](Dot a, Dot b) {
-    return (__m256i)FinishDot((Dot)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b) +
-                              (Dot)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b));
+    return FinishDot((Dot)ZipQuads(0, (Floats)a, (Floats)b) + (Dot)ZipQuads(1, (Floats)a, (Floats)b));
   };
-  const __m256i first = fold(dots[0], dots[1]), second = fold(dots[2], dots[3]);
-  return (Ints)_mm256_unpacklo_epi64(first, second) + (Ints)_mm256_unpackhi_epi64(first, second);
+  return SumPairs(fold(dots[0], dots[1]), fold(dots[2], dots[3]));
+}
+
+// The dot products of two vectors with three digits in base 256, the highest first. They wrap.
+template <typename Pair>
+MXMMA_INLINE Ints DigitDots(const Pair& x, const Pair (&digits)[3]) {
+  auto dots = [&](int i, int16_t factor) {
+    const Dot dot = StartDot(x.even, digits[i].even) + StartDot(x.odd, digits[i].odd);
+    return (Words)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(factor));
+  };
+  return (Ints)((dots(0, 1) << 16) + dots(1, 256) + dots(2, 1));
 }
 
 // A vector of codes, a byte each. Only the first `count` are read, and that is at least kStep.

@@ -22,6 +22,16 @@ MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b) {
   return (Floats)(half ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b)
                        : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
 }
+MXMMA_INLINE Ints ZipPairs(int half, Ints a, Ints b) {
+  return (Ints)(half ? _mm512_unpackhi_epi64((__m512i)a, (__m512i)b)
+                     : _mm512_unpacklo_epi64((__m512i)a, (__m512i)b));
+}
+MXMMA_INLINE Floats LoadQuads(const float* x, int stride) {
+  auto two = [stride](const float* x) {
+    return _mm256_set_m128i(Load<__m128i>(x + stride), Load<__m128i>(x));
+  };
+  return (Floats)_mm512_inserti64x4(_mm512_zextsi256_si512(two(x)), two(x + 2 * stride), 1);
+}
 MXMMA_INLINE Floats Permute(Floats x, Ints from) { return _mm512_permutexvar_ps((__m512i)from, x); }
 
 // Four perfect shuffles transpose a square of 16.
@@ -112,6 +122,15 @@ MXMMA_INLINE Dot StartDot(Ints unsigned_bytes, Ints signed_bytes) {
 }
 MXMMA_INLINE Ints FinishDot(Dot dot) { return dot; }
 
+template <typename Pair>
+MXMMA_INLINE Ints DigitDots(const Pair& x, const Pair (&digits)[3]) {
+  Dot dot = {};
+  MXMMA_UNROLL
+  for (const Pair& digit : digits)
+    dot = AddDot(AddDot((Dot)((Words)dot << 8), x.even, digit.even), x.odd, digit.odd);
+  return dot;
+}
+
 // Scales as exponents. AMD's processors apply those on their adders, which leaves the multipliers
 // to the dot products.
 struct PowersOfTwo {
@@ -129,15 +148,6 @@ struct PowersOfTwoInA : PowersOfTwo {
     return Fma(_mm512_scalef_ps(x, a), Splat<Floats>(b), sum);
   }
 };
-
-MXMMA_INLINE Ints SumQuads(const Dot (&dots)[4]) {
-  auto fold = [](Dot a, Dot b) {
-    return (__m512i)((Ints)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b) +
-                     (Ints)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b));
-  };
-  const __m512i first = fold(dots[0], dots[1]), second = fold(dots[2], dots[3]);
-  return (Ints)_mm512_unpacklo_epi64(first, second) + (Ints)_mm512_unpackhi_epi64(first, second);
-}
 
 MXMMA_INLINE Ints RepeatTable(const void* table) {
   return (Ints)_mm512_broadcast_i32x4(Load<__m128i>(table));

@@ -30,6 +30,22 @@ MXMMA_INLINE Ints LookUp(const Ints (&tables)[4], Ints codes) {
 // Interleaves the first or the second halves of each 128 bits.
 MXMMA_INLINE Floats ZipQuads(int half, Floats a, Floats b);
 
+// The same for pairs of lanes.
+MXMMA_INLINE Ints ZipPairs(int half, Ints a, Ints b);
+
+MXMMA_INLINE Ints SumPairs(Ints a, Ints b) {
+  return (Ints)((Words)ZipPairs(0, a, b) + (Words)ZipPairs(1, a, b));
+}
+
+// Within each 128 bits, lane i is the sum of the four lanes of x[i]. It wraps.
+MXMMA_INLINE Ints SumQuads(const Ints (&x)[4]) {
+  auto fold = [](Ints a, Ints b) {
+    return (Ints)((Words)ZipQuads(0, (Floats)a, (Floats)b) +
+                  (Words)ZipQuads(1, (Floats)a, (Floats)b));
+  };
+  return SumPairs(fold(x[0], x[1]), fold(x[2], x[3]));
+}
+
 // Transposes a square of four in each 128 bits.
 MXMMA_INLINE void TransposeQuads(Floats (&x)[4]) {
   const Floats pairs[2][2] = {{ZipQuads(0, x[0], x[2]), ZipQuads(0, x[1], x[3])},
