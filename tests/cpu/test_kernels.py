@@ -17,6 +17,7 @@ from reference import (
     named,
     random_buffers,
     random_operand,
+    unpack,
 )
 
 from jax_mxmma._backends import cpu
@@ -69,6 +70,38 @@ def test_formats_that_multiply_as_integers(rng, a, b):
 @pytest.mark.parametrize(("m", "k"), [(1, 16416), (5, 16896), (1, 2080), (3, 160), (2, 800)])
 def test_few_rows_against_mxfp4(rng, a, m, k):
     check_random(rng, a, "mxfp4", m, 23, k)
+
+
+def wild_rows(rng, k):
+    """Rows of floats that 24 bits to a block cannot hold, that fill them, or that are not finite."""
+    rows = rng.standard_normal((14, k))
+    rows[1] *= np.exp2(rng.uniform(-20, 20, k))
+    for row, factor in zip(rows[2:7], [2.0**9, 2.0**14, 2.0**23, 2.0**40, 2.0**90], strict=True):
+        row[5::32] *= factor
+    rows[7] = np.repeat(np.linspace(1, 2, k // 32), 32)
+    rows[8], rows[9] = rows[8] * 2.0**-105, rows[9] * 2.0**122
+    rows[10, ::2] *= 2.0**-130
+    rows[11, 5], rows[12, -1], rows[13] = np.inf, np.nan, 0
+    return np.float32(rows)[:, None]
+
+
+@pytest.mark.parametrize("k", [160, 2080, 16416])
+@pytest.mark.parametrize("b", ["mxfp4", "int4_1x32_f16", "int4_row"])
+def test_one_row_of_floats_keeps_its_small_elements(rng, b, k):
+    """Some weights are zero wherever the row is large, and some are as large as they can be."""
+    drawn = problem("float32", b, 1, 11, k, a_batch=(14,), b_batch=(1,))
+    buffers = random_buffers(rng, drawn)[0] | {"a": wild_rows(rng, k)}
+    data = buffers["b"].view(np.uint8)[0]
+    data[::2, 2::16] &= 0x0F
+    data[1], data[3], data[5], data[7] = 0x77, 0x88, 0xFF, 0
+    if b == "mxfp4":
+        buffers["b_scale"].view(np.uint8)[0, 8:] += np.uint8([100, -120 % 256, 0])[:, None]
+        values = decode(b, buffers["b"], buffers["b_scale"])
+    else:
+        elements = (unpack(data, 4).astype(int) ^ 8) - 8
+        scales = np.float64(buffers["b_scale"])
+        values = elements * np.repeat(scales, k // scales.shape[-1], -1)
+    check(drawn, buffers, np.float64(buffers["a"]), values)
 
 
 @pytest.mark.parametrize("b", COUNTED)

@@ -120,7 +120,8 @@ struct SplitRow {
   };
 
   static MXMMA_INLINE Estimate Dots(const Step* step, const Strip& strip, int k) {
-    Floats sum[1] = {}, size = {}, doubt = {};
+    // So small a doubt matters only to a sum that is suspect anyway, or below the normal range.
+    Floats sum[1] = {}, size = Splat<Floats>(0x1p-114f), doubt = {};
     strip.Sum(k / kStep, sum, [&](int64_t byte, BlockLanes blocks, auto& partial) MXMMA_BODY {
       Ints dots[kColumns];
       MXMMA_UNROLL
