@@ -13,8 +13,9 @@ from jax_mxmma._cuda.chips import NvidiaChip
 from jax_mxmma._cuda.source import ceil_div
 from jax_mxmma._gpu.kernel import Kernel
 
-_WARPS, _STAGE_ROWS = 8, 128
-_THREADS = few_rows.COPIERS + 32 * _WARPS
+_STAGE_ROWS = 128
+# With more tokens than these, only four warps have registers enough for their sums.
+_TOKENS_OF_EIGHT_WARPS = 48
 # On an H100 the kernel for few rows was quickest with so many bytes of weights on their way.
 _IN_FLIGHT, _MOST_SLOTS = 64 << 10, 8
 # In the time that a unit takes to read so many bytes, a block starts and ends, or a launch does.
@@ -55,6 +56,8 @@ def quick_terms(problem: TransposedMatmul) -> int:
 def candidates(problem: TransposedMatmul, chip: NvidiaChip) -> list[Streaming]:
     """The plans, the likeliest first."""
     tokens = few_rows.tokens_in_a_block(problem)
+    if tokens > _TOKENS_OF_EIGHT_WARPS and _products(problem) > 1:
+        tokens = ceil_div(tokens, 2)  # Or too few warps would divide N.
     plans = []
     for columns in _widths(problem, tokens):
         run = 16 if tokens <= 16 and columns > 64 else 8
@@ -66,10 +69,15 @@ def candidates(problem: TransposedMatmul, chip: NvidiaChip) -> list[Streaming]:
     return plans
 
 
+def _products(problem: TransposedMatmul) -> int:
+    """At most so many products of terms are added to a sum in each step."""
+    return problem.a.bfloat16_terms * weight_terms(problem)
+
+
 def _widths(problem: TransposedMatmul, tokens: int) -> Iterator[int]:
     """The widest has 128 bytes of each row, or more where that spares reading many tokens again."""
     # Tensor cores cut their sums, so four warps divide N if each step adds more than twice.
-    is_long = tokens > 16 and problem.a.bfloat16_terms * weight_terms(problem) > 2
+    is_long = tokens > 16 and _products(problem) > 2
     columns = 256 if (problem.b.element.bits == 4 or tokens > 32) and not is_long else 128
     while columns >= 64:
         if columns == 64 or columns < 2 * problem.k:
@@ -172,7 +180,8 @@ def _streaming(
     tasks, warps_k = product.most_pieces(problem, plan.tokens), plan.columns // (8 * plan.run)
     tiles = ceil_div(problem.k, plan.columns) * tasks * plan.split
     source.check_size("the number of tiles", tiles)
-    warps_n = _WARPS // warps_k
+    warps = 8 if plan.tokens <= _TOKENS_OF_EIGHT_WARPS else 4
+    warps_n = warps // warps_k
     ring = plan.slots * _slot_bytes(problem, plan.tokens, plan.columns)
     shared_bytes = max(ring, warps_n * 8 * (plan.columns + 4) * 4) + 256
     constants = {
@@ -197,7 +206,7 @@ def _streaming(
         inputs,
         [out],
         grid=(min(tiles, chip.units) if mends else tiles, 1, 1),
-        threads=_THREADS,
+        threads=few_rows.COPIERS + 32 * warps,
         blocks_in_a_unit=1,
         is_in_place=mends,
         shared_bytes=shared_bytes,

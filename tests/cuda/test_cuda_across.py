@@ -101,7 +101,7 @@ def test_formats_on_every_route(gpu, rng, without, route, name):
     gpu.force(route)
     without(slow_way(name))
     # The last tiles are partial, and a ring goes round more than once.
-    m, n, k = map(int, map(rng.choice, ([1, 5, 13, 30, 70], [1201, 1202, 1208], [96, 288])))
+    m, n, k = map(int, map(rng.choice, ([1, 5, 13, 30, 61, 70], [1201, 1202, 1208], [96, 288])))
     a = random_plain(rng, rng.choice(WIDE), (m, n))
     check(gpu, a, *weights(rng, name, (n, k)), out=rng.choice(WIDE))
 
@@ -124,12 +124,13 @@ def test_rows_are_not_rounded(gpu, rng, without, route, dtype):
 
 @pytest.mark.parametrize("dtype", WIDE[:2])
 @pytest.mark.parametrize("name", ["mxfp8_e4m3", "fp8_1x128"])
-def test_long_sums_across_of_one_sign(gpu, rng, dtype, name):
+@pytest.mark.parametrize("m", [33, 64])
+def test_long_sums_across_of_one_sign(gpu, rng, dtype, name, m):
     """Tensor cores cut their sums, so here the errors add up."""
     gpu.force("across", "split=1")
     format, parts, values = weights(rng, name, (8192, 160))
     parts["b"] = parts["b"].view(np.uint8) & 0x7F
-    check(gpu, abs(random_plain(rng, dtype, (33, 8192))), format, parts, abs(values))
+    check(gpu, abs(random_plain(rng, dtype, (m, 8192))), format, parts, abs(values))
 
 
 @pytest.mark.parametrize("route", ROUTES)
