@@ -11,9 +11,8 @@ import jax.numpy as jnp
 
 from jax_mxmma._backends.xla.packing import move_bits
 from jax_mxmma._core.formats import FORMATS, INTEGER_FORMATS, Format
-from jax_mxmma._core.grouped import RaggedTransposedMatmul
-from jax_mxmma._core.problem import LeftToXlaError, Problem, UnsupportedError
-from jax_mxmma._core.products import Product, TransposedMatmul
+from jax_mxmma._core.problem import Problem, UnsupportedError
+from jax_mxmma._core.products import Product
 
 Arrays = dict[str, jax.Array]
 # It takes a problem, that problem's inputs, and the caller's `config`.
@@ -91,21 +90,8 @@ def heeding(
     also: str = "",
     formats: Collection[Format] | None = KERNEL_FORMATS,
 ) -> dict[type[Problem], Lowering]:
-    """Lowerings that heed the fields which every backend knows, and those in `also`.
-
-    Gradients across blocks are left to plain operations, unless there is a function for them.
-    """
-    across: dict[type[Problem], Lower] = dict.fromkeys(
-        (TransposedMatmul, RaggedTransposedMatmul), _leave_gradient
-    )
-    return {
-        kind: Lowering(x, f"{_FIELDS} {also}", formats)
-        for kind, x in {**across, **functions}.items()
-    }
-
-
-def _leave_gradient(*_: object) -> Arrays:
-    raise LeftToXlaError("there is no kernel for a gradient that contracts across blocks")
+    """Lowerings that heed the fields which every backend knows, and those in `also`."""
+    return {kind: Lowering(x, f"{_FIELDS} {also}", formats) for kind, x in functions.items()}
 
 
 @dataclasses.dataclass(frozen=True)
