@@ -30,7 +30,7 @@ def check_mapping(tensors: object) -> None:
         raise TypeError(f"tensors is a {type(tensors).__name__}; expected a mapping of names")
 
 
-def check_item(name: object, tensor: object, more_advice: str = "") -> None:
+def check_item(name: object, tensor: object) -> None:
     """Checks one key of `tensors`, and its value."""
     if not isinstance(name, str) or name == "__metadata__":
         raise TypeError(f"tensors has the key {name!r}; expected a string, and not __metadata__")
@@ -38,6 +38,5 @@ def check_item(name: object, tensor: object, more_advice: str = "") -> None:
         check_leaves(f"tensors[{name!r}]", tensor)
     elif not isinstance(tensor, jax.Array | np.ndarray | np.generic):
         raise TypeError(
-            f"tensors[{name!r}] is a {type(tensor).__name__}; expected an MXArray or an array. "
-            f"Flatten a nested tree first{more_advice}"
+            f"tensors[{name!r}] is a {type(tensor).__name__}; expected an MXArray or an array"
         )

@@ -11,11 +11,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_mxmma._checkpoints.tensors import Entry, Pending, Tensor
 
+# These say how activations and the KV cache are rounded.
+ACTIVATION_SCALES = (
+    r"(input|output|activation|q|k|v|kv|prob)_(scale|scale_2|scale_ub|global_scale|zero_point|amax)"
+    r"|qscale_act|scale_input|_weight_act_per_tensor_scale|\w+_quantizer\._amax"
+)
 _HARMLESS = re.compile(
-    r"""bias
-    # These say how activations and the KV cache are rounded.
-    | (input|output|activation|q|k|v|kv|prob)_(scale|scale_2|scale_ub|global_scale|zero_point|amax)
-    | [kv]_bias | qscale_act | scale_input | _weight_act_per_tensor_scale | \w+_quantizer\._amax
+    ACTIVATION_SCALES
+    + r"""
+    | bias | [kv]_bias
     # Models keep these in their routers, embeddings and heads.
     | (e_score_correction|expert)_bias | bias_vl | tid2eid | eoi_embedding | logit_scale
     | (\w*norm\d*|additional_fc|additional_embedding)[._](weight|bias)

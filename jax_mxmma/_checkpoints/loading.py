@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 import tqdm
@@ -18,6 +19,7 @@ from jax_mxmma._checkpoints import (
     saved,
     stacking,
     torchao,
+    trees,
 )
 from jax_mxmma._checkpoints.arguments import as_path, require
 from jax_mxmma._checkpoints.companions import guarded
@@ -36,16 +38,35 @@ from jax_mxmma._ops.mxarray import MXArray
 QUIET_SECONDS = 2.0
 
 
+class _Options(TypedDict, total=False):
+    progress: bool
+    decode: bool
+    swizzled: bool | None
+    stack_experts: bool
+    sharding: placing.Choose | None
+
+
+_Path = str | os.PathLike[str]
+_Names = str | Iterable[str] | None
+
+
+@overload
 def load(
+    path: _Path, names: _Names = None, *, like: None = None, **options: Unpack[_Options]
+) -> dict[str, MXArray | jax.Array]: ...
+@overload
+def load(path: _Path, names: _Names = None, *, like: Any, **options: Unpack[_Options]) -> Any: ...
+def load(  # type: ignore[misc]
     path: str | os.PathLike[str],
     names: str | Iterable[str] | None = None,
     *,
+    like: Any = None,
     progress: bool = True,
     decode: bool = True,
     swizzled: bool | None = None,
     stack_experts: bool = False,
     sharding: Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] | None = None,
-) -> dict[str, MXArray | jax.Array]:
+) -> Any:
     """Reads a safetensors file, a Hugging Face model folder or a GGUF file.
 
     Args:
@@ -53,6 +74,8 @@ def load(
         ModelOpt, torchao, MLX or llama.cpp, or in the layouts of GPTQ, AWQ, DeepSeek or Mistral.
       names: The tensors to read, as names in the result or as patterns such as
         `"model.layers.0.*"`. Each must match something. By default, all of them.
+      like: A pytree of arrays or of shapes, quantised or not, with a leaf for each tensor that is
+        read. The result has its structure and shardings, and the file's leaves.
       progress: Whether a load that takes more than two seconds shows a bar on standard error.
       decode: Whether to make weights of the quantised tensors. If not, every tensor comes back
         as it is stored, under its stored name.
@@ -81,22 +104,35 @@ def load(
         raise TypeError(f"sharding is {sharding!r}; expected a function of a name and a shape")
 
     with Snapshot() as snapshot:
-        documents = Documents(snapshot, path if path.is_dir() else path.parent)
-        entries = _by_name(_entries(snapshot, documents, path, decode, swizzled))
-        if stack_experts:
-            entries = _by_name(stacking.stacked(entries.values()))
-        chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
-        wanted = (entries[n] for n in sorted(chosen) if entries[n].owner not in chosen)
-        items = {entry.name: _checked(entry, decode) for entry in wanted}
-        usual = functools.cache(lambda: _usual_dtype(documents, entries.values()))
-        items |= {
-            n: x._replace(dtype=usual()) for n, x in items.items() if x.format and not x.dtype
-        }
+        items, sizes = find_items(snapshot, path, names, decode, swizzled, stack_experts)
+        if like is not None:
+            trees.check_fit(leaves := trees.flatten("like", like), items)
+            sharding = sharding or (lambda name, _: trees.sharding_of(leaves[name]))
         reads = {name: placing.reader(name, item, sharding) for name, item in items.items()}
-        sizes = {name: sum(part.nbytes for part in entries[name].parts.values()) for name in reads}
         result = _read(reads, sizes, path, progress)
         snapshot.check_unwritten()
-    return result
+    return result if like is None else trees.unflatten(like, result)
+
+
+def find_items(
+    snapshot: Snapshot,
+    path: Path,
+    names: str | Iterable[str] | None = None,
+    decode: bool = True,
+    swizzled: bool | None = None,
+    stack_experts: bool = False,
+) -> tuple[dict[str, Pending], dict[str, int]]:
+    """What `load` would read, checked, and how many bytes the files hold of each."""
+    documents = Documents(snapshot, path if path.is_dir() else path.parent)
+    entries = _by_name(_entries(snapshot, documents, path, decode, swizzled))
+    if stack_experts:
+        entries = _by_name(stacking.stacked(entries.values()))
+    chosen = entries if names is None else select(entries, names, "names", f"tensor of {path}")
+    wanted = (entries[n] for n in sorted(chosen) if entries[n].owner not in chosen)
+    items = {entry.name: _checked(entry, decode) for entry in wanted}
+    usual = functools.cache(lambda: _usual_dtype(documents, entries.values()))
+    items |= {n: x._replace(dtype=usual()) for n, x in items.items() if x.format and not x.dtype}
+    return items, {name: sum(x.nbytes for x in entries[name].parts.values()) for name in items}
 
 
 def _checked(entry: Entry, decode: bool) -> Pending:

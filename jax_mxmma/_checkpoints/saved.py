@@ -3,14 +3,15 @@
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from jax_mxmma._checkpoints.arguments import as_path, check_item, check_mapping, require
+from jax_mxmma._checkpoints import trees
+from jax_mxmma._checkpoints.arguments import as_path, check_item, require
 from jax_mxmma._checkpoints.errors import CheckpointError, interpreting
 from jax_mxmma._checkpoints.layouts import quantized
 from jax_mxmma._checkpoints.nesting import parse_json
@@ -40,17 +41,16 @@ _NARROW_DTYPES = {
 }
 
 
-def save(
-    path: str | os.PathLike[str], tensors: Mapping[str, MXArray | jax.Array | np.ndarray]
-) -> None:
-    """Writes a flat mapping of names to tensors as one safetensors file that `load` reads back.
+def save(path: str | os.PathLike[str], tensors: Any) -> None:
+    """Writes any pytree as one safetensors file, which `load` reads back.
 
+    A leaf's name is its path joined by dots. Functions are left out, and `load`'s `like` has them.
     The round trip keeps every bit. `path` is replaced atomically: after a failure or a crash it
     holds either what it held before or the whole new file. A link is replaced, not followed.
     """
     require("save", "safetensors")
     path = as_path("path", path)
-    check_mapping(tensors)
+    tensors = {name: trees.as_stored(x) for name, x in trees.flatten("tensors", tensors).items()}
     if path.is_dir():
         raise IsADirectoryError(f"path is the folder {path}; expected the name of a file")
     if not path.parent.is_dir():
@@ -59,7 +59,7 @@ def save(
     arrays: dict[str, np.ndarray] = {}
     descriptions = {}
     for name, tensor in tensors.items():
-        check_item(name, tensor, ", or save it with Orbax")
+        check_item(name, tensor)
         parts, description = _flatten(name, tensor)
         for part in parts:
             if part != name and part in tensors:

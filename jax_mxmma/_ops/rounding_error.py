@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from jax_mxmma._ops.mxarray import MXArray, move_rows
 from jax_mxmma._ops.quantize import dequantize
@@ -30,18 +32,22 @@ def measure_errors(x: jax.Array | np.ndarray, q: MXArray) -> tuple[float, float]
     axis = max(axes, key=lambda axis: (local[axis] == x.shape[axis], x.shape[axis]))
     length = x.shape[axis]
     rows = max(1, _PANEL_ELEMENTS * length // x.size) if local[axis] == length else length
-    panels = [
-        np.asarray(_measure_panel(x, q, start, min(rows, length - start), axis), np.float64)
-        for start in range(0, length, rows)
-    ]
-    largest, error_norm, norm, max_error = np.transpose(panels)
+    starts = range(0, length, rows)
+    return of_panels(
+        [np.asarray(measure_panel(x, q, at, min(rows, length - at), axis)) for at in starts]
+    )
+
+
+def of_panels(panels: Sequence[ArrayLike]) -> tuple[float, float]:
+    """What `measure_errors` gives, from the results of `measure_panel`."""
+    largest, error_norm, norm, max_error = np.array(panels, np.float64).T
     with np.errstate(invalid="ignore"):
         error, whole = np.linalg.norm(largest * error_norm), np.linalg.norm(largest * norm)
     return float(error / whole) if whole else 0.0, float(max_error.max())
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _measure_panel(x: jax.Array, q: MXArray, start: int, rows: int, axis: int) -> jax.Array:
+def measure_panel(x: jax.Array, q: MXArray, start: int, rows: int, axis: int) -> jax.Array:
     def run(x: jax.Array, q: MXArray, start: int) -> jax.Array:
         def panel(x: jax.Array, axis: int) -> jax.Array:
             return x if rows == x.shape[axis] else lax.dynamic_slice_in_dim(x, start, rows, axis)

@@ -181,7 +181,7 @@ def test_what_the_layout_cannot_hold_is_refused_by_name(name, make, config, mess
         ({"tensors": [ONES]}, TypeError, "tensors is a list"),
         ({"tensors": {}}, ValueError, "tensors is empty"),
         ({"tensors": {0: ONES}}, TypeError, "the key 0"),
-        ({"tensors": {"a": {"b": ONES}}}, TypeError, "Flatten"),
+        ({"tensors": {"a": {"b": ONES}}}, TypeError, "expected an MXArray or an array"),
         ({"tensors": {"a": np.array(["b"])}}, TypeError, r"tensors\['a'\] has type"),
         (
             {"tensors": {"experts.w1.weight": ONES[None], "experts.0.w1.weight": ONES}},

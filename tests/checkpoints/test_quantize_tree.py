@@ -97,14 +97,14 @@ def test_bad_arguments(tree):
 def test_errors_are_measured_a_panel_at_a_time(axis, monkeypatch):
     w = np.random.default_rng(0).normal(size=(40, 300, 200)).astype(np.float32)
     w[:3] *= 100
-    temporaries, measure = [], rounding_error._measure_panel
+    temporaries, measure = [], rounding_error.measure_panel
 
     def watched(*arguments):
         temporaries.append(measure.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
         return measure(*arguments)
 
     monkeypatch.setattr(rounding_error, "_PANEL_ELEMENTS", 1 << 17)
-    monkeypatch.setattr(rounding_error, "_measure_panel", watched)
+    monkeypatch.setattr(rounding_error, "measure_panel", watched)
     (q,), report = mx.quantize_tree([w], "mxfp8", axis=axis)
     error = np.float64(mx.dequantize(q)) - w
     assert report["0"].relative_error == pytest.approx(

@@ -203,10 +203,8 @@ def test_bad_arguments(tmp_path):
     weight, file = random_weight(np.random.default_rng(0), "mxfp4", (2, 32)), tmp_path / "saved"
     for path, tensors, kind, message in [
         ({"w": weight}, file, TypeError, "path is a dict"),
-        (file, [weight], TypeError, "tensors is a list"),
-        (file, {"layer": {"w": weight}}, TypeError, r"tensors\['layer'\] is a dict"),
-        (file, {0: weight}, TypeError, "key 0"),
-        (file, {"key": jax.random.key(0)}, TypeError, r"tensors\['key'\] has type"),
+        (file, {"a": {"w": object()}}, TypeError, r"tensors\['a.w'\] is a object"),
+        (file, {"a": {"w": weight}, "a.w": weight}, ValueError, "two leaves named 'a.w'"),
         (file, {"w": weight, "w.scale": jnp.ones(1)}, ValueError, r"both 'w\.scale' and 'w'"),
         (tmp_path, {}, IsADirectoryError, "name of a file"),
         (file / "inner", {}, FileNotFoundError, "no folder"),

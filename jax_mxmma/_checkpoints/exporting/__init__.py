@@ -1,15 +1,15 @@
 """The steps of `export`: name the layers, fit their scales to the layout, then write the folder."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from jax_mxmma._checkpoints.arguments import as_path, check_mapping, require
-from jax_mxmma._checkpoints.exporting import checking, gpt_oss, layers, layout, model_folder
+from jax_mxmma._checkpoints.exporting import checking, model_folder
+from jax_mxmma._checkpoints.exporting.model import ExportedModel
+from jax_mxmma._checkpoints.exporting.source import config_of, files_of
 from jax_mxmma._core.names import select
 from jax_mxmma._ops.mxarray import MXArray
 
@@ -18,7 +18,8 @@ def export(
     folder: str | os.PathLike[str],
     tensors: Mapping[str, MXArray | jax.Array | np.ndarray],
     *,
-    config: Mapping[str, object],
+    config: Mapping[str, object] | None = None,
+    source: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     linear: str | Iterable[str] = (),
     round_inputs: bool = False,
@@ -33,9 +34,12 @@ def export(
       tensors: The model's tensors under their Hugging Face names. Each `MXArray` is in `mxfp4`,
         `nvfp4`, `mxfp8_e4m3`, `fp8_tensor`, `fp8_row`, `fp8_128x128` or an integer format, and its
         blocked axis is the layer's input. Embeddings and routers are plain.
-      config: The model's config.json, as a dictionary. Its `quantization_config` is replaced.
-      overwrite: Whether to replace the config and weights of a folder that is not empty. Its
-        other files, such as the tokenizer's, stay.
+      config: The model's config.json, as a dictionary. Its `quantization_config` is replaced. By
+        default, that of `source`.
+      source: The folder of the original model. Its tokenizer, generation settings, code and
+        licence are copied.
+      overwrite: Whether to replace the config and weights of a folder that is not empty, and with
+        `source` its tokenizer. Its other files stay.
       linear: Names or patterns of weights that servers build as linear layers of their own, where
         their names leave that in doubt. An error says when this is needed.
       round_inputs: Whether servers are to round the inputs of FP8 layers to FP8 at run time, and
@@ -54,36 +58,19 @@ def export(
     for argument, flag in {"overwrite": overwrite, "round_inputs": round_inputs}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{argument} is {flag!r}; expected True or False")
-    model = _without_quantization(config)
-    model_folder.check(folder, overwrite)
+    if config is None and source is None:
+        raise TypeError("config and source are None; expected a config, or a model folder")
+    copies = []
+    if source is not None:
+        copies = files_of(source := as_path("source", source))
+        config = config_of(source) if config is None else config
+    model_folder.check(folder, overwrite, copies)
     checking.check_arrays(tensors)
-    alone = select(tensors, linear, "linear", "tensor")
-
-    quantization: dict[str, Any] | None
-    if gpt_oss.is_wanted(tensors, model):
-        stored, quantization = gpt_oss.lay_out(tensors, model)
-    else:
-        stored, quantization = layout.lay_out(layers.read(tensors, model, alone), round_inputs)
-    if quantization:
-        model["quantization_config"] = quantization
-    model_folder.write(folder, stored, model, overwrite)
-
-
-def _without_quantization(config: object) -> dict[str, Any]:
-    """A copy of `config` that no longer describes the checkpoint that it came from."""
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            f"config is a {type(config).__name__}; expected the model's config.json as a dictionary"
-        )
-    try:
-        model = json.loads(json.dumps(dict(config)))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"config holds what JSON cannot; expected plain values: {error}") from error
-    sections = [model]
-    for section in sections:
-        section.pop("quantization_config", None)
-        section.pop("compression_config", None)
-        if isinstance(section.get("quantization"), dict):  # MLX's.
-            del section["quantization"]
-        sections += [x for x in section.values() if isinstance(x, dict)]
-    return model
+    model = ExportedModel(
+        {name: x.shape for name, x in tensors.items()},
+        [name for name, x in tensors.items() if isinstance(x, MXArray)],
+        config,
+        select(tensors, linear, "linear", "tensor"),
+        round_inputs,
+    )
+    model_folder.write(folder, model.store(tensors), model.config, overwrite, copies)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_mxmma._checkpoints.arguments import check_item
-from jax_mxmma._core.formats import INTEGER_FORMATS
+from jax_mxmma._core.formats import INTEGER_FORMATS, Format
 from jax_mxmma._core.messages import either
 from jax_mxmma._ops.mxarray import MXArray, changed, format_of, parts_of
 
@@ -56,6 +56,12 @@ def check_bias(name: str, matrix: MXArray, bias: Any) -> None:
         )
 
 
+def has_short_blocks(format: Format, inputs: int) -> bool:
+    """Whether a row would end within a block, where servers allow none to."""
+    is_allowed = format.has_float_scale and not format.element.is_integer
+    return not is_allowed and inputs % (format.block or 1) != 0
+
+
 def _complaint(q: MXArray, formats: Collection[str], is_stack: bool) -> str | None:
     format, shape = format_of(q), q.shape
     if q.format not in formats:
@@ -67,7 +73,7 @@ def _complaint(q: MXArray, formats: Collection[str], is_stack: bool) -> str | No
             "axis 0, and not an empty one. Leave any other tensor plain, as `match` can"
         )
     is_integer = q.format in INTEGER_FORMATS
-    if (is_integer or not format.has_float_scale) and shape[q.axis] % (format.block or 1):
+    if has_short_blocks(format, shape[q.axis]):
         return (
             f"its blocked axis to be a multiple of {format.block}, since servers have no short "
             "blocks in this format. Leave this layer plain"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax_mxmma._backends.xla.packing import MANTISSA_MASK
-from jax_mxmma._checkpoints.exporting import joined
+from jax_mxmma._core import joined
 from jax_mxmma._core.formats import E4M3
 from jax_mxmma._ops.mxarray import MXArray, changed, parts_of
 

@@ -1,6 +1,6 @@
 """gpt-oss's own layout: stacks of MXFP4 experts as blocks and scales, and all else plain."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,19 @@ from jax_mxmma._ops.mxarray import MXArray
 _STACKS = ("experts.gate_up_proj", "experts.down_proj")
 # transformers reads these as patterns.
 _PLAIN = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+QUANTIZATION = {"quant_method": "mxfp4", "modules_to_not_convert": _PLAIN}
 
 
-def is_wanted(tensors: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+def is_wanted(names: Collection[str], packed: Collection[str], config: Mapping[str, Any]) -> bool:
     """Whether the experts are quantised, and have gpt-oss's interleaved rows and its biases."""
     return any(
-        isinstance(x, MXArray)
-        and experts_of(name)
-        and (config.get("model_type") == "gpt_oss" or f"{name}_bias" in tensors)
-        for name, x in tensors.items()
+        experts_of(name) and (config.get("model_type") == "gpt_oss" or f"{name}_bias" in names)
+        for name in packed
     )
 
 
-def lay_out(
-    tensors: Mapping[str, Any], config: Mapping[str, Any]
-) -> tuple[list[dict[str, np.ndarray]], dict[str, Any]]:
-    """The tensors of each layer, and the `quantization_config`."""
+def lay_out(tensors: Mapping[str, Any], config: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
+    """The tensors of each layer."""
     stored = []
     for name, tensor in tensors.items():
         if name.endswith(_STACKS) != isinstance(tensor, MXArray):
@@ -49,4 +46,4 @@ def lay_out(
         checking.check_bias(name, stack, tensors.get(f"{name}_bias"))
         blocks = stack.data_bits.reshape(*stack.scale_bits.shape, -1)
         stored.append({f"{name}_blocks": blocks, f"{name}_scales": stack.scale_bits})
-    return stored, {"quant_method": "mxfp4", "modules_to_not_convert": _PLAIN}
+    return stored

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_mxmma._checkpoints.exporting import checking, schemes, unstacking
 from jax_mxmma._core.layer_names import find_roles, is_repeated
+from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops.mxarray import MXArray
 
 # Other models give the same names to linear layers, so only the type tells these apart.
@@ -26,12 +27,30 @@ class ServedLayers(NamedTuple):
     """The layers that the caller says no server joins to others."""
 
 
-def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -> ServedLayers:
-    """Where a head is quantised, `config` comes to say that it is not tied."""
-    roles = find_roles({name: x.shape for name, x in tensors.items() if x.ndim >= 2})
+class Outline(NamedTuple):
+    """What a whole model's names and shapes say, which a part of it does not show."""
+
+    config: dict[str, Any]
+    roles: dict[str, str]
+    """The tensors that are embeddings, routers or heads."""
+    unseen: list[int]
+    """The sizes of vocabularies whose table no name shows."""
+    linear: set[str]
+
+
+def outline(shapes: Mapping[str, Shape], config: dict[str, Any], linear: set[str]) -> Outline:
+    roles = find_roles({name: x for name, x in shapes.items() if len(x) >= 2})
     roles = {name: role for name, role in roles.items() if name not in linear}
-    sections = [config, *(x for x in config.values() if isinstance(x, dict))]
-    _check_roles(tensors, roles, sections, linear)
+    seen = [n for name, role in roles.items() if role == "embedding" for n in shapes[name]]
+    sizes = [size for x in _sections(config) if (size := x.get("vocab_size"))]
+    return Outline(config, roles, [size for size in sizes if size not in seen], linear)
+
+
+def read(tensors: Mapping[str, Any], whole: Outline) -> ServedLayers:
+    """Where a head is quantised, the config comes to say that it is not tied."""
+    config, linear = whole.config, whole.linear
+    roles = {name: whole.roles[name] for name in tensors if name in whole.roles}
+    _check_roles(tensors, roles, whole)
 
     found: dict[str, MXArray | np.ndarray] = {}
     alone = set()
@@ -62,32 +81,34 @@ def read(tensors: Mapping[str, Any], config: dict[str, Any], linear: set[str]) -
     return ServedLayers(matrices, plain, roles, alone)
 
 
+def is_conv1d(name: str, model_type: object) -> bool:
+    return model_type in _CONV1D_MODELS and bool(_CONV1D.fullmatch(name))
+
+
+def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [config, *(x for x in config.values() if isinstance(x, dict))]
+
+
 def _check_name(name: str, q: MXArray, is_stack: bool, model_type: object) -> None:
     if not is_stack and not name.endswith(".weight"):
         expected = (
             "a Hugging Face name, which ends in '.weight', or a plain array, as `match` can leave"
         )
-    elif model_type in _CONV1D_MODELS and _CONV1D.fullmatch(name):
+    elif is_conv1d(name, model_type):
         expected = f"a plain array, since model_type {model_type!r} has Conv1D layers"
     else:
         return
     raise ValueError(f"tensors[{name!r}] is {q}; expected {expected}")
 
 
-def _check_roles(
-    tensors: Mapping[str, Any],
-    roles: Mapping[str, str],
-    sections: list[dict[str, Any]],
-    linear: set[str],
-) -> None:
+def _check_roles(tensors: Mapping[str, Any], roles: Mapping[str, str], whole: Outline) -> None:
     """Refuses a quantised layer that servers build plain, and a head that they would not read."""
     tables = [tensors[name] for name, role in roles.items() if role == "embedding"]
-    is_tied = any(section.get("tie_word_embeddings") for section in sections)
+    is_tied = any(section.get("tie_word_embeddings") for section in _sections(whole.config))
     # If no name shows the table of tokens, any matrix with a row for each token may be it.
-    unseen = [size for x in sections if (size := x.get("vocab_size"))]
-    unseen = [size for size in unseen if not any(size in table.shape for table in tables)]
+    unseen = whole.unseen
     for name, tensor in tensors.items():
-        if not isinstance(tensor, MXArray) or name in linear:
+        if not isinstance(tensor, MXArray) or name in whole.linear:
             continue
         role = roles.get(name)
         if not role and unseen and not is_repeated(name) and any(x in tensor.shape for x in unseen):

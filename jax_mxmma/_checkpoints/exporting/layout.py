@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting import global_scales, integers, joined, schemes, targets
+from jax_mxmma._checkpoints.exporting import global_scales, integers, schemes, targets
 from jax_mxmma._checkpoints.exporting.layers import ServedLayers
 from jax_mxmma._checkpoints.exporting.schemes import PLAIN, Scheme
+from jax_mxmma._core import joined
 from jax_mxmma._core.formats import E8M0, INTEGER_FORMATS, SCALED_FORMATS, WHOLE
 from jax_mxmma._core.layer_names import experts_of
 from jax_mxmma._ops.mxarray import MXArray
@@ -39,29 +40,39 @@ _INPUTS: dict[Scheme, dict[str, Any]] = {
 }
 
 
-def lay_out(
-    model: ServedLayers, round_inputs: bool
-) -> tuple[list[dict[str, np.ndarray]], dict[str, Any] | None]:
-    """The tensors of each layer, and the `quantization_config` if any is quantised."""
-    stored = [{name: x} for name, x in model.plain.items()]
-    if not model.matrices:
-        return stored, None
-    widths = {layer: q.shape[-1] for layer, q in model.matrices.items()}
-    others = set()
-    for name, x in model.plain.items():
-        layer = name.removesuffix(".weight")
-        is_matrix = x.ndim == 2 and layer != name
-        if _is_expert(name, x) or (is_matrix and not experts_of(name)):
-            widths[layer] = x.shape[-1]
-        elif x.ndim >= 2 and not experts_of(name):
-            others.add(layer)
+class CompressedLayout:
+    """Stores the quantised layers of one part after another, and remembers how."""
 
-    sets = joined.find_sets(widths, model.alone | model.roles.keys())
-    chosen = schemes.choose(model.matrices, model.plain, sets, round_inputs)
-    for layer, q in global_scales.share(model.matrices, sets).items():
-        stored.append(_store(layer, q, chosen[layer]))
-    every, guard = dict.fromkeys(sorted(others), PLAIN) | chosen, targets.guard(widths, model.plain)
-    return stored, _describe(every, model.roles, sets, guard)
+    def __init__(self, round_inputs: bool) -> None:
+        self._round_inputs = round_inputs
+        self._schemes: dict[str, Scheme] = {}
+        self._others: list[str] = []
+        self._plain: list[str] = []
+        self._roles: dict[str, str] = {}
+        self._sets: list[list[str]] = []
+
+    def store(self, part: ServedLayers) -> list[dict[str, np.ndarray]]:
+        """The tensors of each quantised layer."""
+        widths = {layer: q.shape[-1] for layer, q in part.matrices.items()}
+        for name, x in part.plain.items():
+            layer = name.removesuffix(".weight")
+            is_matrix = x.ndim == 2 and layer != name
+            if _is_expert(name, x) or (is_matrix and not experts_of(name)):
+                widths[layer] = x.shape[-1]
+            elif x.ndim >= 2 and not experts_of(name):
+                self._others.append(layer)
+        sets = joined.find_sets(widths, part.alone | part.roles.keys())
+        self._schemes |= schemes.choose(part.matrices, part.plain, sets, self._round_inputs)
+        self._plain += part.plain
+        self._roles |= part.roles
+        self._sets += sets
+        shared = global_scales.share(part.matrices, sets)
+        return [_store(layer, q, self._schemes[layer]) for layer, q in shared.items()]
+
+    def describe(self) -> dict[str, Any]:
+        """The `quantization_config`."""
+        every = dict.fromkeys(sorted(self._others), PLAIN) | self._schemes
+        return _describe(every, self._roles, self._sets, targets.guard(self._schemes, self._plain))
 
 
 def _is_expert(name: str, x: np.ndarray) -> bool:

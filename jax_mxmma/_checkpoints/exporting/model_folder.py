@@ -4,19 +4,22 @@ import contextlib
 import functools
 import json
 import operator
+import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jax_mxmma._checkpoints.exporting import swapping
+from jax_mxmma._checkpoints.exporting.source import PROCESSING, matching
 from jax_mxmma._checkpoints.safetensors_file import write_shard
 from jax_mxmma._core.files import check_replaceable, settle
 
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 2 * 10**9
 
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
@@ -29,7 +32,7 @@ _MODEL_FILE = re.compile(
 _Arrays = Mapping[str, np.ndarray]
 
 
-def check(folder: Path, overwrite: bool) -> None:
+def check(folder: Path, overwrite: bool, copies: Sequence[Path]) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -44,14 +47,18 @@ def check(folder: Path, overwrite: bool) -> None:
             f"folder has {file.name}, which vLLM would serve in place of the export; expected a "
             "folder without Mistral's own files"
         )
-    for file in _model_files(folder):
+    for file in _replaced(folder, copies):
         check_replaceable("folder", file)
 
 
 def write(
-    folder: Path, layers: Iterable[_Arrays], config: Mapping[str, Any], overwrite: bool
+    folder: Path,
+    layers: Iterable[_Arrays],
+    config: Callable[[], Mapping[str, Any]],
+    overwrite: bool,
+    copies: Sequence[Path],
 ) -> None:
-    """The arrays of each of `layers` stay in one shard."""
+    """The arrays of each of `layers` stay in one shard. `config` is called after the last."""
     folder = folder.resolve()
     # An existing folder may be a mount point, which nothing can be renamed onto or into.
     is_new = not folder.exists()
@@ -62,13 +69,17 @@ def write(
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=home) as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()
-        files = _fill(draft, _shards(layers), config, folder, bool(has_strangers))
+        index = _write_shards(draft, layers, folder)
+        for file in copies:
+            shutil.copyfile(file, draft / file.name)
+        needs_index = has_strangers or len({*index["weight_map"].values()}) > 1
+        files = _finish(draft, {_INDEX: index} if needs_index else {}, config())
         if is_new:
             draft.rename(folder)
             return
         with swapping.exclusively(folder):
-            check(folder, overwrite)  # Another export may have finished meanwhile.
-            if old := _model_files(folder):
+            check(folder, overwrite, copies)  # Another export may have finished meanwhile.
+            if old := _replaced(folder, copies):
                 mode = functools.reduce(
                     operator.and_, (x.stat().st_mode for x in old if x.exists()), 0o666
                 )
@@ -77,6 +88,13 @@ def write(
                 swapping.swap(folder, old, draft)
             else:
                 _move_in(files, folder)
+
+
+def _replaced(folder: Path, copies: Sequence[Path]) -> list[Path]:
+    """No part of an old tokenizer may stay beside a new one."""
+    same = [folder / file.name for file in copies if os.path.lexists(folder / file.name)]
+    is_new = any(file.name.startswith("tokenizer") for file in copies)
+    return [*{*_model_files(folder), *same, *(matching(folder, PROCESSING) if is_new else ())}]
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -100,40 +118,39 @@ def _move_in(files: list[Path], folder: Path) -> None:
         raise
 
 
-def _shards(layers: Iterable[_Arrays]) -> dict[str, _Arrays]:
-    shards: list[dict[str, np.ndarray]] = []
-    room = -1
+def _write_shards(draft: Path, layers: Iterable[_Arrays], folder: Path) -> dict[str, Any]:
+    """Lets go of each shard once it is written, and returns their index."""
+    shard: dict[str, np.ndarray] = {}
+    contents: list[list[str]] = []
+
+    def flush() -> None:
+        contents.append([*shard])
+        write_shard(draft / f"{len(contents):05}-of-some", shard, {"format": "pt"}, folder)
+        shard.clear()
+
+    total, room = 0, SHARD_BYTES
     for layer in layers:
         size = sum(array.nbytes for array in layer.values())
-        if size > room:
-            shards.append({})
+        if shard and size > room:
+            flush()
             room = SHARD_BYTES
-        shards[-1] |= layer
-        room -= size
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{n:05}-of-{len(shards):05}.safetensors": x for n, x in enumerate(shards, 1)}
+        shard.update(layer)
+        total, room = total + size, room - size
+    flush()
+
+    places: dict[str, str] = {}
+    for n, keys in enumerate(contents, 1):
+        name = "model" + f"-{n:05}-of-{len(contents):05}" * (len(contents) > 1) + ".safetensors"
+        (draft / f"{n:05}-of-some").rename(draft / name)
+        places |= dict.fromkeys(keys, name)
+    return {"metadata": {"total_size": total}, "weight_map": places}
 
 
-def _fill(
-    draft: Path,
-    shards: Mapping[str, _Arrays],
-    config: Mapping[str, Any],
-    folder: Path,
-    needs_index: bool,
-) -> list[Path]:
+def _finish(draft: Path, documents: dict[str, Any], config: Mapping[str, Any]) -> list[Path]:
     """Writes the files through to the disk, and returns them with the config last."""
-    for name, arrays in shards.items():
-        write_shard(draft / name, arrays, {"format": "pt"}, folder)
-    documents = {_CONFIG: config}
-    if len(shards) > 1 or needs_index:
-        size = sum(array.nbytes for arrays in shards.values() for array in arrays.values())
-        places = {key: name for name, arrays in shards.items() for key in arrays}
-        documents = {_INDEX: {"metadata": {"total_size": size}, "weight_map": places}, **documents}
-    for name, document in documents.items():
+    for name, document in (documents | {_CONFIG: config}).items():
         (draft / name).write_text(json.dumps(document, indent=2) + "\n")
-
-    files = [draft / name for name in (*shards, *documents)]
+    files = sorted(draft.iterdir(), key=lambda file: file.name == _CONFIG)
     for file in files:
         settle(file, draft / _CONFIG)
     return files

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_mxmma._checkpoints.exporting import joined
+from jax_mxmma._core import joined
 from jax_mxmma._core.formats import INTEGER_FORMATS
 from jax_mxmma._core.layer_names import experts_of
 from jax_mxmma._ops.mxarray import MXArray, format_of

@@ -9,8 +9,8 @@ import collections
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from jax_mxmma._checkpoints.exporting import joined
 from jax_mxmma._checkpoints.exporting.schemes import Scheme
+from jax_mxmma._core import joined
 from jax_mxmma._core.layer_names import is_repeated
 
 _Words = tuple[str, ...]

@@ -20,7 +20,8 @@ def count_experts(name: str, tensors: Mapping[str, Any]) -> int | None:
         return None
     weight = tensors[name]
     if not isinstance(weight, MXArray):
-        weight = tensors.get(name.removesuffix(match[3]) + "weight")
+        layer = name.removesuffix(f".{match[3]}")
+        weight = tensors.get(f"{layer}.weight", tensors.get(layer))
     # Other plain stacks are the model's own parameters, in an order that only it knows.
     if not isinstance(weight, MXArray) and (weight is None or match[2] not in _PROJECTIONS):
         return None

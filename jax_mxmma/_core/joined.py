@@ -20,9 +20,9 @@ _KNOWN = {
     ("in_proj_ba",): ("in_proj_b", "in_proj_a"),
 }
 _JOINED_NAMES = {part: names for names, parts in _KNOWN.items() for part in parts}
-# These read what their module has computed, or were joined before they were stored.
+# These read what their module has computed, are no products, or were stored already joined.
 _ALONE = re.compile(
-    r"(o|out|down|c|q_b|kv_b)_proj|w(o|q_b|kv_b)|(linear_?|fc)2|linear_fc2|dense|proj|"
+    r"(o|out|down|c|q_b|kv_b)_proj|w(o|q_b|kv_b)|(linear_?|fc)2|linear_fc2|dense|proj|\w*norm|"
     + "|".join(name for names in _KNOWN for name in names)
 )
 
