@@ -55,12 +55,13 @@ def find_roles(shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
 
 
 def find_plain(shapes: Mapping[str, Sequence[int]]) -> set[str]:
-    """The weights that servers may keep plain: those with a role, and those outside the blocks."""
+    """The weights that servers may keep plain: by role, as convolutions, or outside the blocks."""
     roles = find_roles(shapes) | {x: "bias" for x in shapes if experts_of(x) and x.endswith("bias")}
     if "embedding" not in roles.values() or not any(map(is_repeated, shapes)):
         return {*roles}
     # In a language model these are few, such as the projector of images.
-    return {*roles, *(x for x in shapes if not is_repeated(x) and not experts_of(x))}
+    outside = (x for x in shapes if not is_repeated(x) and not experts_of(x))
+    return {*roles, *outside, *(x for x in shapes if "conv" in x and len(shapes[x]) > 2)}
 
 
 def _role(name: str, shape: Sequence[int], counts: Mapping[str, int]) -> str | None:

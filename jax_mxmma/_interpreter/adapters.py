@@ -5,6 +5,7 @@ import math
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jax_mxmma._interpreter.convolutions import is_patchwise
 from jax_mxmma._interpreter.names import INPUT
 from jax_mxmma._interpreter.roles import Atom, Roles
 
@@ -23,6 +24,7 @@ def adapter_products(jaxpr: Jaxpr, roles: Roles) -> set[int]:
     found = set()
     for number, eqn in enumerate(jaxpr.eqns):
         kind = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
+        kind = "dot_general" if is_patchwise(eqn) else kind
         if kind in ("add", "sub") and any(x.is_parameter for x in roles.of(eqn.invars)):
             terms = [sources.get(x, x) for x in eqn.invars if isinstance(x, Var)]
             if len({*map(_size, eqn.invars)}) == 1:

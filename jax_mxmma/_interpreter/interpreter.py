@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.extend.source_info_util import current_name_stack, user_context
 
+from jax_mxmma._interpreter import convolutions
 from jax_mxmma._interpreter.adapters import adapter_products
 from jax_mxmma._interpreter.control import CONTROL
 from jax_mxmma._interpreter.derivatives import DERIVATIVES
@@ -74,6 +75,8 @@ def _step(scope: Scope, operands: Values, has_products: bool) -> Values:
     try:
         if name in PRODUCTS and (has_views or has_products):
             return [_product(scope, operands)]
+        if convolutions.is_patchwise(eqn) and (has_views or has_products):
+            return [_convolution(scope, *operands)]
         if name in _NESTED and (has_views or has_products):
             if name in DERIVATIVES or name == "shard_map":  # These take a view for a constant.
                 gained: list[Any] = [
@@ -141,6 +144,18 @@ def _product(scope: Scope, operands: Values) -> jax.Array:
     if not any(isinstance(x, View) for x in operands):
         return run(scope.site.key, *operands)
     return typed(run, [scope.site.key, *operands], eqn.outvars[0].aval)
+
+
+def _convolution(scope: Scope, x: Value, kernel: Value) -> jax.Array:
+    eqn = scope.site.eqn
+    (x,) = scope.plain([x], eqn.invars[:1], "it is the input of a convolution")
+
+    def run(key: jax.Array | None, x: jax.Array, kernel: Value) -> jax.Array:
+        x = convolutions.patches(eqn, jnp.asarray(x))
+        here = scope.at(eqn=convolutions.as_product(eqn, x), key=key, permutation=None)
+        return convolutions.arranged(eqn, _product(here, [x, kernel]))
+
+    return typed(run, [scope.site.key, x, kernel], eqn.outvars[0].aval)
 
 
 def _permutation_after(eqn: JaxprEqn, following: Sequence[JaxprEqn]) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ from jax.core import Tracer
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_mxmma._interpreter import names
+from jax_mxmma._interpreter.convolutions import is_patchwise
 from jax_mxmma._interpreter.names import BARE, INPUT, NAMED, NEVER
 
 Atom = Var | Literal
@@ -127,7 +128,7 @@ def later(role: Role) -> Role:
 
 def products_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     # Under `jax_remat3` and its like, a call keeps what it does out of sight.
-    if eqn.primitive.name in (*PRODUCTS, "call_hi_primitive"):
+    if eqn.primitive.name in (*PRODUCTS, "call_hi_primitive") or is_patchwise(eqn):
         yield eqn
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:

@@ -37,9 +37,9 @@ def quantized(
     Args:
       fn: any function that JAX can trace. Arguments and results that are not arrays pass as they
         are, and what it changes in its arguments is changed in the caller's.
-      recipe: as in `dot_general`. It applies to `fn`'s `dot_general`s and `ragged_dot`s between
-        plain arrays; by default to those of a weight and an input, with no batch dimensions. If
-        it meets none, the call raises.
+      recipe: as in `dot_general`. It applies to `fn`'s products between plain arrays, pointwise and
+        patch convolutions included; by default to those of a weight and an input, with no batch
+        dimensions. If it meets none, the call raises.
       where: given a `TracedProduct`, says whether `recipe` or `a_format` applies to it. `"lhs"` or
         `"rhs"` says yes, and names the weight.
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
