@@ -63,7 +63,7 @@ def measure(model, layers, method):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[10, 100])
-    parser.add_argument("--method", choices=("nearest", "search", "gptq"), default="gptq")
+    parser.add_argument("--method", choices=("nearest", "search", "gptq", "guided"), default="gptq")
     arguments = parser.parse_args()
     columns = ("model MB", "result MB", "moments MB", "peak grew MB", "CPU seconds")
     print(f"{'':10}{'layers':>8}", *(f"{x:>13}" for x in columns))

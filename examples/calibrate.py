@@ -22,6 +22,7 @@ import jax_mxmma as mx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = ("mxfp4", "nvfp4", "mxfp8", "int4_1x32", "int4_1x64", "uint4_1x32", "uint4_1x64")
+METHODS = ("nearest", "search", "gptq", "guided")
 BATCH = 8
 COPIED = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
@@ -34,7 +35,7 @@ def parse_arguments():
     add("folder", type=Path, help="where to export the model")
     add("--source", type=Path, help="a Llama's folder with a tied embedding, in place of SmolLM2")
     add("--format", choices=FORMATS, default="mxfp4", help="of the weights")
-    add("--method", choices=("nearest", "search", "gptq"), default="gptq", help="of rounding")
+    add("--method", choices=METHODS, default="gptq", help="of rounding")
     add("--sequences", type=int, default=64, help="how many to calibrate on")
     add("--length", type=int, default=128, help="of each, in tokens")
     add("--texts", type=Path, nargs="+", default=[passage], help="to score")

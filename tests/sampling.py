@@ -31,6 +31,7 @@ CASES = {
     "test_remat.py": 9,
     "test_matrix_units.py": 7,
     "test_quantize_model.py": 1,
+    "test_guided.py": 1,
     "test_gemm.py": 8,
     "test_gemm_float_scales.py": 6,
     "test_across_kernel.py": 3,

@@ -8,13 +8,15 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import jax
 import tqdm
 from jax.core import Tracer
 
-from jax_mxmma._calibration.recording import Recorder, UnmaskedRecorder
+from jax_mxmma._calibration import probes
+from jax_mxmma._calibration.moments import InputMoments
+from jax_mxmma._calibration.recording import GuidedRecorder, Recorder, UnmaskedRecorder
 from jax_mxmma._calibration.report import ModelReport
 from jax_mxmma._calibration.runner import ModelRunner
 from jax_mxmma._calibration.selection import Selection
@@ -27,7 +29,7 @@ from jax_mxmma._ops.tree import Match
 from jax_mxmma._serving.quantized import quantized
 
 _Params = TypeVar("_Params")
-METHODS = ("nearest", "search", "gptq")
+METHODS = ("nearest", "search", "gptq", "guided")
 
 
 def quantize_model(
@@ -56,6 +58,8 @@ def quantize_model(
       method: `nearest` is `quantize`'s default, and only traces the first batch. `search` picks
         scales by error weighted with each input's mean square. `gptq` also makes up for each
         rounding error in the elements still to be rounded; its statistics go in a temporary file.
+        `guided` also follows gradients, to put the errors where `fn`'s result feels them least.
+        That result must be one array: logits along its last axis, or a scalar loss.
       progress: whether to show bars on stderr.
 
     Returns:
@@ -78,18 +82,18 @@ def quantize_model(
 
     bar = functools.partial(tqdm.tqdm, disable=not progress)
     # The file has no name, so even a killed process leaves nothing behind.
-    with tempfile.TemporaryFile() if method == "gptq" else contextlib.nullcontext() as file:
-        watched = {name: x.matrices for name, x in weights.items() if x.matrices.is_multiplied}
-        recorder = Recorder({} if method == "nearest" else watched, file)
-        if recorder.moments:
-            total = len(batches) if isinstance(batches, Sized) else None
-            _record(fn, params, selection, recorder, bar(every, "Calibrating", total, unit="batch"))
+    with tempfile.TemporaryFile() if method in METHODS[2:] else contextlib.nullcontext() as file:
+        total = len(batches) if isinstance(batches, Sized) else None
+        gathered: dict[str, list[InputMoments]] = {}
+        if method != "nearest":
+            shown = functools.partial(bar, every, "Calibrating", total, unit="batch")
+            gathered = _record(fn, params, selection, method == "guided", file, shown)
 
         bounds = _choose_bounds(selection, method)
         total = sum(math.prod(x.matrices.shape) for x in weights.values())
         with bar(None, "Quantising", total, unit="weight", unit_scale=True) as done:
             for name, (positions, matrices, own) in weights.items():
-                moments = recorder.moments.pop(name, [])
+                moments = gathered.pop(name, [])
                 with _noting(f"while quantising {name!r}"):
                     q, report[name] = quantize_weight(
                         leaves[positions[0]],
@@ -123,38 +127,51 @@ def _record(
     fn: Callable[..., Any],
     params: Any,
     selection: Selection,
-    recorder: Recorder,
-    batches: Iterable[Any],
-) -> None:
-    """Runs the batches. Where `fn` may mask some inputs out, a backward pass shows which."""
+    is_guided: bool,
+    file: IO[bytes] | None,
+    batches: Callable[[], Iterable[Any]],
+) -> dict[str, list[InputMoments]]:
+    """Runs the batches: backwards too if gradients guide, or would show which inputs are masked."""
     runner = functools.partial(ModelRunner, fn, params, selection.leaves, selection.followed)
-    forward = runner(recorder)
-    backward = runner(UnmaskedRecorder(recorder), True) if selection.may_mask else None
+    every = {name: x.matrices for name, x in selection.weights.items()}
+    plain = Recorder({name: x for name, x in every.items() if x.is_multiplied}, file)
+    felt = GuidedRecorder(every, file) if is_guided else plain
+    forward, backward = runner(plain), None
+    if is_guided:
+        backward = runner(felt, probes.likelihood)
+    elif selection.may_mask:
+        backward = runner(UnmaskedRecorder(plain), probes.random_sum)
     reached: set[str] = set()
-    for number, batch in enumerate(batches):
+    for number, batch in enumerate(batches() if felt.moments else ()):
         with _noting(f"while running batch {number}"):
-            if backward and number == 0 and not _can_trace(backward, batch):
+            if backward and number == 0 and (obstacle := _obstacle(backward, batch)):
                 backward = None
+                if is_guided:
+                    message = f"fn has no gradient, so 'guided' gives way to 'gptq': {obstacle}"
+                    warnings.warn(message, stacklevel=3)
             if backward:
-                recorder.wanted = {*recorder.moments}
-                recorder.met.clear()
-                backward.run(batch)
-                recorder.wait()
-                reached |= recorder.met
+                felt.wanted = {*felt.moments}
+                felt.met.clear()
+                backward.run(batch, number)
+                felt.wait()
+                reached |= felt.met
             # The result says nothing of weights that no derivative reaches, so all inputs count.
-            recorder.wanted = recorder.moments.keys() - reached
-            if recorder.wanted:
+            plain.wanted = plain.moments.keys() - reached
+            if plain.wanted:
                 forward.run(batch)
-                recorder.wait()
+                plain.wait()
+    return plain.moments | {name: felt.moments[name] for name in reached}
 
 
-def _can_trace(runner: ModelRunner, batch: Any) -> bool:
+def _obstacle(runner: ModelRunner, batch: Any) -> Exception | None:
     """JAX cannot differentiate backwards through a `while_loop`, a callback or some kernels."""
     try:
         runner.trace(batch)
-    except (NotImplementedError, TypeError, ValueError):
-        return False
-    return True
+    except probes.ResultError:
+        raise
+    except (NotImplementedError, TypeError, ValueError) as error:
+        return error
+    return None
 
 
 def _peek(batches: object) -> tuple[Any, Iterator[Any]]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mxmma._backends.xla import scaling, searching
-from jax_mxmma._calibration import gptq
+from jax_mxmma._calibration import gptq, guided
 from jax_mxmma._core.formats import F32, WHOLE, Format
 from jax_mxmma._core.problem import round_up
 from jax_mxmma._ops.global_scales import quantize_under
@@ -31,9 +31,13 @@ def by_search(
 
 
 def by_gptq(
-    rows: jax.Array, format: Format, moments: np.ndarray, bound: np.ndarray | None
+    rows: jax.Array,
+    format: Format,
+    moments: np.ndarray,
+    bound: np.ndarray | None,
+    gradients: np.ndarray | None = None,
 ) -> MXArray:
-    """`rows` must be finite, and `moments` positive definite."""
+    """`rows` must be finite; the inputs' `moments`, and those of `gradients`, positive definite."""
     is_settled = gptq.is_settled(format)
     start = (
         _search(rows, format, np.diag(moments), bound)[1]
@@ -43,6 +47,8 @@ def by_gptq(
     feedback = gptq.factor(moments, format)
     if not jnp.isfinite(feedback.cost).all():
         raise FloatingPointError("the inputs' second moments could not be factored in float32")
+    if gradients is not None:
+        return _array(rows, *guided.round_matrix(rows, start, feedback, gradients))
     most = _GPTQ_ROWS.get(next(iter(rows.devices())).platform, _GPTQ_ROWS_ELSEWHERE)
     size = -(-len(rows) // -(-len(rows) // most))
     return _array(rows, *_by_panels(gptq.round_rows, size, rows, start, feedback))

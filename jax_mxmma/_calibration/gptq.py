@@ -53,9 +53,14 @@ def factor(moments: jax.Array, format: Format) -> Feedback:
     within = jnp.argsort(-runs) + jnp.arange(0, length, runs.shape[-1])[:, None]
     order = within[jnp.argsort(-runs.max(-1))].ravel()
     padded = jnp.pad(moments, (0, length - len(moments))) + jnp.diag(jnp.float32(strength == 0))
-    root = jnp.linalg.cholesky(padded[order[::-1]][:, order[::-1]])[::-1, ::-1].T
+    root = lower_root(padded, order)
     pivots = jnp.diag(root)
     return Feedback(order, jnp.tril(root / pivots[:, None], -1), pivots**2)
+
+
+def lower_root(moments: jax.Array, order: jax.Array) -> jax.Array:
+    """The lower triangular `R` for which `R.T R` is `moments` in this `order`."""
+    return jnp.linalg.cholesky(moments[order[::-1]][:, order[::-1]])[::-1, ::-1].T
 
 
 @jax.jit
@@ -63,6 +68,13 @@ def round_rows(
     rows: jax.Array, start: BlockScales, feedback: Feedback
 ) -> tuple[jax.Array, BlockScales]:
     """The stored elements of finite `rows`, and their scales. Settled ones stay at `start`."""
+    return round_with_errors(rows, start, feedback)[0]
+
+
+def round_with_errors(
+    rows: jax.Array, start: BlockScales, feedback: Feedback
+) -> tuple[tuple[jax.Array, BlockScales], jax.Array]:
+    """The same, and `rows` less their new values."""
     format, length = start.format, len(feedback.order)
     run = format.run
     steps = jnp.int32((0,) if is_settled(format) else start.neighbours)
@@ -94,9 +106,11 @@ def round_rows(
         start if is_settled(format) else start.stepped(steps[best][jnp.argsort(blocks[::run])].T)
     )
     units, origins = (x[blocks] for x in levels_of(chosen))
-    elements = ((weights - errors) * _inverse(units) + origins)[jnp.argsort(feedback.order)].T
+    back = jnp.argsort(feedback.order)
+    elements = ((weights - errors) * _inverse(units) + origins)[back].T
     codes = packing.encode(elements[:, : format.stored_length(rows.shape[-1])], format.element)
-    return packing.pack(codes, format.element.bits), chosen
+    missed = (errors * peak[None])[back[: rows.shape[-1]]].T
+    return (packing.pack(codes, format.element.bits), chosen), missed
 
 
 def _try_scales(

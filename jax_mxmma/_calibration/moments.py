@@ -1,4 +1,4 @@
-"""The second moments of the inputs that one matrix meets."""
+"""The second moments of the inputs that one matrix meets, and of its outputs' gradients."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,18 @@ import numpy as np
 _MOST_WAITING = 1024
 _PANEL = 512
 _LEAST_NORM = float(np.finfo(np.float32).tiny)
+# The largest pairs of each batch count only as much as this quantile, so that none hides the rest.
+_CLIPPED_FROM = 0.99
+# Keeps the sums within float32, however batches differ.
+_WIDEST_RATIO = 2.0**24
+
+
+def norms_of(x: np.ndarray) -> np.ndarray:
+    """Those of the rows, in float64, or 0 where float32 has no room for the reciprocal."""
+    norms = np.sqrt(np.einsum("tk,tk->t", x, x, dtype=np.float64))
+    if not np.isfinite(norms).all():
+        raise FloatingPointError
+    return np.where(norms > _LEAST_NORM, norms, 0)
 
 
 class StoredRows:
@@ -43,7 +55,7 @@ class InputMoments:
     """
 
     def __init__(self, length: int, file: Any) -> None:
-        self.count, self.distinct, self._squares = 0, 0, np.zeros(length)
+        self.count, self.distinct, self._squares = 0, 0.0, np.zeros(length)
         self.has_products, self._waiting = file is not None, 0
         if self.has_products:
             spans = [(first, min(first + _PANEL, length)) for first in range(0, length, _PANEL)]
@@ -55,18 +67,18 @@ class InputMoments:
 
         Rows of zeros do not count, and a row that is repeated, as padding is, is added once.
         """
-        norms = np.sqrt(np.einsum("tk,tk->t", x, x, dtype=np.float64))
-        if not np.isfinite(norms).all():
-            raise FloatingPointError
+        norms = norms_of(x)
         rows = np.ascontiguousarray(x).view(np.dtype((np.void, x.shape[1] * x.itemsize)))
         kept = np.unique(rows.ravel(), return_index=True)[1]
-        if not len(kept := kept[norms[kept] > _LEAST_NORM]):
-            return
-        x = x[kept] * (1 / norms[kept, None]).astype(np.float32)
-        self.count += int(np.count_nonzero(norms > _LEAST_NORM))
-        self.distinct += len(x)
+        kept = kept[norms[kept] > 0]
+        self.count += int(np.count_nonzero(norms))
+        self.distinct += len(kept)
+        self.accumulate(x[kept] * (1 / norms[kept, None]).astype(np.float32))
+
+    def accumulate(self, x: np.ndarray) -> None:
+        """Adds the float32 rows to the sums as they are."""
         self._squares += np.einsum("tk,tk->k", x, x)
-        if not self.has_products:
+        if not (self.has_products and len(x)):
             return
         if self._waiting + len(x) <= self._inputs.rows:
             self._inputs.write(x, self._waiting)
@@ -94,3 +106,38 @@ class InputMoments:
             sums[:, :first] += own.T @ x[:, :first]
             sums[:, first:] += own.T @ own  # NumPy halves the work of this one.
             yield (first, last), sums
+
+
+class GuidedMoments(InputMoments):
+    """Inputs that count by how much the model's result feels them, and the outputs' gradients.
+
+    An error `E` in the matrix costs the sum of `(g E x)^2` over inputs `x` with gradients `g`. That
+    is close to a multiple of `trace(G E H E.T)`, where `H` is these sums and `G` the `gradients`.
+    In both, a pair's weight is the `power` of `|x| |g|`.
+
+    Attributes:
+      distinct: how many pairs of equal weight would tell as much.
+      gradients: None if their `rows` are not given.
+    """
+
+    def __init__(self, length: int, file: Any, rows: int | None, power: int) -> None:
+        super().__init__(length, file)
+        self.gradients = None if rows is None else InputMoments(rows, file)
+        self._power, self._unit, self._weights = power, 0.0, np.zeros(2)
+
+    def add_pairs(self, x: np.ndarray, g: np.ndarray) -> None:
+        """Without `gradients`, only the norms of the rows of `g` matter."""
+        norms = np.stack([norms_of(x), norms_of(g)])
+        if not len(kept := np.flatnonzero(norms.all(0))):
+            return
+        sizes = norms[:, kept].prod(0)
+        sizes = np.minimum(sizes, np.quantile(sizes, _CLIPPED_FROM))
+        self._unit = self._unit or sizes.max()
+        weights = np.clip(sizes / self._unit, 1 / _WIDEST_RATIO, _WIDEST_RATIO) ** self._power
+        self._weights += weights.sum(), weights @ weights
+        self.count += len(kept)
+        self.distinct = self._weights[0] ** 2 / self._weights[1]
+        for moments, rows, own in zip((self, self.gradients), (x, g), norms, strict=True):
+            if moments is not None:
+                units = rows[kept] * (1 / own[kept, None]).astype(np.float32)
+                moments.accumulate(units * np.sqrt(weights[:, None], dtype=np.float32))

@@ -12,7 +12,8 @@ class WeightReport(TensorReport):
 
     Attributes:
       axes: those that blocks run along.
-      method: the one that was used. `gptq` gives way to `search` where it has no statistics.
+      method: the one that was used. `guided` gives way to `gptq` where it has no gradients, and
+        both to `search` where they have no statistics.
       inputs: how many vectors it met in calibration; for a stack, the fewest that any matrix met.
       output_error: the relative error of its products with those, each scaled to the same norm,
         over up to 128 rows of each matrix. Under `search` that takes inputs to be uncorrelated.

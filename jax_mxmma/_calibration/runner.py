@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_mxmma._calibration import masks
 from jax_mxmma._interpreter import tracing
@@ -16,8 +15,8 @@ from jax_mxmma._ops.mxarray import MXArray
 class ModelRunner:
     """`followed` names the leaves at some positions.
 
-    It returns nothing, so XLA drops all that the handler's callbacks do not need. If it
-    `differentiates`, a random cotangent goes back from the function's result to each of them.
+    It returns nothing, so XLA drops all that the handler's callbacks do not need. A `probe` makes a
+    scalar of the function's result and a random key, whose gradient goes back to each of them.
     """
 
     def __init__(
@@ -27,11 +26,13 @@ class ModelRunner:
         leaves: list[Any],
         followed: Mapping[int, str],
         handler: Handler,
-        differentiates: bool = False,
+        probe: Callable[[Any, jax.Array], jax.Array] | None = None,
     ) -> None:
         self._arrays, fixed = _split(leaves)
 
-        def run(arrays: Any, batch_arrays: Any, batch_fixed: Any, batch_structure: Any) -> None:
+        def run(
+            arrays: Any, batch_arrays: Any, batch_fixed: Any, batch_structure: Any, seed: Any
+        ) -> None:
             own = _merge(arrays, fixed)
             batch = batch_structure.unflatten(_merge(batch_arrays, batch_fixed))
 
@@ -40,31 +41,22 @@ class ModelRunner:
                 tree = rebuild(params, [views.get(i, x) for i, x in enumerate(own)])
                 return tracing.call(fn, (tree, batch), {}, handler)
 
-            step = jax.grad(lambda x: _random_sum(call(x))) if differentiates else call
+            step = jax.grad(lambda x: probe(call(x), jax.random.key(seed))) if probe else call
             step({i: own[i] for i in followed})
 
         self._jitted = jax.jit(run, static_argnums=(2, 3))
 
     def trace(self, batch: Any) -> bool:
         """Also says whether the function may mask out some of `batch`."""
-        jaxpr = self._jitted.trace(*self._arguments(batch)).jaxpr
+        jaxpr = self._jitted.trace(*self._arguments(batch), 0).jaxpr
         return masks.may_mask(jaxpr, len(jax.tree.leaves(self._arrays)))
 
-    def run(self, batch: Any) -> None:
-        self._jitted(*self._arguments(batch))
+    def run(self, batch: Any, seed: int = 0) -> None:
+        self._jitted(*self._arguments(batch), seed)
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(batch)
         return self._arrays, *_split(leaves), structure
-
-
-def _random_sum(result: Any) -> jax.Array:
-    """Its weights differ, since a plain sum of probabilities would depend on nothing."""
-    total = jnp.float32(0)
-    for i, x in enumerate(jax.tree.leaves(result)):
-        if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
-            total += jnp.sum(x * jax.random.normal(jax.random.key(i), x.shape, jnp.float32))
-    return total
 
 
 def _split(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:

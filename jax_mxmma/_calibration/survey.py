@@ -43,6 +43,10 @@ class Matrices:
         return math.prod(self.sizes(self.blocked))
 
     @property
+    def height(self) -> int:
+        return math.prod(self.sizes(self.rows))
+
+    @property
     def count(self) -> int:
         return math.prod(self.sizes(self.stack))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mxmma._calibration import fitting
-from jax_mxmma._calibration.moments import InputMoments
+from jax_mxmma._calibration.moments import GuidedMoments, InputMoments
 from jax_mxmma._calibration.report import WeightReport
 from jax_mxmma._calibration.survey import Matrices
 from jax_mxmma._core.formats import Format
@@ -29,6 +29,9 @@ _LOOKUP_DAMPING = 0.2
 _PRIOR_INPUTS = 8
 # A share of its own as well outweighs float32's errors in summing the products of outliers.
 _OWN_DAMPING = 1e-3
+# Gradients' correlations are trusted far less, since `trace(G E H E.T)` is only near the true cost.
+_OWN_GRADIENT_DAMPING = 1.0
+_LEAST_GRADIENT_DAMPING = 0.01
 _MOST_RETRIES = 4
 _SAMPLED_ROWS = 128
 
@@ -59,6 +62,8 @@ def quantize_weight(
         q, output_error = _fit(np.asarray(leaf), matrices, format, moments, advance, bound)
         if not any(x.has_products and x.count for x in moments):
             method = "search"
+        elif not isinstance(moments[0], GuidedMoments):
+            method = "gptq"
     errors = measure_errors(joined, q)
     inputs = min((x.count for x in moments), default=0)
     report = WeightReport(
@@ -123,14 +128,25 @@ def _fit_matrix(
         return q, seen.distinct * np.sum(_sample(rows, q) ** 2 * squares, (1, 2))
     moments = seen.mean_products()
     even += _LEAST_DAMPING + _CHANCE_DAMPING * len(squares) / seen.distinct
-    for level in _damping_levels(median):
+    attempts: list[tuple[float, np.ndarray | None]] = [(x, None) for x in _damping_levels(median)]
+    if isinstance(seen, GuidedMoments) and seen.gradients:
+        attempts.insert(0, (median, _damped_gradients(seen.gradients, seen.distinct)))
+    for level, gradients in attempts:
         damping = even * level + _OWN_DAMPING * squares
         np.fill_diagonal(moments, squares + damping)
-        q = fitting.by_gptq(jnp.asarray(rows), format, moments, bound)
+        q = fitting.by_gptq(jnp.asarray(rows), format, moments, bound, gradients)
         sample = _sample(rows, q)
         if _is_near(sample, format):
             break
     return q, seen.distinct * np.sum(sample * (sample @ moments - sample * damping), (1, 2))
+
+
+def _damped_gradients(gradients: InputMoments, count: float) -> np.ndarray:
+    squares, moments = gradients.mean_squares(), gradients.mean_products()
+    own = _OWN_GRADIENT_DAMPING + _CHANCE_DAMPING * len(squares) / count
+    even = _LEAST_GRADIENT_DAMPING * np.median(squares[squares > 0])
+    np.fill_diagonal(moments, (1 + own) * squares + even)
+    return moments
 
 
 def _damping_levels(median: float) -> np.ndarray:
