@@ -1,5 +1,6 @@
 """One token's attention over a cache of `[batch, position, head, size]`, packed or plain."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,16 +14,10 @@ import jax_mxmma as mx
 HEADS, SIZE = 8, 128
 
 
-def attend(query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+def attend(layout: str, query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
     """Axes are heads of the cache (h), the queries that share each (g), positions (s) and size."""
-    scores = jnp.einsum("bhgd,bshd->bhgs", query, keys, preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(scores * SIZE**-0.5).astype(query.dtype)
-    return jnp.einsum("bhgs,bshd->bhgd", shares, values, preferred_element_type=jnp.float32)
-
-
-def heads_first(query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-    """A cache of `[batch, head, position, size]`, which XLA need not transpose."""
-    return attend(query, keys.swapaxes(1, 2), values.swapaxes(1, 2))
+    shares = jax.nn.softmax(jnp.einsum(f"bhgd,{layout}->bhgs", query, keys) * SIZE**-0.5)
+    return jnp.einsum(f"bhgs,{layout}->bhgd", shares, values)
 
 
 class Attention:
@@ -31,14 +26,13 @@ class Attention:
     def __init__(self, format: str, positions: int, groups: int, is_swapped: bool = False) -> None:
         shape = 1, positions, HEADS, SIZE
         cache = [operand(format, normal(i, positions * HEADS, SIZE).reshape(shape)) for i in (1, 2)]
-        query = (normal(0, HEADS * groups, SIZE) / 16).reshape(1, HEADS, groups, SIZE)
-        self.query = query.astype(cache[0].dtype)
+        self.query = (normal(0, HEADS * groups, SIZE) / 16).reshape(1, HEADS, groups, SIZE)
         expected = _exact(np.float64(self.query), *(np.float64(values(x)) for x in cache))
         self.cache: Any = [x.transpose(0, 2, 1, 3) for x in cache] if is_swapped else cache
-        function = jax.jit(mx.quantized(heads_first if is_swapped else attend))
+        function = jax.jit(mx.quantized(partial(attend, "bhsd" if is_swapped else "bshd")))
         self.program = function.lower(self.query, *self.cache).compile()
         self.temporary_bytes = self.program.memory_analysis().temp_size_in_bytes
-        tolerance = (1e-2 if format == "bfloat16" else 1e-4) * np.abs(expected).max()
+        tolerance = 1e-4 * np.abs(expected).max()
         np.testing.assert_allclose(self.program(self.query, *self.cache), expected, 0, tolerance)
 
     def calls(self) -> Calls:
