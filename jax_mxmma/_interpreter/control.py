@@ -1,58 +1,40 @@
 """Control flow and calls, traced again with views among their operands."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import Tracer
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jax_mxmma._core import compat
 from jax_mxmma._interpreter.carrying import Exits
-from jax_mxmma._interpreter.handler import Handler
+from jax_mxmma._interpreter.eager import compiled_once
 from jax_mxmma._interpreter.roles import Role, later, products_in
 from jax_mxmma._interpreter.scope import Scope, Values, forwarded
 from jax_mxmma._interpreter.stored import RowForm, is_cache, opened
 from jax_mxmma._interpreter.views import MustExpand, Value, View
 from jax_mxmma._rules.sharding import AnyMesh
 
-# A handler has state, so the cache of compiled functions holds this one in its place.
-_NO_HANDLER = Handler()
-
 
 def _jit(scope: Scope, *inputs: Value, jaxpr: Jaxpr, **params: Any) -> Values:
-    site, handler = scope.site, scope.handler
+    def run(scope: Scope, *inputs: Value) -> Values:
+        return scope.run(jaxpr, inputs)
+
     operands = _constrained(inputs, params["in_shardings"])
-    is_traced = any(isinstance(x, Tracer) for x in jax.tree.leaves((inputs, site.key)))
-    if is_traced or handler.settings is None or not any(products_in(site.eqn)):
-        return _constrained(scope.run(jaxpr, operands), params["out_shardings"])
-    # A jitted function that is called outside any transformation is still compiled, and only once.
-    blank = dataclasses.replace(scope.at(eqn=None, key=None, permutation=None), handler=_NO_HANDLER)
-    leaves, structure = jax.tree.flatten((site.key, operands))
-    cached = _programs(jaxpr, blank, handler.settings, structure, *map(jax.typeof, leaves))
-    if not cached or not handler.repeats(cached[0]):
-
-        def run(key: jax.Array | None, inputs: Values) -> Values:
-            return _Kept(jaxpr, inputs).drop(scope.at(key=key).run(jaxpr, inputs))
-
-        first = len(handler.decisions)
-        traced, shapes = jax.make_jaxpr(run, return_shape=True)(site.key, operands)
-        program = jax.jit(jaxpr_as_fun(traced))
-        cached[:] = handler.decisions[first:], program, jax.tree.structure(shapes)
-    _, program, out_structure = cached
-    results = _Kept(jaxpr, inputs).restore(out_structure.unflatten(program(*leaves)))
+    has_products = any(products_in(scope.site.eqn))
+    results = compiled_once(run, scope, operands) if has_products else run(scope, *operands)
     return _constrained(results, params["out_shardings"])
 
 
-@functools.lru_cache(64)
-def _programs(*key: Hashable) -> list[Any]:
-    """A place for a handler's decisions, the program that came of them, and its result's form."""
-    return []
+def _compiled(rule: Callable[..., Values]) -> Callable[..., Values]:
+    """JAX would compile the loop or the branches at every call, since each makes new functions."""
+    return lambda scope, *inputs, **params: compiled_once(
+        functools.partial(rule, **params), scope, inputs
+    )
 
 
 def _constrained(values: Values, shardings: Sequence[object]) -> Values:
@@ -257,12 +239,12 @@ class _Kept:
 
 CONTROL: dict[str, Callable[..., Values]] = {
     "closed_call": lambda scope, *inputs, call_jaxpr: scope.run(call_jaxpr, inputs),
-    "cond": _cond,
+    "cond": _compiled(_cond),
     "eval_jaxpr": lambda scope, *inputs, call_jaxpr: scope.run(call_jaxpr, inputs),
     "jit": _jit,
     "optimization_barrier": _barrier,
     "remat2": _checkpoint,
-    "scan": _scan,
+    "scan": _compiled(_scan),
     "shard_map": _shard_map,
-    "while": _while,
+    "while": _compiled(_while),
 }

@@ -253,15 +253,41 @@ def test_a_mask_that_the_function_is_bound_to_stays_concrete(rng):
     check(fn, weight(rng, (32, 8), 0), normal(rng, 2, 32))
 
 
-def test_a_jitted_function_is_compiled_once(rng, caplog):
-    fn = mx.quantized(jax.jit(lambda w, x: x @ w), a_format="mxfp8", where=lambda _: False)
+def layer(w, x):
+    return x @ w
+
+
+def scanned_layer(x, w):
+    return x @ w, None
+
+
+def turn(state):
+    count, w, x = state
+    return count + 1, w, x @ w
+
+
+def goes_on(state):
+    return state[0] < 2
+
+
+CALLS = {
+    "jit": jax.jit(layer),
+    "scan": lambda w, x: jax.lax.scan(scanned_layer, x, w[None])[0],
+    "while": lambda w, x: jax.lax.while_loop(goes_on, turn, (0, w, x))[2],
+    "cond": lambda w, x: jax.lax.cond(x[0, 0] > 0, layer, layer, w, x),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_outside_jit_a_call_or_a_loop_is_compiled_once(rng, caplog, name):
+    fn = mx.quantized(CALLS[name], a_format="mxfp8", where=lambda _: False)
     for is_first in (True, False):
-        w, x = weight(rng, (32, 8), 0), normal(rng, 2, 32)
+        w, x = weight(rng, (32, 32), 0), normal(rng, 2, 32)
         caplog.clear()
         with jax.log_compiles():
             out = fn(w, x)
         assert ("Compiling" in caplog.text) == is_first
-        assert_close(out, x @ expanded(w))
+        assert_close(out, CALLS[name](expanded(w), x))
 
 
 def test_an_array_blocked_along_two_axes(rng, tmp_path):
