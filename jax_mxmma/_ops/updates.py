@@ -128,7 +128,7 @@ class RowsAt:
         # Arrays in the index are operands too, but slices are static.
         arrays = {i: x for i, x in enumerate(self.items) if isinstance(x, jax.Array)}
         bounds: dict[str, Any] = {"mode": mode, "wrap_negative_indices": wrap_negative_indices}
-        options = bounds | {
+        options: dict[str, Any] = bounds | {
             "indices_are_sorted": indices_are_sorted,
             "unique_indices": unique_indices,
         }
@@ -144,7 +144,7 @@ class RowsAt:
                 new = new if targets is None else agreeing(new, targets)
                 return old.at[items].set(new, **options)
 
-            return combine(write, q, [q, values])
+            return written_once(combine(write, q, [q, values]))
 
         return _sharded_as(q, update, q, values, arrays)
 
@@ -162,6 +162,12 @@ def combine(
     if any(x.global_scale_bits is not None for x in packed):
         packed = [*map(with_global_scale, packed)]
     return changed(like, jax.tree.map(function, *map(parts_of, packed)))
+
+
+def written_once(q: MXArray) -> MXArray:
+    """Otherwise XLA repeats a write for each reader that reshapes its result, on a whole copy."""
+    is_traced = isinstance(q.data_bits, jax.core.Tracer)
+    return jax.tree.map(jax.lax.optimization_barrier, q) if is_traced else q
 
 
 def with_global_scale(q: MXArray) -> MXArray:

@@ -61,7 +61,8 @@ class Caching(Serving):
                 for i, source in enumerate(sources)
             ]
             like = next(x for x in arrays if isinstance(x, MXArray))
-            return updates.combine(function, like, arrays, self.implementation)
+            out = updates.combine(function, like, arrays, self.implementation)
+            return updates.written_once(out) if name in IN_PLACE else out
 
         return _typed(run, operands, result_form(site, form), site.eqn.outvars[0].aval).view()
 

@@ -177,6 +177,25 @@ def test_attention_reads_a_cache_that_is_partly_written(rng, attend, format, gro
     assert_close((out, expanded(packed)), expected)
 
 
+@pytest.mark.optimised
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA drops barriers before it fuses")
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_a_step_over_stacked_layers_does_not_copy_the_cache(format):
+    def step(cache, x, at):
+        def layer(state, i):
+            x, cache = state
+            keys, values = (lax.dynamic_update_slice(c, x[None], (i, 0, at, 0)) for c in cache)
+            shares = jax.nn.softmax(jnp.einsum("htd,hsd->hts", x, keys[i]))
+            return (jnp.einsum("hts,hsd->htd", shares, values[i]), [keys, values]), None
+
+        return lax.scan(layer, (x, cache), jnp.arange(8))[0]
+
+    cache = [mx.zeros((8, HEADS, 1024, SIZE), format) for _ in "kv"]
+    served = jax.jit(mx.quantized(step), donate_argnums=0)
+    program = served.lower(cache, jnp.ones((HEADS, 1, SIZE)), 5).compile()
+    assert program.memory_analysis().temp_size_in_bytes < cache[0].nbytes / 8
+
+
 def test_a_format_and_a_recipe_leave_attention_alone(rng):
     def step(params, x, k, v):
         return by_lengths((x @ params["w"]).reshape(BATCH, 1, HEADS, SIZE), k, v, AT)
