@@ -4,6 +4,10 @@
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace mxmma::cpu {
@@ -32,6 +36,20 @@ struct Extension {
 constexpr Extension kDotProd = {"hw.optional.arm.FEAT_DotProd", false, 20};
 constexpr Extension kI8mm = {"hw.optional.arm.FEAT_I8MM", true, 13};
 constexpr Extension kBf16 = {"hw.optional.arm.FEAT_BF16", true, 14};
+#elif defined(__x86_64__)
+// Linux lets a process use the tiles only once it has asked. Older headers lack these numbers.
+bool ObtainTiles() {
+#ifdef __linux__
+  constexpr unsigned kBfloat16AndTiles = 1 << 22 | 1 << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned unused, features;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) &&
+         (features & kBfloat16AndTiles) == kBfloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #endif
 
 std::vector<const InstructionSet*> Detect() {
@@ -48,6 +66,7 @@ std::vector<const InstructionSet*> Detect() {
   if (__builtin_cpu_supports("avx512bf16")) {
     // AMD's bfloat16 dot product does twice the work of float32 FMA, and Intel's half of it.
     sets.insert(sets.begin() + (__builtin_cpu_is("amd") ? 0 : 1), &kAvx512Bf16);
+    if (ObtainTiles()) sets.insert(sets.begin(), &kAmx);
   }
 #elif defined(__aarch64__)
   sets.insert(sets.begin(), &kNeon);

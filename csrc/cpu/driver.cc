@@ -12,8 +12,8 @@ namespace mxmma::cpu {
 namespace {
 
 // `b` is decoded once for each band, and `a` is packed once for each block of a band, so both are
-// as large as the caches allow. In the routes for many rows, one chunk of a row packs into at most
-// this many bytes.
+// as large as the caches allow. In the routes for many rows, one chunk of a row packs into about
+// this many bytes for each of its terms.
 constexpr int64_t kChunkRowBytes = 1024;
 constexpr int64_t kMaxNc = 1024;
 constexpr int kMostLanes = 16;
@@ -51,7 +51,9 @@ BlockSizes::BlockSizes(const InstructionSet& set, const Product& part, double pe
     : route(set.choose_route(part)), lanes(set.lanes) {
   // Kernels take tiles two at a time.
   const int64_t m_unit = std::min<int64_t>(2, CeilDiv(part.m, route.tile_rows)) * route.tile_rows;
-  bands = CeilDiv(part.m, set.panel_bytes / kChunkRowBytes);
+  const int64_t terms =
+      route.tile_rows > 1 ? route.tile_bytes / route.tile_rows / kChunkRowBytes : 1;
+  bands = CeilDiv(part.m * std::max<int64_t>(terms, 1), set.panel_bytes / kChunkRowBytes);
   // Threads that share a band each pack it, so no band is much taller than a thread's part is wide.
   auto is_tall = [&] {
     return part.m / bands > std::max<double>(4 * m_unit, peers * bands * part.n / threads);
@@ -175,6 +177,7 @@ Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, i
 void Driver::Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
                         Workspace& workspace, Sums sums) const {
   const Route& route = blocking.route;
+  if (route.hold_registers) route.hold_registers(true);
   for (int64_t k0 = 0; k0 < depth; k0 += blocking.kc) {
     auto for_each_chunk = [&, end = std::min(k0 + blocking.kc, depth)](auto visit) {
       auto* tiles = reinterpret_cast<uint8_t*>(workspace.panel.get());
@@ -202,6 +205,7 @@ void Driver::Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, i
       });
     }
   }
+  if (route.hold_registers) route.hold_registers(false);
 }
 
 }  // namespace mxmma::cpu

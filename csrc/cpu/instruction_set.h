@@ -28,6 +28,8 @@ struct Route {
                    Sums sums);
   // Whether that takes all the strips of a block at once, because one can be too short for a call.
   bool takes_every_strip = false;
+  // Readies a thread for `multiply`, and undoes that. Most routes need neither.
+  void (*hold_registers)(bool) = nullptr;
 };
 
 // One way to multiply across the blocks of `b`. Its result does not depend on the threads either.
@@ -62,7 +64,7 @@ struct InstructionSet {
   void (*quantize)(const Lines& lines, const Patch& patch, Lookahead& ahead);
 };
 
-extern const InstructionSet kPortable, kAvx2, kAvx512, kAvx512Bf16;
+extern const InstructionSet kPortable, kAvx2, kAvx512, kAvx512Bf16, kAmx;
 extern const InstructionSet kNeon, kNeonDot, kNeonI8mm, kNeonBf16;
 
 }  // namespace mxmma::cpu

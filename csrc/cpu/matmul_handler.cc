@@ -22,6 +22,7 @@ void TabulateNibbles(Format& format) {
       const uint32_t top = is_lost ? 0x7fc0 : bits >> 16;
       format.nibbles[byte][0][code] = top & 255;
       format.nibbles[byte][1][code] = top >> 8;
+      format.whole_nibbles[byte][code] = top;
     }
   }
 }

@@ -64,6 +64,7 @@ struct Format : Element {
   // Each 4-bit code's value as bfloat16: the low bytes, then the high. There is a table for each
   // scale byte, or under wide scales for each zero point.
   alignas(32) uint8_t nibbles[256][2][16];
+  alignas(32) uint16_t whole_nibbles[256][16];  // The same values, in one piece.
 
   float unit() const { return values[1]; }
   bool has_power_scales() const { return has_exponent_scale || !block; }

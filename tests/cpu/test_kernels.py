@@ -73,7 +73,7 @@ def test_few_rows_against_mxfp4(rng, a, m, k):
 
 
 def wild_rows(rng, k):
-    """Rows of floats that 24 bits to a block cannot hold, that fill them, or that are not finite."""
+    """Rows that 24 bits to a block cannot hold, that fill them, or that are not finite."""
     rows = rng.standard_normal((14, k))
     rows[1] *= np.exp2(rng.uniform(-20, 20, k))
     for row, factor in zip(rows[2:7], [2.0**9, 2.0**14, 2.0**23, 2.0**40, 2.0**90], strict=True):
@@ -102,6 +102,18 @@ def test_one_row_of_floats_keeps_its_small_elements(rng, b, k):
         scales = np.float64(buffers["b_scale"])
         values = elements * np.repeat(scales, k // scales.shape[-1], -1)
     check(drawn, buffers, np.float64(buffers["a"]), values)
+
+
+@pytest.mark.unsampled
+@pytest.mark.parametrize(("a", "b"), [("float32", "mxfp4"), ("float16", "uint4_1x64_f16_offset")])
+def test_many_rows_of_floats_keep_every_bit(rng, a, b):
+    """Each result is a single product, however an instruction set splits a float."""
+    drawn = problem(a, b, 40, 35, 544)
+    buffers, values, weights = random_buffers(rng, drawn)
+    values = np.where(np.arange(544) == rng.integers(544, size=(40, 1)), values, 0)
+    buffers["a"] = values.astype(buffers["a"].dtype)
+    for out in on_every_instruction_set(lambda x: cpu.matmul(drawn, x)["out"], buffers):
+        assert_product(out, values, weights, 5e-7)
 
 
 @pytest.mark.parametrize("b", COUNTED)

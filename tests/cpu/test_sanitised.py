@@ -1,6 +1,6 @@
 """Runs this folder's other tests under AddressSanitizer and UBSan.
 
-AVX-512 is done in software here, so its kernels are tested on any processor that has AVX2.
+AVX-512 and AMX are done in software here, so any processor with AVX2 tests their kernels.
 """
 
 import os
@@ -42,8 +42,8 @@ def build(folder):
     if platform.machine() == "aarch64":
         files[SOURCE / "cpu/isa/neon.cc"] = []
     if "avx2" in cpu.instruction_sets():
-        files[SOURCE / "cpu/dispatch.cc"] = ["-D__builtin_cpu_supports(feature)=true"]
-    includes = ["-I", SOURCE, "-isystem", jax.ffi.include_dir()]
+        files[SOURCE / "cpu/dispatch.cc"] = ["-include", HERE / "sanitised/every_extension.h"]
+    includes = ["-I", HERE / "sanitised", "-I", SOURCE, "-isystem", jax.ffi.include_dir()]
     for path, flags in files.items():
         subprocess.run([CXX, *FLAGS, *includes, *flags, "-c", path], cwd=folder, check=True)
     objects = [f"{path.stem}.o" for path in files]

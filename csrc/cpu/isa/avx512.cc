@@ -1,5 +1,5 @@
-// Kernels for AVX-512 with VNNI. One set is tuned for Intel; the other, for AMD, also needs BF16.
-// portable.cc describes the float primitives and avx2.cc the integer ones.
+// Kernels for AVX-512 with VNNI. One set is tuned for Intel; one, for AMD, also needs BF16; and one
+// needs AMX. portable.cc describes the float primitives and avx2.cc the integer ones.
 
 #define MXMMA_LANES 16
 #include "cpu/isa/x86.h"
@@ -185,7 +185,7 @@ MXMMA_INLINE Ints ByteCodes(const uint8_t* data, int count) {
 
 #include "cpu/quantize/kernels.h"
 #include "cpu/routes/across.h"
-#include "cpu/routes/bfloat16.h"
+#include "cpu/routes/amx.h"
 #include "cpu/routes/choose.h"
 #include "cpu/routes/integer_few_rows.h"
 #include "cpu/routes/integer_route.h"
@@ -208,6 +208,20 @@ using AmdRoutes = Routes<FindIntegerFewRows<1>, WholeBlocksOnAmd, IntegerRoute<k
 constexpr auto ChooseForIntel = IntelRoutes::WithFloat32<kMaxNibbleRows>;
 constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic>;
 
+Route ChooseWithTiles(const Product& product) {
+  // Up to here, multiplying in registers takes no longer than filling a strip does.
+  constexpr int kMaxRowsInRegisters = 4;
+  // A wide scale interrupts the tiles' sums, and then byte dot products are as quick.
+  const bool suits_counts = product.b.is_affine() && IntelRoutes::SumsAsCounts(product, kStep);
+  if (product.m <= kMaxRowsInRegisters || FindIntegerFewRows<4>(product) || suits_counts ||
+      !IntelRoutes::SuitsBfloat16(product)) {
+    return ChooseForIntel(product);
+  }
+  return IntelRoutes::IsInBfloat16(product.a)
+             ? IntelRoutes::Bfloat16Route<TileArithmetic<1>>(product)
+             : IntelRoutes::Bfloat16Route<TileArithmetic<3>>(product);
+}
+
 }  // namespace
 
 const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     ChooseForIntel, ChooseAcross,
@@ -215,5 +229,7 @@ const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     ChooseForI
 const InstructionSet kAvx512Bf16 = {"avx512_bf16",      kLanes,        512 << 10,
                                     ChooseWithBfloat16, ChooseAcross,  StoreResult,
                                     FindPeak,           FindLinePeaks, Quantize};
+const InstructionSet kAmx = {"amx",       kLanes,   512 << 10,     ChooseWithTiles, ChooseAcross,
+                             StoreResult, FindPeak, FindLinePeaks, Quantize};
 
 }  // namespace mxmma::cpu

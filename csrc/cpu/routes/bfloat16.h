@@ -16,10 +16,15 @@ MXMMA_INLINE Bfloats ToBfloats(Floats low, Floats high) {
   return (Bfloats)_mm512_cvtne2ps_pbh(high, low);
 }
 
+// Each code is in the low four bits of a short.
+MXMMA_INLINE Words SpreadNibbles(const uint8_t* data) {
+  const Words pairs = (Words)_mm512_cvtepu8_epi32(Load<__m128i>(data));
+  return pairs | pairs << 12;
+}
+
 // The table holds the 16 values twice.
 MXMMA_INLINE Bfloats LookUpNibbles(Bfloats table, const uint8_t* data) {
-  const Words pairs = (Words)_mm512_cvtepu8_epi32(Load<__m128i>(data));
-  return (Bfloats)_mm512_permutexvar_epi16((__m512i)(pairs | pairs << 12), (__m512i)table);
+  return (Bfloats)_mm512_permutexvar_epi16((__m512i)SpreadNibbles(data), (__m512i)table);
 }
 
 // Looks up the unscaled values of kStep elements.
@@ -71,6 +76,10 @@ struct Bfloat16Arithmetic : WordByWord<DotBfloats> {
   // Float32 scales are left out.
   static void Decode(const Matrix& x, int rows, int k, int raise, float* out, int stride) {
     const int bits = x.format->bits;
+    if (!raise && HasNibbles(*x.format)) {
+      return (x.format->block == kRun ? DecodeByScale<kRun> : DecodeByScale<kStep>)(x, rows, k, out,
+                                                                                    stride);
+    }
     (x.is_sparse() || !HasTable(*x.format) ? DecodeThroughFloats
      : bits == 8                           ? DecodeByTable<8>
      : bits == 6                           ? DecodeByTable<6>
@@ -90,6 +99,29 @@ struct Bfloat16Arithmetic : WordByWord<DotBfloats> {
   }
 
  private:
+  // FP4 is looked up in its scale's own table.
+  template <int kBlock>
+  static void DecodeByScale(const Matrix& x, int rows, int k, float* out, int stride) {
+    const auto* tables = x.format->whole_nibbles;
+    const Words second_run = (Words)(LaneIndex() >= kLanes / 2) & 0x00100010;
+    for (int row = 0; row < rows; ++row, out += stride) {
+      const uint8_t *data = x.data + row * x.row_bytes,
+                    *scales = x.scales + row * x.scale_row_bytes;
+      Prefetch(scales, rows * x.scale_row_bytes);
+      for (int i = 0; i < k / 2; i += 64) Prefetch(data, rows * x.row_bytes + i);
+      for (int64_t step = 0, steps = k / kStep; step < steps; ++step, data += kStep / 2) {
+        auto table = [&](int64_t block) { return Load<__m256i>(tables[scales[block]]); };
+        Words codes = SpreadNibbles(data);
+        if (kBlock == kRun) codes = (codes & 0x000f000f) | second_run;
+        const __m512i both = kBlock == kRun
+                                 ? _mm512_inserti64x4(_mm512_zextsi256_si512(table(2 * step)),
+                                                      table(2 * step + 1), 1)
+                                 : _mm512_broadcast_i64x4(table(step));
+        Store(out + step * kLanes, _mm512_permutexvar_epi16((__m512i)codes, both));
+      }
+    }
+  }
+
   // Scales by adding to the exponents, in the rows where that cannot leave the normal range. A row
   // has at most kLanes blocks.
   template <int kBits>

@@ -36,17 +36,29 @@ struct Routes {
                   HasNibbles(product.b) ? kNibbleRows : kMaxFewRows);
   }
 
+  static bool IsInBfloat16(Element x) {
+    return x.bits <= 8 || (x.bits == 16 && x.exponent_bits == 8);
+  }
+
+  // Whether bfloat16 serves, as long as it holds the elements of `a`.
+  static bool SuitsBfloat16(const Product& product) {
+    return IsInBfloat16(product.b) && !product.out.is_integer() && !product.a.is_affine();
+  }
+
+  template <typename Arithmetic>
+  static Route Bfloat16Route(const Product& product) {
+    return product.a.has_float_scales() || product.b.has_wide_scales()
+               ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
+               : FloatRoute<Arithmetic>::kRoute;
+  }
+
   template <typename Arithmetic>
   static Route WithBfloat16(const Product& product) {
-    auto holds = [](Element x) { return x.bits <= 8 || (x.bits == 16 && x.exponent_bits == 8); };
-    if (!holds(product.a) || !holds(product.b) || product.out.is_integer() || product.a.is_affine())
-      return WithFloat32(product);
+    if (!SuitsBfloat16(product) || !IsInBfloat16(product.a)) return WithFloat32(product);
     const bool decodes_quickly =
         (Arithmetic::HasTable(product.b) || product.b.is_affine()) && !product.sparse;
-    const Route& route = product.a.has_float_scales() || product.b.has_wide_scales()
-                             ? FloatRoute<Arithmetic, /*kScalesChains=*/true>::kRoute
-                             : FloatRoute<Arithmetic>::kRoute;
-    return Choose(product, route, decodes_quickly ? kMaxFewRows / 2 : kMaxFewRows);
+    return Choose(product, Bfloat16Route<Arithmetic>(product),
+                  decodes_quickly ? kMaxFewRows / 2 : kMaxFewRows);
   }
 };
 

@@ -11,12 +11,23 @@ namespace mxmma::cpu {
 namespace {
 
 // Most instructions take a tile and a strip as they are, and leave a vector of sums for each row of
-// `b`. Those that multiply small matrices want all three in another order.
+// `b`. Those that multiply small matrices want all three in another order, or in registers of their
+// own.
 struct RowOrder {
+  static constexpr int kStrip = kFloatStrip;
+  // An element of `a` may be the sum of several terms, each with words of its own in a tile.
+  static constexpr int kTerms = 1;
+  static constexpr bool kChainsChunks = false;
+  static constexpr void (*kHoldRegisters)(bool) = nullptr;
+
   template <typename V>
   static MXMMA_INLINE void ArrangeTile(V* /*tile*/, int /*words*/) {}
   template <typename Strip>
   static MXMMA_INLINE void ArrangeStrip(Strip&, int /*words*/) {}
+  template <int kTiles>
+  static MXMMA_INLINE void ClearSums(Floats (&sums)[kStrip][kTiles]) {
+    ForEachSum<kStrip, kTiles>([&](int n, int t) { sums[n][t] = Floats{}; });
+  }
   template <typename Totals>
   static MXMMA_INLINE void ArrangeSums(Totals&) {}
 };
@@ -26,10 +37,10 @@ struct WordByWord : RowOrder {
   static constexpr int kStepWords = 1;
 
   // Adds the products of kStepWords words, from word `i` of each row on.
-  template <typename Tile, typename Strip, int kTiles>
+  template <typename Tile, typename Strip, int kRows, int kTiles>
   static MXMMA_INLINE void AddStep(const Tile* tiles, const Strip& strip, int64_t i,
-                                   Floats (&sums)[kFloatStrip][kTiles]) {
-    ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+                                   Floats (&sums)[kRows][kTiles]) {
+    ForEachSum<kRows, kTiles>([&](int n, int t) {
       sums[n][t] = kMultiplyAdd(tiles[t][i], Splat<Floats>(strip[n][i]), sums[n][t]);
     });
   }
@@ -49,18 +60,20 @@ struct Float32Arithmetic : WordByWord<Fma> {
 // then needs kScalesChains, which applies them to the sum of each block, and adds any rests.
 template <typename Arithmetic, bool kScalesChains = false>
 struct FloatRoute {
+  static constexpr int kStrip = Arithmetic::kStrip, kTerms = Arithmetic::kTerms;
   // 256 products of bytes sum exactly in a float.
   static constexpr int kTileWords = 256;
   static constexpr int kChunk = kTileWords * Arithmetic::kPerWord;
   // No sum takes more terms than this before it is set aside. That keeps the worst case for
   // K = 8192 to 161 roundings, which is under 1e-5.
-  static constexpr int kChainWords = kLongBlock / Arithmetic::kPerWord;
+  static constexpr int kChainWords =
+      (Arithmetic::kChainsChunks && !kScalesChains ? kChunk : kLongBlock) / Arithmetic::kPerWord;
   // A row's words are followed by the scale of each step. Then comes each step's rest in `b`, and
   // its sum in `a`.
   static constexpr int kSteps = kChunk / kStep, kStepWords = kStep / Arithmetic::kPerWord;
   static constexpr int kScalesAt = kTileWords, kRestsAt = kScalesAt + kSteps;
   static constexpr int kRowWords = kTileWords + (kScalesChains ? 2 * kSteps : 0);
-  using Tile = Floats[kRowWords];
+  using Tile = Floats[kTerms * kRowWords];
 
   static bool LooksUp(const Format& b) { return Arithmetic::kPerWord == 1 && HasNibbles(b); }
 
@@ -95,7 +108,7 @@ struct FloatRoute {
   static void DecodeCentred(const Decoder decode, const Matrix& b, int n, int k,
                             float (*out)[kRowWords]) {
     const BlockReader reader(b, n * b.scale_row_bytes);
-    Affines<kSteps> affines[kFloatStrip];
+    Affines<kSteps> affines[kStrip];
     for (int row = 0; row < n; ++row) {
       affines[row].template Read<Decoder::kHasZero>(reader, b.scales + row * b.scale_row_bytes, k);
       for (int i = 0; i < k / kStep; i += kLanes) {
@@ -119,29 +132,34 @@ struct FloatRoute {
     }
   }
 
-  static void Pack(const Product& product, const Matrix& a, int m, int k, void* tile) {
-    alignas(64) float rows[kLanes][kRowWords];
-    Arithmetic::Decode(a, m, k, Arithmetic::kHeadroom, rows[0], kRowWords);
-    for (int row = 0; row < m && LooksUp(product.b); ++row) OrderAsNibbles(rows[row], k);
-    if constexpr (kScalesChains) {
-      ReadScales(a, m, k, rows);
-      if (product.b.zero == Zero::kOffset) SumSteps(a, m, k, rows);
+  static void Pack(const Product& product, const Matrix& a, int m, int k, void* memory) {
+    for (int term = 0; term < kTerms; ++term) {
+      Floats* tile = static_cast<Floats*>(memory) + term * kRowWords;
+      alignas(64) float rows[kLanes][kRowWords];
+      if constexpr (kTerms > 1) {
+        Arithmetic::DecodeTerm(term, a, m, k, rows[0], kRowWords);
+      } else {
+        Arithmetic::Decode(a, m, k, Arithmetic::kHeadroom, rows[0], kRowWords);
+      }
+      for (int row = 0; row < m && LooksUp(product.b); ++row) OrderAsNibbles(rows[row], k);
+      if constexpr (kScalesChains) {
+        ReadScales(a, m, k, rows);
+        if (product.b.zero == Zero::kOffset) SumSteps(a, m, k, rows);
+      }
+      Pad(m, k, rows);
+      auto transpose = [&](int i) { Transpose(&rows[0][i], kRowWords, tile + i); };
+      for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) transpose(i);
+      for (int i = kTileWords; i < kRowWords; i += kLanes) transpose(i);
+      Arithmetic::ArrangeTile(tile, k / Arithmetic::kPerWord);
     }
-    Pad(m, k, rows);
-    auto transpose = [&](int i) {
-      Transpose(&rows[0][i], kRowWords, static_cast<Floats*>(tile) + i);
-    };
-    for (int i = 0; i < k / Arithmetic::kPerWord; i += kLanes) transpose(i);
-    for (int i = kTileWords; i < kRowWords; i += kLanes) transpose(i);
-    Arithmetic::ArrangeTile(static_cast<Floats*>(tile), k / Arithmetic::kPerWord);
   }
 
-  using Strip = float[kFloatStrip][kRowWords];
+  using Strip = float[kStrip][kRowWords];
 
   template <int kTiles>
   static MXMMA_INLINE void SumChain(const Tile* tiles, const Strip& strip, int64_t i, int64_t end,
-                                    Floats (&chain)[kFloatStrip][kTiles]) {
-    ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] = Floats{}; });
+                                    Floats (&chain)[kStrip][kTiles]) {
+    Arithmetic::ClearSums(chain);
     do {
       Arithmetic::AddStep(tiles, strip, i, chain);
     } while ((i += Arithmetic::kStepWords) < end);
@@ -151,14 +169,14 @@ struct FloatRoute {
   template <int kTiles>
   static void MultiplyTiles(const Product& product, const Tile* tiles, const Strip& strip,
                             int words, Sums sums) {
-    PrefetchSums<kFloatStrip, kTiles>(sums);
+    PrefetchSums<kStrip, kTiles>(sums);
     // Terms that are centred may be twice the size of their values, so their chains are shorter.
     const bool has_rests = product.b.zero == Zero::kOffset;
     const int longest = has_rests ? kLongBlock / 2 : kLongBlock;
     const int chain_words = kScalesChains && product.b.is_affine()
                                 ? Min(product.b.block, longest) / Arithmetic::kPerWord
                                 : kChainWords;
-    Floats total[kFloatStrip][kTiles], chain[kFloatStrip][kTiles];
+    Floats total[kStrip][kTiles], chain[kStrip][kTiles];
     for (int64_t start = 0;; start += chain_words) {
       const int64_t end = Min<int64_t>(start + chain_words, words);
       SumChain(tiles, strip, start, end, chain);
@@ -166,25 +184,25 @@ struct FloatRoute {
         // The product of the two scales alone could underflow. With the headroom, this one cannot.
         const int64_t scale = kScalesAt + start / kStepWords;
         if (product.a.has_float_scales()) {
-          ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+          ForEachSum<kStrip, kTiles>([&](int n, int t) {
             chain[n][t] =
                 Fma(chain[n][t] * strip[n][scale], tiles[t][scale], start ? total[n][t] : Floats{});
           });
         } else {
-          ForEachSum<kFloatStrip, kTiles>([&](int n, int t) {
+          ForEachSum<kStrip, kTiles>([&](int n, int t) {
             chain[n][t] =
                 Fma(chain[n][t], Splat<Floats>(strip[n][scale]), start ? total[n][t] : Floats{});
           });
         }
       } else if (start) {
-        ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
+        ForEachSum<kStrip, kTiles>([&](int n, int t) { chain[n][t] += total[n][t]; });
       }
       if (end == words) break;
-      ForEachSum<kFloatStrip, kTiles>([&](int n, int t) { total[n][t] = chain[n][t]; });
+      ForEachSum<kStrip, kTiles>([&](int n, int t) { total[n][t] = chain[n][t]; });
       // The chains need every register, so the totals must stay in memory.
       asm("" : "+m"(total));
     }
-    ForEachSum<kFloatStrip, kTiles>(
+    ForEachSum<kStrip, kTiles>(
         [&](int n, int t) { chain[n][t] /= uint64_t{1} << Arithmetic::kHeadroom; });
     if constexpr (kScalesChains) {
       for (int64_t i = kRestsAt; has_rests && i < kRestsAt + words / kStepWords; ++i)
@@ -222,8 +240,9 @@ struct FloatRoute {
     }
   }
 
-  static constexpr Route kRoute = {kLanes, kFloatStrip, kChunk,  sizeof(Tile),
-                                   false,  Pack,        Multiply};
+  static constexpr Route kRoute = {kLanes,       kStrip, kChunk,
+                                   sizeof(Tile), false,  Pack,
+                                   Multiply,     false,  Arithmetic::kHoldRegisters};
 };
 
 }  // namespace

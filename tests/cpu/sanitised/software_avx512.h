@@ -173,6 +173,7 @@ inline __m512 DotBfloats(__m512 sums, __m512bh a, __m512bh b) {
 #undef _mm512_mask_blend_ps
 #undef _mm512_scalef_ps
 #define _mm512_broadcast_i32x4 software::Broadcast
+#define _mm512_broadcast_i64x4 software::Broadcast
 #define _mm512_castsi512_si256(x) software::At<__m256i>(x, 0)
 #define _mm512_cmpgt_epi32_mask software::Greater
 #define _mm512_cvtepi16_epi32 software::Extend<int16_t>

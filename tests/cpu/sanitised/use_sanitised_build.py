@@ -13,4 +13,4 @@ for name in ("Matmul", "Peaks", "Quantize"):
     setattr(extension, f"{name.upper()}_TARGET", f"sanitised_{name}")
     jax.ffi.register_ffi_target(f"sanitised_{name}", jax.tree.map(jax.ffi.pycapsule, stages))
 if "avx2" in cpu.instruction_sets():
-    cpu.instruction_sets = lambda: ("avx512_bf16", "avx512", "avx2", "portable")
+    cpu.instruction_sets = lambda: ("amx", "avx512_bf16", "avx512", "avx2", "portable")

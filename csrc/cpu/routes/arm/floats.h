@@ -37,7 +37,7 @@ MXMMA_INLINE void PairHalves(V& first, V& second) {
 }
 
 // A matrix instruction takes two words of two rows from each side.
-struct MatrixOrder {
+struct MatrixOrder : RowOrder {
   // Two words of four rows become those of rows 0 and 1, and those of rows 2 and 3.
   template <typename V>
   static MXMMA_INLINE void ArrangeTile(V* tile, int words) {
