@@ -4,7 +4,7 @@
 
 It needs Linux, a C++ compiler, matplotlib and the `examples` extra. llama.cpp, with its ggml, is an
 optional peer, built for this machine by
-`pip install --no-binary llama-cpp-python llama-cpp-python`.
+`pip install --no-binary llama-cpp-python llama-cpp-python`. So is torch.
 """
 
 import argparse
@@ -22,6 +22,9 @@ from jax_mxmma._backends import cpu
 SECTIONS = {
     "models": sections.whole_models,
     "chain": sections.chain,
+    "cores": sections.cores,
+    "torch": sections.beside_torch,
+    "gradients": sections.gradients,
     "few_rows": sections.few_rows,
     "products": sections.products,
     "fp8": sections.fp8,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import time
 import timeit
@@ -98,8 +99,8 @@ class Race:
             calls = self._jitted(product, self.a, self.b, 1e-5)
         yield "ours", calls
 
-    def dense(self) -> Iterator[tuple[str, Calls]]:
-        for dtype in (jnp.float32, jnp.bfloat16):
+    def dense(self, dtypes: Any = (jnp.float32, jnp.bfloat16)) -> Iterator[tuple[str, Calls]]:
+        for dtype in dtypes:
             a, b = self.a_values.astype(dtype), self.b_values.astype(dtype)
             for layout, weights, axis in (("NK", b, 1), ("KN", b.T, 0)):
                 product = functools.partial(
@@ -129,6 +130,19 @@ class Race:
             self._check(calls[0].result(), 1e-2)
             yield f"ggml:{layout}", calls
 
+    def torch(self) -> Iterator[tuple[str, Calls]]:
+        """Its plain bfloat16 product, which uses AMX where there is any."""
+        if not importlib.util.find_spec("torch"):
+            return
+        import torch
+
+        torch.set_num_threads(THREADS)
+        a, b = (torch.tensor(np.asarray(x)).bfloat16() for x in (self.a_values, self.b_values))
+        self._check((a @ b.T).float(), 1e-2)
+        for layout, weights in (("NK", b.T), ("KN", b.T.contiguous())):
+            copies = [weights.clone() for _ in self._copies(self.b_values.astype(jnp.bfloat16))]
+            yield f"torch:{layout}", [functools.partial(torch.mm, a, b) for b in copies]
+
     def _jitted(self, product: Callable[..., Any], a: Any, b: Any, tolerance: float) -> Calls:
         run = jax.jit(product)
         self._check(run(a, b), tolerance)
@@ -150,6 +164,23 @@ class Race:
     def _reference(self, rows: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         a, b = np.asarray(self.a_values)[list(rows)], np.asarray(self.b_values)
         return np.float64(a) @ np.float64(b).T, np.abs(a) @ np.abs(b).T
+
+
+class GradientRace(Race):
+    """The gradient of a layer's input, which contracts the weights across their blocks."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.a = self.a_values = operand(work.a, normal(0, work.m, work.n))
+        self.b = operand(work.b, normal(1, work.n, work.k))
+        self.b_values = values(self.b).T
+
+    def ours(self) -> Iterator[tuple[str, Calls]]:
+        def gradient(g: jax.Array, w: mx.MXArray) -> jax.Array:
+            x = jnp.zeros((self.work.m, self.work.k), g.dtype)
+            return jax.vjp(lambda x: mx.scaled_matmul(x, None, w, None), x)[1](g)[0]
+
+        yield "ours", self._jitted(gradient, self.a, self.b, 1e-5)
 
 
 def best_seconds(contenders: dict[str, Calls], rounds: int) -> dict[str, float]:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 from attention import HEADS, SIZE, Attention
-from contenders import Calls, Race, Work, best_seconds, normal, size_of, time_turn
+from contenders import Calls, GradientRace, Race, Work, best_seconds, normal, size_of, time_turn
 from experts import EXPERTS, ExpertRace, K, N, stack
 from limits import MEMORY_BYTES, THREADS, arithmetic, bandwidth, memory_loops
 from matplotlib.figure import Figure
@@ -93,21 +93,57 @@ def chain(_: Path | None) -> Iterator[str]:
     )
     shapes = [(960, 576), (576, 576), (3072, 576), (576, 1536)] * 30
     long = [(sum(n * k for n, k in shapes) // 8192, 8192)]
-
-    @jax.jit
-    def run(x: jax.Array, weights: list[mx.MXArray]) -> jax.Array:
-        for w in weights:
-            x = jnp.tanh(mx.scaled_matmul(x[:, : w.shape[1]], None, w, None, a_format="mxint8"))
-        return x
-
-    def calls(shapes: list[tuple[int, int]]) -> Calls:
-        weights = [mx.quantize(normal(1, *shape) / 64, "mxfp4") for shape in shapes]
-        copies = [jax.tree.map(jnp.copy, weights) for _ in range(MEMORY_BYTES // size_of(weights))]
-        x = normal(0, 1, 8192)
-        return [lambda weights=weights: run(x, weights).block_until_ready() for weights in copies]
-
-    times = best_seconds({"chain": calls(shapes), "long": calls(long)}, rounds=20)
+    times = best_seconds({"chain": _chain(*shapes), "long": _chain(*long)}, rounds=20)
     yield _row(*map(_ms, times.values()), f"{times['chain'] / times['long']:.2f}")
+
+
+def cores(_: Path | None) -> Iterator[str]:
+    yield from _head(
+        "Chains on many cores",
+        "Such chains of square products, in GB/s of weights. Two processes take turns, one of "
+        "them held to two cores; these are medians.",
+        ["products", "2 cores", f"{THREADS} cores", "ratio", "memory's limit"],
+    )
+    with _process(2) as two, _process(THREADS) as every:
+        for count, n in ((96, 1024), (48, 4096)):
+            shapes = [(n, n)] * count
+            turns = [[x.apply(_chain_turn, shapes) for x in (two, every)] for _ in range(10)]
+            few, many = count * n * n * 17 / 32 / np.median(turns, 0) / 1e9
+            cells = (f"{x:.1f}" for x in (few, many, many / few, bandwidth(THREADS) / 1e9))
+            yield _row(f"{count} of {n} x {n}", *cells)
+
+
+def beside_torch(_: Path | None) -> Iterator[str]:
+    kinds = ("bfloat16", "float32", "float32>mxint8")
+    yield from _head(
+        "Beside torch",
+        "MXFP4 weights, N = K = 4096. Our Gop/s, and in brackets their multiple of torch's with "
+        "plain bfloat16 weights.",
+        ["M", "torch", *kinds],
+    )
+    for m in (8, 16, 64, 512):
+        races = {kind: Race(Work(kind, "mxfp4", m, 4096, 4096)) for kind in kinds}
+        contenders = {kind: dict(race.ours())["ours"] for kind, race in races.items()}
+        times = best_seconds(contenders | dict(races["bfloat16"].torch()), rounds=5)
+        rates = {name: 2 * m * 4096**2 / seconds / 1e9 for name, seconds in times.items()}
+        peer = rates.get("torch", np.nan)
+        yield _row(m, f"{peer:.0f}", *(f"{rates[x]:.0f} ({rates[x] / peer:.2f})" for x in kinds))
+
+
+def gradients(_: Path | None) -> Iterator[str]:
+    formats = ("mxfp4", "nvfp4", "mxfp8", "uint4_1x128")
+    yield from _head(
+        "An input's gradient",
+        "Through packed weights, in float32. Our time in ms, and in brackets XLA's with float32 "
+        "weights as a multiple of it.",
+        ["M x N x K", *formats],
+    )
+    for shape in ((8, 5760, 2880), (16, 576, 1536), (128, 4096, 4096), (1024, 2048, 2048)):
+        races = {name: GradientRace(Work("float32", name, *shape)) for name in formats}
+        contenders = {name: dict(race.ours())["ours"] for name, race in races.items()}
+        times = best_seconds(contenders | dict(races["mxfp4"].dense([jnp.float32])), rounds=6)
+        cells = (f"{_ms(times[x])} ({times['float32'] / times[x]:.2f})" for x in formats)
+        yield _row(" x ".join(map(str, shape)), *cells)
 
 
 def few_rows(_: Path | None) -> Iterator[str]:
@@ -348,6 +384,25 @@ def _one_turn(work: Work) -> float:
 @functools.lru_cache(1)
 def _our_calls(work: Work) -> Calls:
     return dict(Race(work).ours())["ours"]
+
+
+@functools.lru_cache(2)
+def _chain(*shapes: tuple[int, int]) -> Calls:
+    @jax.jit
+    def run(x: jax.Array, weights: list[mx.MXArray]) -> jax.Array:
+        for w in weights:
+            x = jnp.tanh(mx.scaled_matmul(x[:, : w.shape[1]], None, w, None, a_format="mxint8"))
+        return x
+
+    made = {shape: mx.quantize(normal(1, *shape) / 64, "mxfp4") for shape in set(shapes)}
+    weights = [made[shape] for shape in shapes]
+    copies = [jax.tree.map(jnp.copy, weights) for _ in range(-(-MEMORY_BYTES // size_of(weights)))]
+    x = normal(0, 1, 8192)
+    return [lambda weights=weights: run(x, weights).block_until_ready() for weights in copies]
+
+
+def _chain_turn(*shapes: tuple[int, int]) -> float:
+    return time_turn(_chain(*shapes))
 
 
 def _time_and_peak(n: int) -> tuple[int, int, int, float]:
