@@ -133,6 +133,8 @@ inline bool IsNarrow(Element type) {
          type.exponent_bits <= Min(5, type.bits - 1);
 }
 
+Rounding ReadRounding(const Call& call, const std::string& name);
+
 Execution PrepareMatmul(Call& call);
 Execution PreparePeaks(Call& call);
 Execution PrepareQuantize(Call& call);

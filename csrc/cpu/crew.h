@@ -2,6 +2,9 @@
 //
 // A model's token is over a hundred products, each about as short as waking a thread takes. XLA's
 // pool cannot wait for them without keeping XLA's own tasks out, so the crew is ours.
+//
+// A cache line takes about 0.1 us to pass between cores, so no line passes through them in turn.
+// The caller posts one notice that all helpers read, and each answers on a line of its own.
 
 #pragma once
 
@@ -11,17 +14,19 @@
 #include <mutex>
 #include <vector>
 
+#include "cpu/forecast.h"
+
 namespace mxmma::cpu {
 
-// Work that any number of threads can join. It must be complete once they have all returned.
-class Errand {
- public:
-  virtual void Work() noexcept = 0;
+constexpr int64_t kMostThreads = 256;
 
- private:
-  friend class Crew;
-  // Those that were asked, and have neither finished nor been let off.
-  std::atomic<int64_t> helpers_ = 0;
+// Work with a seat for each thread. Once any of them returns, nothing is left to start.
+class alignas(kMostThreads) Errand {
+ public:
+  virtual void Work(int64_t seat) noexcept = 0;
+
+  // What its helpers had best fetch afterwards.
+  Reading next = {};
 };
 
 class Crew {
@@ -30,15 +35,13 @@ class Crew {
   // process.
   static Crew& Get(int64_t threads);
 
-  // Asks up to `wanted` idle helpers, and says how many it found.
-  int64_t Recruit(Errand& errand, int64_t wanted);
-  // Lets off those that have not started, so that a busy machine delays no one, and awaits the
-  // rest.
-  void Dismiss(Errand& errand);
+  // The caller has seat 0. It waits only for helpers that have started, so that a busy machine
+  // delays no one.
+  void Run(Errand& errand, int64_t seats);
 
  private:
   // Waits first by spinning, then by offering its core to any other thread, and then asleep.
-  class Bell {
+  class alignas(128) Bell {
    public:
     template <typename Condition>
     void Await(Condition is_met);
@@ -50,17 +53,24 @@ class Crew {
     std::condition_variable rung_;
   };
 
-  struct alignas(128) Helper {
-    // An errand that it is asked to join, or one of these.
-    static constexpr uintptr_t kIdle = 0, kBusy = 1;
-    std::atomic<uintptr_t> state = kIdle;
+  struct Helper {
+    // An errand lasts as long as this points at it.
+    std::atomic<const Errand*> errand = nullptr;
     Bell bell;
   };
 
+  // An errand's address, with its last seat in the low bits. Zero leaves a place on the board free.
+  using Notice = uintptr_t;
+  static constexpr int kPlaces = 8;
+
   explicit Crew(int64_t helpers);
-  [[noreturn]] void Serve(Helper& helper);
+  Helper& InSeat(int place, int64_t seat);
+  int64_t SeatOf(int place, int64_t helper) const;
+  void Attend(int place, Notice notice, int64_t seat);
+  [[noreturn]] void Serve(int64_t helper);
 
   std::vector<Helper> helpers_;
+  alignas(128) std::atomic<Notice> board_[kPlaces] = {};
   Bell finished_;
 };
 

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "cpu/across_driver.h"
 #include "cpu/call.h"
 #include "cpu/driver.h"
 #include "cpu/parallel.h"
+#include "cpu/quantize_driver.h"
 
 namespace mxmma::cpu {
 namespace {
@@ -78,7 +80,7 @@ struct OperandSlots {
   }
 
   Slot data, scales, index, global_scales, zeros;
-  int64_t scale_bytes;
+  int64_t data_bytes, scale_bytes;
 };
 
 OperandSlots TakeOperand(Call& call, const std::string& name, const Format& format, int64_t k,
@@ -95,6 +97,7 @@ OperandSlots TakeOperand(Call& call, const std::string& name, const Format& form
   if (format.zero == Zero::kOffset) slots.zeros = take("_offset", view.scale_row_bytes);
   if (format.zero == Zero::kPoint)
     slots.zeros = take("_zero_point", view.scale_row_bytes / (format.scale.bits / 8));
+  slots.data_bytes = matrices * rows * view.row_bytes;
   slots.scale_bytes = matrices * rows * view.scale_row_bytes;
   return slots;
 }
@@ -107,6 +110,8 @@ class Matmul {
  private:
   void ReadShapes(const Call& call);
   void TakeBuffers(Call& call);
+  void TakeUnrounded(Call& call);
+  Memory Round(OperandBuffers& a, int64_t threads) const;
   Grouping Group(const Addresses& at) const;
 
   const InstructionSet& set_;
@@ -121,7 +126,9 @@ class Matmul {
   struct {
     OperandSlots a, b;
     Slot bias, out, index, ends, matrices, spans;
-  } slots_;
+  } slots_ = {};
+  // Where `a` comes as wide floats, how the call rounds it.
+  std::optional<Sweep> source_;
   Format a_, b_;
 };
 
@@ -190,7 +197,11 @@ void Matmul::ReadShapes(const Call& call) {
 }
 
 void Matmul::TakeBuffers(Call& call) {
-  slots_.a = TakeOperand(call, "a", a_, across_ ? n_ : k_, false, a_matrices_, m_);
+  if (call.Attribute<bool>("rounds_a")) {
+    TakeUnrounded(call);
+  } else {
+    slots_.a = TakeOperand(call, "a", a_, across_ ? n_ : k_, false, a_matrices_, m_);
+  }
   slots_.b = TakeOperand(call, "b", b_, k_, sparse_, stack_.matrices, n_);
   if (call.Has("bias")) slots_.bias = call.Input("bias", {stack_.biases, n_, bias_type_.bits / 8});
   if (call.Has("index")) {
@@ -203,6 +214,31 @@ void Matmul::TakeBuffers(Call& call) {
   }
   slots_.out = call.Output(
       "out", {slots_.spans ? groups_ : matrices_, m_, across_ ? k_ : n_, out_.bits / 8});
+}
+
+void Matmul::TakeUnrounded(Call& call) {
+  const auto input = call.Attribute<Element>("input");
+  const Rounding rounding = ReadRounding(call, "rows");
+  Require(IsWideFloat(input) && !across_ && a_.has_exponent_scale && !rounding.needs_peaks() &&
+              !rounding.has_groups() && rounding.element.bits == a_.bits &&
+              rounding.block == a_.block && rounding.stream == kNoStream && !rounding.rotation,
+          "a product rounds only to MX formats, and to nearest");
+  slots_.a.data = call.Input("a", {a_matrices_, m_, k_, input.bits / 8});
+  source_ = {input, 1, a_matrices_ * m_, k_, 1};
+  source_->directions = {{false, rounding}};
+}
+
+// The memory that it returns holds the rounded operand.
+Memory Matmul::Round(OperandBuffers& a, int64_t threads) const {
+  Sweep sweep = *source_;
+  Direction& rows = sweep.directions[0];
+  const int64_t data_bytes = sweep.m * k_ / 8 * a_.bits, scale_bytes = sweep.m * k_ / kStep;
+  Memory memory = Allocate(data_bytes + scale_bytes);
+  sweep.x = a.data;
+  rows.data = reinterpret_cast<uint8_t*>(memory.get()), rows.scale = rows.data + data_bytes;
+  a.data = rows.data, a.scales = rows.scale, a.scale_bytes = scale_bytes;
+  RunInParallel(QuantizeJob(set_, std::move(sweep), threads), threads);
+  return memory;
 }
 
 Grouping Matmul::Group(const Addresses& at) const {
@@ -220,14 +256,20 @@ Grouping Matmul::Group(const Addresses& at) const {
 
 void Matmul::operator()(const Addresses& at, int64_t threads) const {
   const Product product = {a_, b_, out_, m_, n_, k_, sparse_, interleaved_};
-  const ProductBuffers buffers = {slots_.a(at), slots_.b(at), at[slots_.bias], bias_type_,
-                                  at[slots_.out]};
+  ProductBuffers buffers = {slots_.a(at), slots_.b(at), at[slots_.bias], bias_type_,
+                            at[slots_.out]};
+  const Memory rounded = source_ ? Round(buffers.a, threads) : nullptr;
   if (across_) {
     const AcrossDriver driver(set_, product, Group(at), buffers, threads);
-    Tasks(driver).Run(threads);
+    RunInParallel(driver, threads);
     return driver.Complete();
   }
-  RunInParallel<Driver>(threads, set_, product, Group(at), buffers);
+  const Driver driver(set_, product, Group(at), buffers, threads);
+  if (stack_.matrices > 1) return RunInParallel(driver, threads);
+  const Reading reading = {reinterpret_cast<uintptr_t>(buffers.b.data),
+                           reinterpret_cast<uintptr_t>(buffers.b.scales), slots_.b.data_bytes,
+                           slots_.b.scale_bytes, SeatsFor(driver)};
+  RunInParallel(driver, threads, Forecast(reading));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <new>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,78 +16,92 @@
 
 namespace mxmma::cpu {
 
-// The boundaries of tasks, in rounds of one for each thread. The rounds shrink towards `grain`
-// units a task, so that the threads finish together even if their speeds differ.
-inline std::vector<int64_t> Divide(int64_t units, int64_t threads, int64_t grain) {
-  std::vector<int64_t> bounds;
-  bounds.reserve(4 * threads + 1);
-  bounds.push_back(0);
-  while (bounds.back() < units) {
-    const int64_t share = CeilDiv(units - bounds.back(), threads);
-    const bool is_last = threads == 1 || share < 2 * grain;
-    const int64_t size = is_last ? share : std::max(grain, share / 2);
-    for (int64_t i = 0; i < threads && bounds.back() < units; ++i)
-      bounds.push_back(Min(bounds.back() + size, units));
+// Each seat has an even, unbroken share of a job's units, so that a thread reads long streams and
+// keeps what it has packed. Tasks shrink towards `grain` units, and a thread that has finished its
+// own share takes from the others. So they finish together even if their speeds differ.
+class Shares {
+ public:
+  Shares(int64_t units, int64_t seats, int64_t grain) : shares_(seats), grain_(grain) {
+    for (int64_t i = 0; i < seats; ++i) {
+      shares_[i].next.store(units * i / seats, std::memory_order_relaxed);
+      shares_[i].end = units * (i + 1) / seats;
+    }
   }
-  return bounds;
-}
+
+  // Calls `run(first, end)` with tasks of `owner`'s share until none is left.
+  template <typename Runner>
+  void Drain(int64_t owner, int64_t seat, Runner run) {
+    Share& share = shares_[owner];
+    const int64_t takers = owner == seat ? 2 : shares_.size();
+    for (int64_t first = share.next; first < share.end;) {
+      const int64_t left = share.end - first;
+      const int64_t end = first + (left < 2 * grain_ ? left : std::max(grain_, left / takers));
+      if (!share.next.compare_exchange_strong(first, end)) continue;
+      run(first, end);
+      first = share.next;
+    }
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  std::vector<Share> shares_;
+  const int64_t grain_;
+};
 
 // A job has threads(), units(), grain(), NewWorkspace() and Run(first, end, workspace).
+template <typename Job>
+int64_t SeatsFor(const Job& job) {
+  return std::min({job.threads(), job.units(), kMostThreads});
+}
+
 template <typename Job>
 class Tasks final : public Errand {
  public:
   explicit Tasks(const Job& job)
-      : job_(job), bounds_(Divide(job.units(), job.threads(), job.grain())) {}
+      : job_(job), seats_(SeatsFor(job)), shares_(job.units(), seats_, job.grain()) {}
 
-  void Work() noexcept override {
-    TakeAll([] {});
-  }
-
-  // The calling thread takes tasks too, so it never waits for a helper to start.
-  void Run(int64_t crew_size) {
-    int64_t wanted = Min(job_.threads(), count()) - 1;
-    if (wanted == 0) {
-      Work();
-    } else {
-      Crew& crew = Crew::Get(crew_size);
-      // Helpers that another call holds may come free later.
-      TakeAll([&] {
-        if (wanted) wanted -= crew.Recruit(*this, Min(wanted, count() - next_));
-      });
-      crew.Dismiss(*this);
-    }
-    if (lacked_memory_) throw std::bad_alloc();
-  }
-
- private:
-  int64_t count() const { return bounds_.size() - 1; }
-
-  template <typename Callback>
-  void TakeAll(Callback before_each) {
-    int64_t task = next_++;
-    if (task >= count()) return;
-    before_each();
+  void Work(int64_t seat) noexcept override {
     try {
       ScopedDenormals denormals;
-      auto workspace = job_.NewWorkspace();
-      for (; task < count(); task = next_++, before_each()) {
-        job_.Run(bounds_[task], bounds_[task + 1], workspace);
+      std::optional<decltype(job_.NewWorkspace())> workspace;
+      for (int64_t i = seat; i < seat + seats_; ++i) {
+        shares_.Drain(i % seats_, seat, [&](int64_t first, int64_t end) {
+          if (!workspace) workspace.emplace(job_.NewWorkspace());
+          job_.Run(first, end, *workspace);
+        });
       }
     } catch (const std::bad_alloc&) {
       lacked_memory_ = true;
     }
   }
 
+  void Run(int64_t crew_size) {
+    Crew::Get(crew_size).Run(*this, seats_);
+    if (lacked_memory_) throw std::bad_alloc();
+  }
+
+ private:
   const Job& job_;
-  const std::vector<int64_t> bounds_;
-  std::atomic<int64_t> next_ = 0;
+  const int64_t seats_;
+  Shares shares_;
   std::atomic<bool> lacked_memory_ = false;
 };
 
-template <typename Job, typename... Arguments>
-void RunInParallel(int64_t threads, Arguments&&... arguments) {
-  const Job job(std::forward<Arguments>(arguments)..., threads);
-  Tasks<Job>(job).Run(threads);
+// `next` is what the helpers should fetch once they are idle again.
+template <typename Job>
+void RunInParallel(const Job& job, int64_t crew_size, const Reading& next = {}) {
+  if (SeatsFor(job) > 1) {
+    Tasks<Job> tasks(job);
+    tasks.next = next;
+    return tasks.Run(crew_size);
+  }
+  ScopedDenormals denormals;
+  auto workspace = job.NewWorkspace();
+  job.Run(0, job.units(), workspace);
 }
 
 }  // namespace mxmma::cpu

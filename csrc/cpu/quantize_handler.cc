@@ -35,6 +35,8 @@ Grid ReadGrid(const Call& call, const std::string& name) {
   return grid;
 }
 
+}  // namespace
+
 Rounding ReadRounding(const Call& call, const std::string& name) {
   Rounding rounding = {call.Attribute<Method>(name), ReadGrid(call, name + "_element")};
   if (call.Attribute<bool>(name + "_has_global_scale")) {
@@ -72,6 +74,8 @@ Rounding ReadRounding(const Call& call, const std::string& name) {
   Require(Min(rounding.stream, rounding.sign_stream) >= kNoStream, "a stream is negative");
   return rounding;
 }
+
+namespace {
 
 // A direction is asked for by its output `name + suffix`.
 Sweep ReadSweep(const Call& call, const char* suffix) {
@@ -171,7 +175,7 @@ Execution Prepare(Call& call, const char* suffix, Slots (*take)(const Sweep&, Ca
   const InstructionSet* set = &FindInstructionSet(call);
   const Sweep sweep = ReadSweep(call, suffix);
   return [set, sweep, slots = take(sweep, call)](const Addresses& at, int64_t threads) {
-    RunInParallel<Job>(threads, *set, WithData(sweep, slots, at));
+    RunInParallel(Job(*set, WithData(sweep, slots, at), threads), threads);
   };
 }
 

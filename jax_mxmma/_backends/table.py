@@ -18,7 +18,7 @@ _PLAIN = functools.partial(Backend, "plain JAX operations", "xla")
 _CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run})
 
 BACKENDS = (
-    Backend("the CPU kernels", "native", "cpu", _CPU),
+    Backend("the CPU kernels", "native", "cpu", _CPU | heeding(cpu.PRODUCTS, "a_source")),
     _AMD("native", "rocm", rocm.LOWERINGS),
     _NVIDIA("native", "cuda", cuda.LOWERINGS),
     *(_PLAIN(platform, grouped.lowerings(matrix_units.DENSE)) for platform in ("cuda", "tpu")),

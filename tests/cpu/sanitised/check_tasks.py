@@ -38,7 +38,7 @@ def shares_of_work(parts, m, n, k):
 def test_every_thread_gets_an_even_share_in_few_tasks(sizes):
     for shares in shares_of_work(*sizes):
         loads = np.zeros(THREADS)
-        for share in shares:
+        for share in sorted(shares, reverse=True):
             loads[loads.argmin()] += share
         assert loads.sum() == pytest.approx(1)
         assert loads.max() < 1.25 / THREADS

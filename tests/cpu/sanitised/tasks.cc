@@ -14,9 +14,12 @@ extern "C" int64_t ShareOut(int64_t set, bool is_float, int64_t parts, int64_t m
   const Product product = {is_float ? kFloat32 : kInt8, kFp4, kFloat32, m, n, k};
   const Driver driver(*InstructionSets()[set], product, Batched({{parts, parts, 1}}, m, k), {},
                       threads);
-  const std::vector<int64_t> bounds = Divide(driver.units(), driver.threads(), driver.grain());
-  for (size_t i = 1; i < bounds.size(); ++i) {
-    shares[i - 1] = 1.0 * (bounds[i] - bounds[i - 1]) / driver.units();
+  Shares each(driver.units(), SeatsFor(driver), driver.grain());
+  int64_t tasks = 0;
+  for (int64_t seat = 0; seat < SeatsFor(driver); ++seat) {
+    each.Drain(seat, seat, [&](int64_t first, int64_t end) {
+      shares[tasks++] = 1.0 * (end - first) / driver.units();
+    });
   }
-  return bounds.size() - 1;
+  return tasks;
 }
