@@ -75,3 +75,12 @@ def test_devices_agree_on_the_scales_that_they_share(rng, format, spec):
     run = jax.jit(lambda x, w: mx.scaled_matmul(x, None, w, None, a_format=format))
     assert "all-gather" not in run.lower(split, w).compile().as_text()
     assert_close(np.asarray(run(split, w)), mx.quantize(x, format) @ w.T)
+
+
+@pytest.mark.parametrize("format", ["mxint8", "mxfp8", "mxfp6_e2m3", "mxfp4"])
+def test_the_cpu_rounds_mx_rows_in_the_products_own_call(rng, format):
+    with jax.default_device(jax.devices("cpu")[0]):
+        x, w = rows(rng, 18, 8192), mx.quantize(rows(rng, 40, 8192), "mxfp4")
+        run = jax.jit(lambda x, w: mx.scaled_matmul(x, None, w, None, a_format=format))
+        assert run.lower(x, w).compile().as_text().count("custom_call_target") == 1
+        np.testing.assert_array_equal(run(x, w), mx.quantize(x, format) @ w.T)

@@ -46,6 +46,32 @@ void StoreOne(const InstructionSet& set, Element type, double result, uint8_t* o
   set.store({padded, 1}, 1, 1, {nullptr, nullptr, nullptr, type}, out, 0);
 }
 
+Grouping WithSpareRowsApart(const InstructionSet& set, Product product, Grouping grouping) {
+  // With more tiles, one more hardly shows. With fewer weights, another part costs what it saves.
+  constexpr int64_t kMostTiles = 6, kFewestWeights = 1 << 17;
+  auto spare_rows = [&](const Subproduct& part) -> int64_t {
+    const int64_t spare = part.m % set.lanes;
+    if (spare == 0 || spare > set.spare_rows || spare == part.m) return 0;
+    if (part.m > kMostTiles * set.lanes || product.n * part.k < kFewestWeights) return 0;
+    auto is_tiled = [&](int64_t m) {
+      product.m = m, product.k = part.k;
+      return set.choose_route(product).tile_rows > 1;
+    };
+    return is_tiled(part.m) && !is_tiled(spare) ? spare : 0;
+  };
+  if (grouping.is_uniform && !spare_rows(grouping.part(0))) return grouping;
+  std::vector<Subproduct> parts;
+  for (int64_t i = 0; i < grouping.parts; ++i) {
+    Subproduct part = grouping.part(i);
+    const int64_t spare = spare_rows(part);
+    part.m -= spare;
+    parts.push_back(part);
+    part.a_row += part.m, part.out_row += part.m, part.m = spare;
+    if (spare) parts.push_back(part);
+  }
+  return Listed(std::move(parts));
+}
+
 BlockSizes::BlockSizes(const InstructionSet& set, const Product& part, double peers,
                        int64_t threads)
     : route(set.choose_route(part)), lanes(set.lanes) {

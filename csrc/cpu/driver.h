@@ -36,6 +36,9 @@ inline Memory Allocate(int64_t bytes) { return Memory(new Line[CeilDiv(bytes, si
 // Rounds one result to its type.
 void StoreOne(const InstructionSet& set, Element type, double result, uint8_t* out);
 
+// Makes a part of their own of the few rows that would leave a part's last tile nearly empty.
+Grouping WithSpareRowsApart(const InstructionSet& set, Product product, Grouping grouping);
+
 // How parts of one size are multiplied.
 struct BlockSizes {
   // The whole call has as much work as `peers` such parts.

@@ -1,7 +1,6 @@
 #include "cpu/forecast.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 
 namespace mxmma::cpu {
@@ -17,8 +16,6 @@ constexpr int64_t kMostBytes = 256 << 10, kStepBytes = 2048;
 Reading Forecast(const Reading& now) {
   static std::mutex mutex;
   static Reading successors[1 << kTableBits], *last = successors;
-  static const bool off = std::getenv("NO_FORECAST");
-  if (off) return {};
   const std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock) return {};
   *last = now;

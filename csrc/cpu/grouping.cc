@@ -15,12 +15,12 @@ Subproduct WithMatrix(Subproduct part, int64_t matrix, Stack stack) {
   return part;
 }
 
+}  // namespace
+
 Grouping Listed(std::vector<Subproduct> parts) {
   const int64_t count = parts.size();
   return {count, false, [parts = std::move(parts)](int64_t number) { return parts[number]; }};
 }
-
-}  // namespace
 
 Grouping Batched(std::vector<BatchAxis> batch, int64_t m, int64_t k) {
   int64_t parts = 1;

@@ -42,6 +42,7 @@ struct Stack {
   int64_t biases;
 };
 
+Grouping Listed(std::vector<Subproduct> parts);
 Grouping Batched(std::vector<BatchAxis> batch, int64_t m, int64_t k);
 // `index` takes the place of `b` in the batch.
 Grouping Indexed(Grouping batched, const int32_t* index, Stack stack);

@@ -62,6 +62,9 @@ struct InstructionSet {
   // The same for each line, up to the patch's end. Its earlier patches must come first.
   void (*find_line_peaks)(const Lines& lines, const Patch& patch, Lookahead& ahead, uint8_t* peaks);
   void (*quantize)(const Lines& lines, const Patch& patch, Lookahead& ahead);
+  // So many rows past the last whole tile are quicker by a route for few rows than in one more
+  // tile.
+  int spare_rows = 0;
 };
 
 extern const InstructionSet kPortable, kAvx2, kAvx512, kAvx512Bf16, kAmx;

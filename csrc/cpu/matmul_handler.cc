@@ -264,7 +264,8 @@ void Matmul::operator()(const Addresses& at, int64_t threads) const {
     RunInParallel(driver, threads);
     return driver.Complete();
   }
-  const Driver driver(set_, product, Group(at), buffers, threads);
+  const Driver driver(set_, product, WithSpareRowsApart(set_, product, Group(at)), buffers,
+                      threads);
   if (stack_.matrices > 1) return RunInParallel(driver, threads);
   const Reading reading = {reinterpret_cast<uintptr_t>(buffers.b.data),
                            reinterpret_cast<uintptr_t>(buffers.b.scales), slots_.b.data_bytes,

@@ -251,6 +251,11 @@ def test_float_scales_of_any_value(rng, other, m):
             check(drawn, named(*left, *right), decode(a, *left), decode(b, *right))
 
 
+@pytest.mark.parametrize(("a", "m"), [("mxint8", 17), ("float32", 34), ("mxfp8_e4m3", 9)])
+def test_rows_just_past_a_tile(rng, a, m):
+    check_random(rng, a, "mxfp4", m, 131, 1056, a_batch=(2,), b_batch=(1,))
+
+
 def test_batches(rng):
     check_random(rng, "mxfp4", "mxfp8_e5m2", 3, 5, 64, a_batch=(2, 1, 2), b_batch=(1, 3, 2))
 

@@ -5,7 +5,7 @@ import sys
 from reference import __file__ as reference_file
 
 SCRIPT = """
-import hashlib, os, time
+import concurrent.futures, hashlib, os, time
 import jax
 import numpy as np
 from reference import random_operand
@@ -32,6 +32,12 @@ for name in cpu.instruction_sets():
         digest.update(np.asarray(mx.scaled_matmul(*operands)).tobytes())
     for x, q in across:
         digest.update(np.asarray(x @ q).tobytes())
+# Calls that overlap share the crew.
+expected = [np.asarray(mx.scaled_matmul(*operands)) for operands in products[:2]]
+def is_right(i):
+    return np.array_equal(mx.scaled_matmul(*products[i % 2]), expected[i % 2])
+with concurrent.futures.ThreadPoolExecutor(12) as pool:
+    assert all(pool.map(is_right, range(400)))
 time.sleep(0.1)
 before = time.process_time()
 time.sleep(0.3)

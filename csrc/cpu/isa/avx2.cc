@@ -139,7 +139,8 @@ MXMMA_INLINE Ints FinishDot(Dot dot) {
 
 MXMMA_INLINE Ints SumQuads(const Dot (&dots)[4]) {
   auto fold = [](Dot a, Dot b) {
-    return FinishDot((Dot)ZipQuads(0, (Floats)a, (Floats)b) + (Dot)ZipQuads(1, (Floats)a, (Floats)b));
+    return FinishDot((Dot)ZipQuads(0, (Floats)a, (Floats)b) +
+                     (Dot)ZipQuads(1, (Floats)a, (Floats)b));
   };
   return SumPairs(fold(dots[0], dots[1]), fold(dots[2], dots[3]));
 }
@@ -199,6 +200,6 @@ using Avx2Routes = Routes<FindIntegerFewRows<4>, IntegerRoute<kStep>, IntegerRou
 constexpr auto ChooseRoute = Avx2Routes::WithFloat32<kMaxNibbleRows>;
 
 const InstructionSet kAvx2 = {"avx2",      kLanes,   256 << 10,     ChooseRoute, ChooseAcross,
-                              StoreResult, FindPeak, FindLinePeaks, Quantize};
+                              StoreResult, FindPeak, FindLinePeaks, Quantize,    2};
 
 }  // namespace mxmma::cpu

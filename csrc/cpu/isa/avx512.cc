@@ -206,7 +206,7 @@ struct WholeBlocksOnAmd {
 
 using AmdRoutes = Routes<FindIntegerFewRows<1>, WholeBlocksOnAmd, IntegerRoute<kRun>>;
 constexpr auto ChooseForIntel = IntelRoutes::WithFloat32<kMaxNibbleRows>;
-constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic>;
+constexpr auto ChooseWithBfloat16 = AmdRoutes::WithBfloat16<Bfloat16Arithmetic, kLanes - 1>;
 
 Route ChooseWithTiles(const Product& product) {
   // Up to here, multiplying in registers takes no longer than filling a strip does.
@@ -225,10 +225,10 @@ Route ChooseWithTiles(const Product& product) {
 }  // namespace
 
 const InstructionSet kAvx512 = {"avx512",    kLanes,   512 << 10,     ChooseForIntel, ChooseAcross,
-                                StoreResult, FindPeak, FindLinePeaks, Quantize};
-const InstructionSet kAvx512Bf16 = {"avx512_bf16",      kLanes,        512 << 10,
-                                    ChooseWithBfloat16, ChooseAcross,  StoreResult,
-                                    FindPeak,           FindLinePeaks, Quantize};
+                                StoreResult, FindPeak, FindLinePeaks, Quantize,       2};
+const InstructionSet kAvx512Bf16 = {
+    "avx512_bf16", kLanes,   512 << 10,     ChooseWithBfloat16, ChooseAcross,
+    StoreResult,   FindPeak, FindLinePeaks, Quantize,           2};
 const InstructionSet kAmx = {"amx",       kLanes,   512 << 10,     ChooseWithTiles, ChooseAcross,
                              StoreResult, FindPeak, FindLinePeaks, Quantize};
 

@@ -52,9 +52,10 @@ struct Routes {
                : FloatRoute<Arithmetic>::kRoute;
   }
 
-  template <typename Arithmetic>
+  template <typename Arithmetic, int kNibbleRows = kMaxFewRows>
   static Route WithBfloat16(const Product& product) {
-    if (!SuitsBfloat16(product) || !IsInBfloat16(product.a)) return WithFloat32(product);
+    if (!SuitsBfloat16(product) || !IsInBfloat16(product.a))
+      return WithFloat32<kNibbleRows>(product);
     const bool decodes_quickly =
         (Arithmetic::HasTable(product.b) || product.b.is_affine()) && !product.sparse;
     return Choose(product, Bfloat16Route<Arithmetic>(product),
