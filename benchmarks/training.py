@@ -1,4 +1,4 @@
-"""Times a training step of a two-layer MLP in each recipe, in turns with float32.
+"""Times a training step of a two-layer MLP in each recipe, in turns with plain ones.
 
 MXFP8 also runs through `jax.nn.scaled_dot_general` and qwix, an optional peer: `pip install qwix`.
 """
@@ -38,6 +38,7 @@ def jax_nn_dot(lhs: jax.Array, rhs: jax.Array, *_: Any, **__: Any) -> jax.Array:
 
 def models(width: int, x: jax.Array) -> dict[str, nnx.Module]:
     found: dict[str, nnx.Module] = {FLOAT32: Mlp(width)}
+    found["bfloat16, unquantised"] = Mlp(width, dtype=jnp.bfloat16)
     for recipe in RECIPES:
         found[f"jax_mxmma, {recipe}"] = jax_mxmma.nnx.convert(Mlp(width), recipe, rngs=nnx.Rngs(1))
     found["jax.nn.scaled_dot_general, mxfp8"] = Mlp(width, dot_general=jax_nn_dot)
@@ -102,8 +103,8 @@ def main() -> None:
     exact = jax.tree.leaves(results[FLOAT32][1])
     for name, seconds in best.items():
         pairs = zip(jax.tree.leaves(results[name][1]), exact, strict=True)
-        error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-        print(f"| {name} | {seconds * 1e3:.0f} | {best[FLOAT32] / seconds:.2f} | {error:.1%} |")
+        error = np.max([np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in pairs])
+        print(f"| {name} | {seconds * 1e3:.1f} | {best[FLOAT32] / seconds:.2f} | {error:.1%} |")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,10 @@ BlockSizes::BlockSizes(const InstructionSet& set, const Product& part, double pe
   auto is_tall = [&] {
     return part.m / bands > std::max<double>(4 * m_unit, peers * bands * part.n / threads);
   };
-  while (threads > 1 && is_tall()) ++bands;
+  auto has_few_strips = [&] {
+    return part.m / bands >= 2 * m_unit && peers * bands * part.n < 2 * route.strip_rows * threads;
+  };
+  while (threads > 1 && (is_tall() || has_few_strips())) ++bands;
   mc = RoundUp(CeilDiv(part.m, bands), m_unit);
   bands = CeilDiv(part.m, mc);
   const int64_t chunks = std::max<int64_t>(1, set.panel_bytes / ChunkBytes());
