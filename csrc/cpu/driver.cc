@@ -121,6 +121,14 @@ Driver::Driver(const InstructionSet& set, const Product& product, Grouping group
       grouping_(std::move(grouping)),
       buffers_(buffers) {}
 
+Reading Driver::WhatItReads() const {
+  if (grouping_.parts > 1 || series()[0].plan.bands > 1) return {};
+  const Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b)
+                       .At(product_.RowOfB(grouping_.part(0).matrix, 0));
+  return {reinterpret_cast<uintptr_t>(b.data), reinterpret_cast<uintptr_t>(b.scales),
+          product_.n * b.row_bytes, product_.n * b.scale_row_bytes, Min(threads(), units())};
+}
+
 Driver::Workspace Driver::NewWorkspace() const {
   int64_t panel_bytes = 0, sums_bytes = 0, columns = 0;
   for (const Series& parts : series()) {

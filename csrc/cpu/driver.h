@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/forecast.h"
 #include "cpu/grouping.h"
 #include "cpu/instruction_set.h"
 #include "cpu/product.h"
@@ -71,6 +72,8 @@ class Driver : public Schedule<BlockSizes> {
   Driver(const InstructionSet& set, const Product& product, Grouping grouping,
          ProductBuffers buffers, int64_t max_threads);
 
+  // It has no threads unless the call multiplies one matrix.
+  Reading WhatItReads() const;
   Workspace NewWorkspace() const;
   void Run(int64_t first, int64_t end, Workspace& workspace) const;
 

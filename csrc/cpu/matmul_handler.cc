@@ -80,7 +80,7 @@ struct OperandSlots {
   }
 
   Slot data, scales, index, global_scales, zeros;
-  int64_t data_bytes, scale_bytes;
+  int64_t scale_bytes;
 };
 
 OperandSlots TakeOperand(Call& call, const std::string& name, const Format& format, int64_t k,
@@ -97,7 +97,6 @@ OperandSlots TakeOperand(Call& call, const std::string& name, const Format& form
   if (format.zero == Zero::kOffset) slots.zeros = take("_offset", view.scale_row_bytes);
   if (format.zero == Zero::kPoint)
     slots.zeros = take("_zero_point", view.scale_row_bytes / (format.scale.bits / 8));
-  slots.data_bytes = matrices * rows * view.row_bytes;
   slots.scale_bytes = matrices * rows * view.scale_row_bytes;
   return slots;
 }
@@ -266,11 +265,8 @@ void Matmul::operator()(const Addresses& at, int64_t threads) const {
   }
   const Driver driver(set_, product, WithSpareRowsApart(set_, product, Group(at)), buffers,
                       threads);
-  if (stack_.matrices > 1) return RunInParallel(driver, threads);
-  const Reading reading = {reinterpret_cast<uintptr_t>(buffers.b.data),
-                           reinterpret_cast<uintptr_t>(buffers.b.scales), slots_.b.data_bytes,
-                           slots_.b.scale_bytes, SeatsFor(driver)};
-  RunInParallel(driver, threads, Forecast(reading));
+  const Reading reading = driver.WhatItReads();
+  RunInParallel(driver, threads, reading.threads > 1 ? Forecast(reading) : Reading{});
 }
 
 }  // namespace
