@@ -176,7 +176,7 @@ void Driver::RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band,
                  .EveryNthRow(product_.interleaved);
   Sums sums = {reinterpret_cast<float*>(workspace.sums.get()), blocking.SumsStride()};
   std::memset(sums.data, 0, blocking.SumsBytes(n));
-  Accumulate(blocking, a, m, b, n, part.k, workspace, sums);
+  Accumulate(blocking, a, m, b, n, part.k, workspace, sums, out);
 
   const Epilogue epilogue = EpilogueAt(a_row, b_row, part.bias * product_.n + n0, n, workspace);
   const bool is_sound = set_.store(sums, m, n, epilogue, out, out_row_bytes);
@@ -212,7 +212,7 @@ Epilogue Driver::EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, i
 }
 
 void Driver::Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
-                        Workspace& workspace, Sums sums) const {
+                        Workspace& workspace, Sums sums, const uint8_t* out) const {
   const Route& route = blocking.route;
   if (route.hold_registers) route.hold_registers(true);
   for (int64_t k0 = 0; k0 < depth; k0 += blocking.kc) {
@@ -233,7 +233,14 @@ void Driver::Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, i
     }
     const int strip_rows = route.takes_every_strip ? n : route.strip_rows;
     const int strips = CeilDiv(n, strip_rows), gap = route.spreads_strips ? strips : 1;
+    const int64_t out_bytes = product_.out.bits / 8;
+    const int64_t rows_per_strip = m * n <= 2 * kCachedSums ? CeilDiv(m, strips) : 0;
     for (int strip = 0; strip < strips; ++strip) {
+      // Another core often holds the result's memory, and hands it over while this one multiplies.
+      for (int i = strip * rows_per_strip; i < Min<int>(m, (strip + 1) * rows_per_strip); ++i) {
+        for (int at = 0; at < n * out_bytes; at += sizeof(Line))
+          PrefetchToWrite(out + i * product_.n * out_bytes + at);
+      }
       const int j = route.spreads_strips ? strip : strip * strip_rows;
       const int rows = Min<int>(strip_rows, CeilDiv(n - j, gap));
       for_each_chunk([&](int64_t k, int count, uint8_t* tiles) {

@@ -4,13 +4,13 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <utility>
 #include <vector>
 
 #include "cpu/forecast.h"
 #include "cpu/grouping.h"
 #include "cpu/instruction_set.h"
+#include "cpu/memory.h"
 #include "cpu/product.h"
 #include "cpu/schedule.h"
 
@@ -26,13 +26,6 @@ struct ProductBuffers {
 
 // A whole operand, with rows of `k` elements. It must not outlive `buffers`.
 Matrix View(const Format& format, int64_t k, bool sparse, const OperandBuffers& buffers);
-
-// It starts at a cache line, and holds anything.
-struct alignas(64) Line {
-  uint8_t bytes[64];
-};
-using Memory = std::unique_ptr<Line[]>;
-inline Memory Allocate(int64_t bytes) { return Memory(new Line[CeilDiv(bytes, sizeof(Line))]); }
 
 // Rounds one result to its type.
 void StoreOne(const InstructionSet& set, Element type, double result, uint8_t* out);
@@ -81,7 +74,7 @@ class Driver : public Schedule<BlockSizes> {
   void RunBlock(const BlockSizes& blocking, Subproduct part, int64_t band, int64_t n0, int n,
                 Workspace& workspace) const;
   void Accumulate(const BlockSizes& blocking, Matrix a, int m, Matrix b, int n, int64_t depth,
-                  Workspace& workspace, Sums sums) const;
+                  Workspace& workspace, Sums sums, const uint8_t* out) const;
   Epilogue EpilogueAt(int64_t a_row, int64_t b_row, int64_t bias_column, int n,
                       Workspace& workspace) const;
 
