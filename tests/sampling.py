@@ -47,6 +47,7 @@ CASES = {
     "test_quantize_bits.py": 6,
     "test_quantize_kernel.py": 8,
     "test_quantize_kernels.py": 12,
+    "test_quantize_kernels.py::test_blocks_restart_at_each_cut": 4,
     "test_quantize_kernels.py::test_groups_of_integers": 4,
     "test_across_kernels.py": 6,
     "test_across_kernels.py::test_every_format_on_every_route": 20,
@@ -60,10 +61,12 @@ CASES = {
     "test_cuda_integers.py": 1,
     "test_cuda_integers.py::test_every_format_in_both_kernels": 4,
     "test_cuda_quantize.py": 4,
+    "test_cuda_quantize.py::test_blocks_restart_at_each_cut": 2,
     "test_cuda_quantize.py::test_a_sample_of_problems": 22,
     "test_cuda_compile.py": 3,
     "test_cuda_compile.py::test_products": 16,
     "test_cuda_compile.py::test_integer_products": 1,
+    "test_cuda_compile.py::test_quantising_with_cuts": 1,
     "test_cuda_compile.py::test_products_across_blocks": 1,
 }
 # These compile slowly, and tests/rocm and tests/cuda cover what is their own. They share a sample.

@@ -182,9 +182,10 @@ def test_the_tables_of_restarts(rng, monkeypatch, platform, unit):
 
 
 @pytest.mark.parametrize(("wanted", "launches"), [((), 3), ((0,), 5), ((1,), 5), ((0, 1), 6)])
-def test_each_operand_is_read_once(rng, wanted, launches):
+@pytest.mark.parametrize("implementation", ["native", "simulate:gfx950"])
+def test_each_operand_is_read_once(rng, implementation, wanted, launches):
     def step(x, w, g):
-        dot = functools.partial(mx.ragged_dot, group_sizes=SIZES, implementation="simulate:gfx950")
+        dot = functools.partial(mx.ragged_dot, group_sizes=SIZES, implementation=implementation)
         out, *gradients = pulled_back(dot, g, x, w)
         return out, [gradients[side] for side in wanted]
 

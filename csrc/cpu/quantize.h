@@ -62,6 +62,18 @@ struct Rounding : Method {
   }
 };
 
+// Lays a matrix's rows out in runs of kStep places, so that blocks can restart down its columns.
+struct Cuts {
+  const uint8_t* words;  // The first row of each run, and then `rows`. If null, no row moves.
+  int64_t rows;
+};
+
+// The first row from that place on. `place` starts a run, or ends the last one.
+static inline int64_t RowAt(const Cuts& cuts, int64_t place) {
+  const int64_t row = cuts.words ? Load<uint32_t>(cuts.words + place / kStep * 4) : place;
+  return Min(row, cuts.rows);
+}
+
 // The rows or the columns of one matrix, and where their results go.
 struct Lines {
   Element input;
@@ -70,6 +82,7 @@ struct Lines {
   const uint8_t* x;
   int64_t row_bytes;
   int64_t length;
+  Cuts cuts;
 
   uint32_t signs;  // Bit i negates element i of each rotation.
   // For a stream: its state plus the matrix's first row, and the matrix's first column.

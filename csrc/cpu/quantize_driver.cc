@@ -36,7 +36,7 @@ float GlobalScale(const Rounding& rounding, float peak) {
 
 TiledJob::TiledJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
     : set_(set), sweep_(std::move(sweep)) {
-  const int64_t m = sweep_.m, k = sweep_.k;
+  const int64_t m = sweep_.Places(), k = sweep_.k;
   // Rows alone are read in the order in which they lie.
   const Direction& last = sweep_.directions.back();
   const int64_t least_height = last.is_columns || last.rounding.has_squares() ? kColumnLength : 1;
@@ -57,19 +57,21 @@ TiledJob::TiledJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
 TiledJob::Region TiledJob::Locate(int64_t tile) const {
   const int64_t top = tile % tiles_per_matrix_ / tiles_across_ * height_;
   const int64_t left = tile % tiles_across_ * width_;
-  return {top, Min(top + height_, sweep_.m), left, Min(left + width_, sweep_.k)};
+  return {top, Min(top + height_, sweep_.Places()), left, Min(left + width_, sweep_.k)};
 }
 
 Lookahead TiledJob::Ahead(int64_t tile) const {
   tile = Min(tile, sweep_.matrices * tiles_per_matrix_ - 1);
   const int64_t matrix = tile / tiles_per_matrix_, size = sweep_.input.bits / 8;
   const Region region = Locate(tile);
-  int64_t rows = region.bottom - region.top, columns = region.right - region.left;
+  const Cuts cuts = sweep_.CutsOf(matrix);
+  const int64_t top = RowAt(cuts, region.top);
+  int64_t rows = RowAt(cuts, region.bottom) - top, columns = region.right - region.left;
   if (columns == sweep_.k) columns *= std::exchange(rows, 1);
   // The directions share the fetching.
   const uint32_t piece_bytes = kGroupSteps * kStep / 2 * size / sweep_.directions.size();
   const uint32_t pieces_per_row = CeilDiv(columns * size, piece_bytes);
-  return {sweep_.x + ((matrix * sweep_.m + region.top) * sweep_.k + region.left) * size,
+  return {sweep_.x + ((matrix * sweep_.m + top) * sweep_.k + region.left) * size,
           sweep_.k * size,
           piece_bytes,
           pieces_per_row,
@@ -85,7 +87,8 @@ Lines TiledJob::Describe(const Direction& direction, int64_t matrix) const {
                  direction.is_columns,
                  sweep_.x + matrix * sweep_.m * row_bytes,
                  row_bytes,
-                 sweep_.LineLength(direction.is_columns)};
+                 sweep_.LineLength(direction.is_columns),
+                 sweep_.CutsOf(matrix)};
   if (rounding.sign_stream != kNoStream) {
     lines.signs = StreamState(sweep_.key, matrix, rounding.sign_stream);
   }
@@ -93,15 +96,17 @@ Lines TiledJob::Describe(const Direction& direction, int64_t matrix) const {
 }
 
 template <typename Visitor>
-void TiledJob::ForEachPatch(const Direction& direction, Region region, Visitor visit) const {
+void TiledJob::ForEachPatch(const Lines& lines, Region region, Visitor visit) const {
   // Transposed if need be, so that lines run from left to right.
-  if (direction.is_columns) region = {region.left, region.right, region.top, region.bottom};
+  region = lines.is_columns ? Region{region.left, region.right, region.top, region.bottom}
+                            : Region{RowAt(lines.cuts, region.top),
+                                     RowAt(lines.cuts, region.bottom), region.left, region.right};
   const int64_t end = RoundUp(region.right, kStep);
-  const int length = Min(direction.is_columns ? kColumnLength : kPatchElements, end - region.left);
-  const int lines = direction.is_columns ? kPatchColumns : kPatchElements / length;
-  for (int64_t line = region.top; line < region.bottom; line += lines) {
+  const int length = Min(lines.is_columns ? kColumnLength : kPatchElements, end - region.left);
+  const int count = lines.is_columns ? kPatchColumns : kPatchElements / length;
+  for (int64_t line = region.top; line < region.bottom; line += count) {
     for (int64_t start = region.left; start < end; start += length) {
-      visit(Patch{line, start, static_cast<int>(Min<int64_t>(lines, region.bottom - line)),
+      visit(Patch{line, start, static_cast<int>(Min<int64_t>(count, region.bottom - line)),
                   static_cast<int>(Min<int64_t>(length, end - start))});
     }
   }
@@ -115,7 +120,7 @@ int32_t TiledJob::FindPeak(Direction direction, int64_t matrix, Region region,
   }
   const Lines lines = Describe(direction, matrix);
   int32_t peak = 0;
-  ForEachPatch(direction, region, [&](const Patch& patch) {
+  ForEachPatch(lines, region, [&](const Patch& patch) {
     peak = std::max(peak, set_.find_peak(lines, patch, ahead));
   });
   return peak;
@@ -156,7 +161,7 @@ void PeaksJob::FindLinePeaks(const Direction& direction, int64_t matrix, int64_t
     int64_t tile = is_columns ? band : band * tiles_across_;
     for (int64_t i = 0; i < tiles_per_matrix_ / bands; ++i, tile += stride) {
       Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile + stride);
-      ForEachPatch(direction, Locate(tile),
+      ForEachPatch(lines, Locate(tile),
                    [&](const Patch& patch) { set_.find_line_peaks(lines, patch, ahead, peaks); });
     }
   }
@@ -202,8 +207,7 @@ void QuantizeJob::QuantizeSquares(const Direction& direction, int64_t matrix, Re
       const Region square = {top, Min(top + kLongBlock, region.bottom), left,
                              Min(left + kLongBlock, region.right)};
       lines.shared_peak = FindPeak(direction, matrix, square, ahead);
-      ForEachPatch(direction, square,
-                   [&](const Patch& patch) { set_.quantize(lines, patch, ahead); });
+      ForEachPatch(lines, square, [&](const Patch& patch) { set_.quantize(lines, patch, ahead); });
     }
   }
 }
@@ -224,7 +228,7 @@ void QuantizeJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
         QuantizeSquares(direction, matrix, region, lines, ahead);
         continue;
       }
-      ForEachPatch(direction, region, [&](const Patch& patch) {
+      ForEachPatch(lines, region, [&](const Patch& patch) {
         set_.quantize(lines, patch, ahead);
         if (!direction.global_scale || patch.start != 0) return;
         const int64_t line = matrix * sweep_.LineCount(direction.is_columns) + patch.line;

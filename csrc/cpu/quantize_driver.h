@@ -31,13 +31,17 @@ struct Sweep {
   int64_t m;
   int64_t k;
   int64_t peaks;  // For each matrix, unless each line has its own.
+  int64_t runs;   // Of each column, if there are `cuts`.
   const uint8_t* x;
+  const uint8_t* cuts;
   const uint8_t* key;
   const uint8_t* origin;
   std::vector<Direction> directions;
 
   int64_t LineCount(bool is_columns) const { return is_columns ? k : m; }
-  int64_t LineLength(bool is_columns) const { return is_columns ? m : k; }
+  int64_t LineLength(bool is_columns) const { return is_columns ? Places() : k; }
+  int64_t Places() const { return runs ? runs * kStep : m; }
+  Cuts CutsOf(int64_t matrix) const { return {runs ? cuts + matrix * (runs + 1) * 4 : nullptr, m}; }
 };
 
 // What both jobs for `RunInParallel` share. Their only workspace is on the stack.
@@ -50,6 +54,7 @@ class TiledJob {
   std::nullptr_t NewWorkspace() const { return nullptr; }
 
  protected:
+  // `top` and `bottom` count places.
   struct Region {
     int64_t top, bottom, left, right;
   };
@@ -59,7 +64,7 @@ class TiledJob {
   Lookahead Ahead(int64_t tile) const;
   Lines Describe(const Direction& direction, int64_t matrix) const;
   template <typename Visitor>
-  void ForEachPatch(const Direction& direction, Region region, Visitor visit) const;
+  void ForEachPatch(const Lines& lines, Region region, Visitor visit) const;
   int32_t FindPeak(Direction direction, int64_t matrix, Region region, Lookahead& ahead) const;
 
   const InstructionSet& set_;

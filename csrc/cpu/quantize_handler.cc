@@ -85,18 +85,20 @@ Sweep ReadSweep(const Call& call, const char* suffix) {
   Require(IsWideFloat(input), "no kernel reads this input type");
   Require(sizes.size() == 4, "there must be four sizes");
   Require(*std::min_element(sizes.begin(), sizes.end()) > 0, "a size is not positive");
-  Sweep sweep = {input, sizes[0], sizes[1], sizes[2], sizes[3]};
+  Sweep sweep = {input, sizes[0], sizes[1], sizes[2], sizes[3], call.Attribute<int64_t>("runs")};
+  Require(0 <= sweep.runs && sweep.runs < 1 << 26, "the number of runs is out of range");
   for (const bool is_columns : {false, true}) {
     if (!call.Has(std::string(Name(is_columns)) + suffix)) continue;
     sweep.directions.push_back({is_columns, ReadRounding(call, Name(is_columns))});
   }
   Require(!sweep.directions.empty(), "there is no result for rows or for columns");
+  Require(!sweep.runs || sweep.directions.back().is_columns, "only columns have runs");
   return sweep;
 }
 
 // The buffers of a `Sweep`, and of its rows and its columns.
 struct Slots {
-  Slot x, key, origin;
+  Slot x, key, origin, cuts;
   struct {
     Slot seeds, peaks, new_peaks, data, scale, global_scale, zero_point;
   } directions[2];
@@ -105,6 +107,7 @@ struct Slots {
 // Those of both passes.
 Slots TakeInputs(const Sweep& sweep, Call& call) {
   Slots slots = {call.Input("x", {sweep.matrices, sweep.m, sweep.k, sweep.input.bits / 8})};
+  if (sweep.runs) slots.cuts = call.Input("cuts", {sweep.matrices, sweep.runs + 1, 4});
   for (const Direction& direction : sweep.directions) {
     const Rounding& rounding = direction.rounding;
     if (rounding.stream != kNoStream || rounding.sign_stream != kNoStream) {
@@ -161,6 +164,7 @@ Slots TakeForQuantize(const Sweep& sweep, Call& call) {
 
 Sweep WithData(Sweep sweep, const Slots& slots, const Addresses& at) {
   sweep.x = at[slots.x], sweep.key = at[slots.key], sweep.origin = at[slots.origin];
+  sweep.cuts = at[slots.cuts];
   for (Direction& direction : sweep.directions) {
     const auto& own = slots.directions[direction.is_columns];
     direction = {direction.is_columns, direction.rounding,   at[own.seeds],

@@ -28,6 +28,7 @@ def attributes(problem: Peaks | Quantize) -> dict[str, Any]:
     found = {
         "input": describe(problem.input),
         "sizes": np.array(sizes, np.int64),
+        "runs": np.int64(getattr(problem, "runs", 0)),
         "instruction_set": cpu.instruction_set(),
     }
     for direction, rounding in problem.roundings.items():

@@ -82,7 +82,7 @@ def lowerings(
         TransposedMatmul: across,
         RaggedTransposedMatmul: across,
     }
-    return heeding(functions | {Quantize: rounding, Peaks: peaks})
+    return heeding(functions | {Quantize: rounding, Peaks: peaks}, "runs")
 
 
 def launch(kernel: Kernel, buffers: Arrays) -> Arrays:

@@ -15,7 +15,7 @@ from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 _AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=True)
 _NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
 _PLAIN = functools.partial(Backend, "plain JAX operations", "xla")
-_CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run})
+_CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run}, "runs")
 
 BACKENDS = (
     Backend("the CPU kernels", "native", "cpu", _CPU | heeding(cpu.PRODUCTS, "a_source")),

@@ -28,8 +28,8 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
     if isinstance(problem, Quantize) and _is_in_pairs(problem, chip):
         return _in_pairs(problem, chip)
     batch, (m, k) = math.prod(problem.batch), problem.shape[-2:]
-    source.check_size("a side of the matrix", max(m, k))
-    tiles = ceil_div(m, _SIDE) * ceil_div(k, _SIDE)
+    source.check_size("a side of the matrix", max(m, k, problem.places))
+    tiles = ceil_div(problem.places, _SIDE) * ceil_div(k, _SIDE)
     inputs = [x for x in problem.inputs.values() if not x.name.endswith("_peaks")]
     outputs = [*problem.outputs.values()] if isinstance(problem, Quantize) else []
     for direction, rounding in problem.roundings.items():
@@ -42,6 +42,7 @@ def generate(problem: Quantize | Peaks, chip: NvidiaChip) -> Kernel:
     constants = {
         "kM": m,
         "kK": k,
+        "kRuns": getattr(problem, "runs", 0),
         "kFindsPeaks": isinstance(problem, Peaks),
         "kRoundsToFloat8": chip.rounds_to_float8,
         "kSharedBytes": _SHARED_BYTES,

@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from quantizing import assert_same_bytes, on_xla, random_cut_problem, random_cuts
 from ties import blocks_of_every_size, near_nvfp4_ties
 
 import jax_mxmma as mx
@@ -81,6 +82,16 @@ def check(problem, *cases):
         for name, result in results.items():
             for part, wanted in expected.items():
                 np.testing.assert_array_equal(result[part], wanted, f"{part} on {name}")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_blocks_restart_at_each_cut(rng, monkeypatch, seed):
+    problem, sets = random_cut_problem(seed, [x for x in NATIVE if x.block]), cpu.instruction_sets()
+    if seed % 4 == 0:  # Several tiles, in both directions.
+        problem = dataclasses.replace(problem, shape=(2, 300, 389), runs=14)
+    inputs = random_inputs(rng, problem) | {"cuts": random_cuts(rng, problem)}
+    monkeypatch.setenv("JAX_MXMMA_CPU_ISA", sets[seed % len(sets)])
+    assert_same_bytes(cpu_rounding.run(problem, inputs), on_xla(problem, inputs), problem)
 
 
 def sample(seed):

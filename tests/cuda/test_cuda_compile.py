@@ -4,15 +4,19 @@ import dataclasses
 import itertools
 import random
 import re
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
-from quantizing import random_problem
+from quantizing import random_cut_problem, random_problem
 
+import jax_mxmma as mx
 from jax_mxmma._commands.kernel import launches
 from jax_mxmma._core.formats import BF16, F16, FORMATS, INTEGER_FORMATS, SCALED_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul, RaggedTransposedMatmul
 from jax_mxmma._core.products import Epilogue, Matmul, TransposedMatmul
-from jax_mxmma._cuda import nvrtc, source
+from jax_mxmma._cuda import nvrtc, quantize, source
 from jax_mxmma._cuda.chips import CHIPS
 from jax_mxmma._gpu.kernel import CompileError
 
@@ -93,6 +97,22 @@ def test_quantising(chip, seed):
     problem = random_problem(seed, FLOATS, [(8192, 8192), (3, 517, 2881)])
     for each in filter(None, (problem, problem.first_pass)):
         assert_clean(each, chip)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("seed", range(16))
+def test_quantising_with_cuts(chip, seed):
+    assert_clean(dataclasses.replace(random_cut_problem(seed), shape=(8192, 2880), runs=288), chip)
+
+
+def test_a_step_with_experts_reads_each_array_once(monkeypatch):
+    monkeypatch.setenv("JAX_MXMMA_CHIP", "sm_90")
+    monkeypatch.setattr(quantize, "generate", mock.Mock(wraps=quantize.generate))
+    step = jax.grad(lambda *x: (mx.ragged_dot(*x, np.int32([90, 50])) ** 2).sum(), (0, 1))
+    x, w = np.ones((150, 96), np.float32), np.ones((2, 96, 80), np.float32)
+    jax.jit(step).trace(x, w).lower(lowering_platforms=("cuda",))
+    passes = [call.args[0] for call in quantize.generate.call_args_list]
+    assert len(passes) == 3 and all(each.rows and each.columns for each in passes)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import jax
 import ml_dtypes as md
 import numpy as np
 import pytest
-from quantizing import assert_same_bytes, random_inputs, random_problem
+from quantizing import assert_same_bytes, on_xla, random_cut_problem, random_inputs, random_problem
 from ties import blocks_of_every_size, near_nvfp4_ties
 
 from jax_mxmma._backends import table
@@ -42,6 +42,14 @@ def test_a_sample_of_problems(gpu, seed):
     cases = [random_inputs(rng, problem) for _ in range(4)]
     finite = [x | {"x": np.where(np.isfinite(x["x"]), x["x"], x["x"].dtype.type(0))} for x in cases]
     check(gpu, problem, *cases, *finite, implementation=older)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_blocks_restart_at_each_cut(gpu, rng, seed):
+    inputs = random_inputs(rng, problem := random_cut_problem(seed))
+    ours = jax.jit(lambda x: table.lower(problem, x, "cuda", gpu.implementation, None))(inputs)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same_bytes(ours, on_xla(problem, inputs), problem)
 
 
 @pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4"])

@@ -42,12 +42,15 @@ void LoadRows(Decoder decode, const Lines& lines, const Patch& patch, float* out
 template <typename Decoder>
 void LoadColumns(Decoder decode, const Lines& lines, const Patch& patch, float* out) {
   const int64_t row_bytes = lines.row_bytes;
-  const uint8_t* x = lines.x + patch.start * row_bytes + patch.line * (Decoder::kBits / 8);
-  const int count = Min<int64_t>(patch.length, lines.length - patch.start);
   Floats rows[kPatchElements / kPatchColumns][kRunVectors];
-  for (int i = 0; i < patch.length; ++i) {
-    const Run run = i < count ? LoadRun(decode, x + i * row_bytes, patch.lines) : Run{};
-    for (int v = 0; v < kRunVectors; ++v) rows[i][v] = run.v[v];
+  for (int first = 0; first < patch.length; first += kStep) {
+    const int64_t top = RowAt(lines.cuts, patch.start + first);
+    const int count = RowAt(lines.cuts, patch.start + first + kStep) - top;
+    const uint8_t* x = lines.x + top * row_bytes + patch.line * (Decoder::kBits / 8);
+    for (int i = 0; i < kStep; ++i) {
+      const Run run = i < count ? LoadRun(decode, x + i * row_bytes, patch.lines) : Run{};
+      for (int v = 0; v < kRunVectors; ++v) rows[first + i][v] = run.v[v];
+    }
   }
   for (int first = 0; first < patch.lines; first += kLanes) {
     for (int i = 0; i < patch.length; i += kLanes) {

@@ -11,11 +11,14 @@
 namespace mxmma {
 
 constexpr int kSide = 128, kWarps = 8;
-constexpr int kTilesDown = CeilDiv(kM, kSide), kTilesAcross = CeilDiv(kK, kSide);
+// With kRuns, rows are laid out in so many runs of 32 places, and columns are quantised so.
+constexpr int kPlaces = kRuns ? 32 * kRuns : kM;
+constexpr int kTilesDown = CeilDiv(kPlaces, kSide), kTilesAcross = CeilDiv(kK, kSide);
 
 struct Buffers {
   const Input::Stored* x;   // [batch, M, K]
   const u32 *key, *origin;  // [batch, 2]
+  const int* cuts;          // [batch, kRuns + 1]: the first row of each run, and then kM
   const u32 *rows_seeds, *columns_seeds;
   const float *rows_peak, *columns_peak;  // Of each matrix, or of each line.
   u8 *rows, *rows_scale, *columns, *columns_scale;
@@ -26,17 +29,23 @@ struct Buffers {
 struct Square {
   Input::Codes rows[8] = {};
   i64 matrix;
-  int row, column;  // Of its corner.
+  int place, row, column;  // Of its corner.
+  int end = kM;            // Of the rows that its run has.
 
-  MXMMA_DEVICE explicit Square(const Input::Stored* x) {
+  MXMMA_DEVICE explicit Square(const Buffers& buffers) {
     const u32 warp = ThreadIndex() / 32, lane = ThreadIndex() % 32;
     matrix = BlockX() / kTilesAcross / kTilesDown;
-    row = BlockX() / kTilesAcross % kTilesDown * kSide + warp / 2 * 32 + lane / 8 * 8;
+    row = place = BlockX() / kTilesAcross % kTilesDown * kSide + warp / 2 * 32 + lane / 8 * 8;
     column = BlockX() % kTilesAcross * kSide + warp % 2 * 64 + lane % 8 * 8;
+    if (kRuns) {
+      const int* cuts = buffers.cuts + matrix * (kRuns + 1);
+      row = cuts[Min(place / 32, kRuns)] + place % 32;
+      end = cuts[Min(place / 32 + 1, kRuns)];
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (row + i >= kM || column >= kK) continue;
-      const Input::Stored* first = x + (matrix * kM + row + i) * kK + column;
+      if (row + i >= end || column >= kK) continue;
+      const Input::Stored* first = buffers.x + (matrix * kM + row + i) * kK + column;
       if (kK % 8 == 0) rows[i] = *reinterpret_cast<const Input::Codes*>(first);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
@@ -52,7 +61,8 @@ class Direction {
   using Grid = typename R::Grid;
   using Piece = float[8];
 
-  static constexpr int kLines = kIsRows ? kM : kK, kLength = CeilDiv(kIsRows ? kK : kM, 32) * 32;
+  static constexpr int kLines = kIsRows ? kM : kK,
+                       kLength = CeilDiv(kIsRows ? kK : kPlaces, 32) * 32;
   static constexpr int kLaneStep = kIsRows ? 1 : 8;  // To the lane that has the next piece.
 
   struct Shared {
@@ -66,7 +76,7 @@ class Direction {
       : buffers_(buffers),
         square_(square),
         line_(kIsRows ? square.row : square.column),
-        start_(kIsRows ? square.column : square.row) {}
+        start_(kIsRows ? square.column : square.place) {}
 
   // Those of this tile, for a second pass.
   MXMMA_DEVICE void WritePeaks() const {
@@ -106,7 +116,11 @@ class Direction {
   }
 
  private:
-  MXMMA_DEVICE bool IsInside(int i) const { return line_ + i < kLines && start_ < kLength; }
+  MXMMA_DEVICE bool IsInside(int i) const {
+    return line_ + i < (kIsRows ? square_.end : kK) && start_ < kLength;
+  }
+  // Among the lines of the tile.
+  MXMMA_DEVICE int Slot(int i) const { return (kIsRows ? square_.place : line_) % kSide + i; }
   // Among the lines of all matrices.
   MXMMA_DEVICE i64 Line(int i) const { return square_.matrix * kLines + line_ + i; }
   MXMMA_DEVICE const u32* Key() const { return buffers_.key + 2 * square_.matrix; }
@@ -170,7 +184,7 @@ class Direction {
       u32 peak = RunPeak(x);
       if (peak >= kInfinityBits) peak = R::kScaling == Scaling::kFloat32 ? kInfinityBits : 0;
       largest = Max(largest, peak);
-      u32* runs = &shared.runs[line_ % kSide + i].x;
+      u32* runs = &shared.runs[Slot(i)].x;
       if (!R::kSharesScales && start_ % 32 == 0) runs[start_ % kSide / 32] = peak;
     }
     if (R::kSharesScales) {
@@ -184,7 +198,7 @@ class Direction {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint4& runs = shared.runs[line_ % kSide + i];
+      const uint4& runs = shared.runs[Slot(i)];
       peaks[i] = R::kSharesScales ? largest : Max(Max(runs.x, runs.y), Max(runs.z, runs.w));
     }
   }
@@ -291,7 +305,7 @@ MXMMA_DEVICE void Visit(const Buffers& buffers, const Square& square) {
 }
 
 MXMMA_DEVICE void Main(const Buffers& buffers) {
-  const Square square(buffers.x);
+  const Square square(buffers);
   Visit<Rows, true>(buffers, square);
   Visit<Columns, false>(buffers, square);
 }
