@@ -14,19 +14,22 @@ import jax
 import tqdm
 from jax.core import Tracer
 
-from jax_mxmma._calibration import probes
+from jax_mxmma._calibration import input_scales, outcome, probes
 from jax_mxmma._calibration.moments import InputMoments
 from jax_mxmma._calibration.recording import GuidedRecorder, Recorder, UnmaskedRecorder
 from jax_mxmma._calibration.report import ModelReport
 from jax_mxmma._calibration.runner import ModelRunner
 from jax_mxmma._calibration.selection import Selection
+from jax_mxmma._calibration.trained import RecipeSelection
 from jax_mxmma._calibration.weight import quantize_weight
 from jax_mxmma._core.messages import one_of
+from jax_mxmma._core.recipes import Recipe, read_a_format
 from jax_mxmma._interpreter.copies import rebuild
 from jax_mxmma._ops.global_scales import choose_bounds, may_be_joined
 from jax_mxmma._ops.mxarray import MXArray
 from jax_mxmma._ops.tree import Match
 from jax_mxmma._serving.quantized import quantized
+from jax_mxmma._serving.rounding import TracedProduct, Where
 
 _Params = TypeVar("_Params")
 METHODS = ("nearest", "search", "gptq", "guided")
@@ -36,10 +39,12 @@ def quantize_model(
     fn: Callable[[_Params, Any], Any],
     params: _Params,
     batches: Iterable[Any],
-    format: str | Mapping[str, str | None],
+    format: str | Mapping[str, str | None] | Recipe,
     *,
     match: Match | EllipsisType = ...,
-    method: str = "search",
+    method: str | None = None,
+    a_format: Recipe | str | None = None,
+    where: Callable[[TracedProduct], bool | str] | None = None,
     progress: bool = True,
 ) -> tuple[_Params, ModelReport]:
     """Quantises the weights that `fn(params, batch)` multiplies by or looks rows up in.
@@ -52,14 +57,18 @@ def quantize_model(
       params: any pytree. It is not changed.
       batches: examples of `fn`'s second argument, which are read once. Each new shape compiles.
       format: as for `quantize`; or a mapping from names or patterns to formats, in which the
-        first that matches counts, and None leaves a weight alone.
+        first that matches counts, and None leaves a weight alone. A `Recipe` gives exactly the
+        weights that its forward product multiplied by, and takes no `method`.
       match: which weights to consider, as in `quantize_tree`. Adapters, and tables that are no
         embeddings of tokens, are left alone unless this or `format` has their names in full.
-      method: `nearest` is `quantize`'s default, and only traces the first batch. `search` picks
-        scales by error weighted with each input's mean square. `gptq` also makes up for each
+      method: `nearest` is `quantize`'s default. `search`, the default here, picks scales
+        by error weighted with each input's mean square. `gptq` also makes up for each
         rounding error in the elements still to be rounded; its statistics go in a temporary file.
         `guided` also follows gradients, to put the errors where `fn`'s result feels them least.
         That result must be one array: logits along its last axis, or a scalar loss.
+      a_format: as in `quantized`. The report's errors include it. For `nvfp4` and `fp8_tensor` it
+        also gathers the report's `input_scales`, with which servers round inputs.
+      where: with a `Recipe`, that which `quantized` had in training.
       progress: whether to show bars on stderr.
 
     Returns:
@@ -67,14 +76,16 @@ def quantize_model(
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; expected a function of params and a batch")
-    one_of("method", method, METHODS)
+    method, inputs = _read_method(method, format, where), read_a_format(a_format)
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(params)):
         raise TypeError("params is being traced; expected quantize_model to be called outside jit")
-    selection = Selection(params, format, match)
+    if isinstance(format, Recipe):
+        selection: Selection = RecipeSelection(params, format, match, where)
+    else:
+        selection = Selection(params, format, match)
     first, every = _peek(batches)
-    if any(isinstance(x, MXArray) for x in selection.leaves):
-        fn = quantized(fn)
-    selection.decide(fn, first)
+    served = quantized(fn) if any(isinstance(x, MXArray) for x in selection.leaves) else fn
+    selection.decide(served, first)
     weights, leaves, report = selection.weights, [*selection.leaves], ModelReport()
     report.left_alone = selection.left_alone
     if not weights:
@@ -85,11 +96,12 @@ def quantize_model(
     with tempfile.TemporaryFile() if method in METHODS[2:] else contextlib.nullcontext() as file:
         total = len(batches) if isinstance(batches, Sized) else None
         gathered: dict[str, list[InputMoments]] = {}
-        if method != "nearest":
+        if method in METHODS[1:] or input_scales.find_layers(weights, inputs):
             shown = functools.partial(bar, every, "Calibrating", total, unit="batch")
-            gathered = _record(fn, params, selection, method == "guided", file, shown)
+            gathered = _record(served, params, selection, method == "guided", file, shown)
+        report.input_scales = input_scales.choose(weights, gathered, inputs)
 
-        bounds = _choose_bounds(selection, method)
+        bounds = {} if method == "recipe" else _choose_bounds(selection, method)
         total = sum(math.prod(x.matrices.shape) for x in weights.values())
         with bar(None, "Quantising", total, unit="weight", unit_scale=True) as done:
             for name, (positions, matrices, own) in weights.items():
@@ -103,10 +115,28 @@ def quantize_model(
                         moments,
                         done.update,
                         bounds.get(name),
+                        selection.trained(name),
                     )
                 for i in positions:
                     leaves[i] = q
-    return rebuild(params, leaves), report
+    packed = rebuild(params, leaves)
+    if weights:
+        errors = outcome.measure(fn, params, packed, first, a_format)
+        report.result_error, report.kl_divergence = errors
+    return packed, report
+
+
+def _read_method(method: str | None, format: object, where: Where) -> str:
+    if not (where is None or callable(where)):
+        raise TypeError(f"where is {where!r}; expected a function of a TracedProduct")
+    if isinstance(format, Recipe):
+        if method is not None:
+            raise ValueError(f"method is {method!r}; expected None, since a recipe has its own")
+        return "recipe"
+    if where is not None:
+        raise ValueError(f"where was given, but format is {format!r}; expected a Recipe, or match")
+    one_of("method", method := "search" if method is None else method, METHODS)
+    return method
 
 
 def _choose_bounds(selection: Selection, method: str) -> dict[str, Any]:

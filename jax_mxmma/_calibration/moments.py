@@ -52,11 +52,12 @@ class InputMoments:
     Attributes:
       count: how many vectors it met.
       distinct: how many of those are in the sums.
+      peak: the largest magnitude in any of them.
     """
 
     def __init__(self, length: int, file: Any) -> None:
         self.count, self.distinct, self._squares = 0, 0.0, np.zeros(length)
-        self.has_products, self._waiting = file is not None, 0
+        self.has_products, self._waiting, self.peak = file is not None, 0, 0.0
         if self.has_products:
             spans = [(first, min(first + _PANEL, length)) for first in range(0, length, _PANEL)]
             self._sums = {(i, j): StoredRows(file, j - i, j) for i, j in spans}
@@ -67,7 +68,7 @@ class InputMoments:
 
         Rows of zeros do not count, and a row that is repeated, as padding is, is added once.
         """
-        norms = norms_of(x)
+        norms, self.peak = norms_of(x), float(np.abs(x).max(initial=self.peak))
         rows = np.ascontiguousarray(x).view(np.dtype((np.void, x.shape[1] * x.itemsize)))
         kept = np.unique(rows.ravel(), return_index=True)[1]
         kept = kept[norms[kept] > 0]
@@ -130,7 +131,7 @@ class GuidedMoments(InputMoments):
         norms = np.stack([norms_of(x), norms_of(g)])
         if not len(kept := np.flatnonzero(norms.all(0))):
             return
-        sizes = norms[:, kept].prod(0)
+        sizes, self.peak = norms[:, kept].prod(0), float(np.abs(x[kept]).max(initial=self.peak))
         sizes = np.minimum(sizes, np.quantile(sizes, _CLIPPED_FROM))
         self._unit = self._unit or sizes.max()
         weights = np.clip(sizes / self._unit, 1 / _WIDEST_RATIO, _WIDEST_RATIO) ** self._power

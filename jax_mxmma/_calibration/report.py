@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from jax_mxmma._ops.tree import TensorReport, TreeReport
 
 
@@ -41,17 +43,29 @@ class ModelReport(TreeReport):
 
     Attributes:
       left_alone: for each other array, the reason.
+      result_error: the relative error of `fn`'s result on the first batch. Of several arrays, the
+        worst counts. NaN if there is none of floats.
+      kl_divergence: the mean KL divergence there from the unquantised model, if the result is
+        logits along its last axis. Of several arrays, that named `logits` counts, or the first.
+      input_scales: the tensors that `export` takes beside the weights, for an `a_format`.
     """
 
     def __init__(self) -> None:
         self.left_alone: dict[str, str] = {}
+        self.result_error = self.kl_divergence = math.nan
+        self.input_scales: dict[str, np.ndarray] = {}
 
     def __repr__(self) -> str:
         names: dict[str, list[str]] = {}
         for name, reason in self.left_alone.items():
             names.setdefault(reason, []).append(name)
         left = [f"Left alone, since {reason}: {_listed(x)}" for reason, x in names.items()]
-        return "\n".join([super().__repr__(), *left])
+        lines = [super().__repr__(), *left]
+        if not math.isnan(self.result_error):
+            lines.append(f"Relative error of the first batch's result: {self.result_error:.2%}")
+        if not math.isnan(self.kl_divergence):
+            lines.append(f"KL divergence, if that is logits: {self.kl_divergence:.3g}")
+        return "\n".join(lines)
 
 
 def _listed(names: list[str], most: int = 4) -> str:

@@ -28,13 +28,13 @@ class ModelRunner:
         handler: Handler,
         probe: Callable[[Any, jax.Array], jax.Array] | None = None,
     ) -> None:
-        self._arrays, fixed = _split(leaves)
+        self._arrays, fixed = split_leaves(leaves)
 
         def run(
             arrays: Any, batch_arrays: Any, batch_fixed: Any, batch_structure: Any, seed: Any
         ) -> None:
-            own = _merge(arrays, fixed)
-            batch = batch_structure.unflatten(_merge(batch_arrays, batch_fixed))
+            own = merge_leaves(arrays, fixed)
+            batch = batch_structure.unflatten(merge_leaves(batch_arrays, batch_fixed))
 
             def call(weights: dict[int, Any]) -> Any:
                 views = {i: handler.view(followed[i], x) for i, x in weights.items()}
@@ -56,10 +56,10 @@ class ModelRunner:
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(batch)
-        return self._arrays, *_split(leaves), structure
+        return self._arrays, *split_leaves(leaves), structure
 
 
-def _split(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+def split_leaves(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
     """The arrays, and the other leaves, each with None in the places of the rest."""
     pairs = [
         (x, None) if tracing.is_array(x) or isinstance(x, MXArray) else (None, x) for x in leaves
@@ -67,5 +67,5 @@ def _split(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
     return [x for x, _ in pairs], tuple(x for _, x in pairs)
 
 
-def _merge(arrays: list[Any], fixed: tuple[Any, ...]) -> list[Any]:
+def merge_leaves(arrays: list[Any], fixed: tuple[Any, ...]) -> list[Any]:
     return [other if x is None else x for x, other in zip(arrays, fixed, strict=True)]

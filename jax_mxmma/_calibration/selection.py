@@ -73,7 +73,7 @@ class Selection:
 
     def decide(self, fn: Callable[..., Any], batch: Any) -> None:
         pairs = zip(self._names, self.leaves, strict=True)
-        survey = Survey({name: x for name, x in pairs if isinstance(x, MXArray)})
+        survey = self._survey({name: x for name, x in pairs if isinstance(x, MXArray)})
         every = {i: name for name, i in self._positions.items() if self.leaves[i].size}
         self.may_mask = ModelRunner(fn, self._params, self.leaves, every, survey).trace(batch)
 
@@ -84,15 +84,25 @@ class Selection:
             leaf = naming.Leaf(name, held.get(paths[i]))
             if name not in self._formats:
                 continue
-            doubt = leaf.why_exact or survey.doubts.get(name)
-            doubt = "servers keep it plain" if name in self._plain else doubt
-            if doubt and name not in self._named:
-                self._reasons[name] = doubt + _WAY_ROUND
+            if doubt := self._doubt(leaf, survey):
+                self._reasons[name] = doubt
             else:
                 tied[id(self.leaves[i]), self._formats[name]].append(leaf)
         for group in tied.values():
             self._consider(group, survey)
         self._rehearse(fn, batch)
+
+    def trained(self, name: str) -> MXArray | None:
+        """That weight in its `joined_shape`, if training has settled how it is rounded."""
+        return None
+
+    def _survey(self, packed: Mapping[str, MXArray]) -> Survey:
+        return Survey(packed)
+
+    def _doubt(self, leaf: naming.Leaf, survey: Survey) -> str | None:
+        doubt = leaf.why_exact or survey.doubts.get(leaf.name)
+        doubt = "servers keep it plain" if leaf.name in self._plain else doubt
+        return doubt + _WAY_ROUND if doubt and leaf.name not in self._named else None
 
     def _consider(self, tied: list[naming.Leaf], survey: Survey) -> None:
         names = [x.name for x in tied]

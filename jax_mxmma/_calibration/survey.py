@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mxmma._core.formats import Format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._interpreter.handler import Handler, Site
 from jax_mxmma._interpreter.views import View
@@ -58,6 +59,16 @@ class Matrices:
     def joined(self, x: Any) -> Any:
         """`x` in that shape. NumPy reshapes it with no copy, and whatever its sharding."""
         return x if len(self.blocked) == 1 else np.asarray(x).reshape(self.joined_shape)
+
+    def unstacked(self, parts: Mapping[str, Any], format: Format, dtype: np.dtype) -> MXArray:
+        """The array in `joined_shape`, from the parts of its matrices, one after another."""
+        others = self.stack + self.rows
+        leaves = {
+            name: np.reshape(x, (*self.sizes(others), -1)).transpose(*np.argsort(others), -1)
+            for name, x in parts.items()
+        }
+        shape, axis = self.joined_shape, self.blocked[0]
+        return MXArray(**leaves, format=format.name, shape=shape, axis=axis, dtype=dtype)
 
     def sizes(self, axes: tuple[int, ...]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)

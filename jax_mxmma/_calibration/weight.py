@@ -44,13 +44,18 @@ def quantize_weight(
     moments: Sequence[InputMoments],
     advance: Callable[[int], Any],
     bound: np.ndarray | None,
+    trained: MXArray | None,
 ) -> tuple[MXArray, WeightReport]:
     """`advance` is told how many elements were done. A table that is looked up has no `moments`.
 
-    `bound` is that of `choose_bounds`, in a format with global scales.
+    `bound` is that of `choose_bounds`, in a format with global scales. `trained` is the result, if
+    a recipe has settled that.
     """
     joined, output_error = np.asarray(leaf).reshape(matrices.joined_shape), math.nan
-    if method == "nearest":
+    if trained is not None:
+        q = trained
+        advance(leaf.size)
+    elif method == "nearest":
         axis = matrices.blocked[0]
         q = (
             quantize(joined, format.name, axis=axis)
@@ -100,13 +105,7 @@ def _fit(
         outputs += sums
         advance(rows.size)
 
-    def stacked(*leaves: np.ndarray) -> np.ndarray:
-        whole = np.stack(leaves).reshape(*matrices.sizes(others), -1)
-        return whole.transpose(*np.argsort(others), -1)
-
-    shape, axis = matrices.joined_shape, matrices.blocked[0]
-    whole = jax.tree.map(stacked, *parts)
-    q = MXArray(**whole, format=format.name, shape=shape, axis=axis, dtype=leaf.dtype)
+    q = matrices.unstacked(jax.tree.map(lambda *x: np.stack(x), *parts), format, leaf.dtype)
     return q, math.sqrt(max(outputs[0], 0) / outputs[1]) if outputs[1] else math.nan
 
 

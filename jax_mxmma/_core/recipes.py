@@ -4,7 +4,7 @@ import dataclasses
 
 from jax_mxmma._core.formats import scaled_format
 from jax_mxmma._core.messages import one_of
-from jax_mxmma._core.rounding import SCALE_RULES
+from jax_mxmma._core.rounding import SCALE_RULES, Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +85,24 @@ def read_recipe(recipe: "Recipe | str") -> Recipe:
     if not isinstance(recipe, Recipe | str):
         raise TypeError(f"recipe is {recipe!r}; expected a Recipe or the name of a preset")
     return recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe)
+
+
+def served_rounding(argument: str, recipe: Recipe, side: str) -> Rounding | None:
+    """How the forward product rounds its operand `a` or `b`, which serving is to repeat."""
+    forward = recipe.forward or ProductRecipe(None, None)
+    if forward.rotation != "none" or getattr(forward, f"{side}_stochastic"):
+        raise ValueError(
+            f"{argument} is a recipe whose forward product is {forward}; expected no rotation and "
+            f"no {side}_stochastic, which a served model cannot repeat"
+        )
+    format = getattr(forward, f"{side}_format")
+    return format and Rounding(scaled_format(format), forward.scale_rule)
+
+
+def read_a_format(a_format: "Recipe | str | None") -> Rounding | None:
+    if isinstance(a_format, Recipe):
+        return served_rounding("a_format", a_format, "a")
+    return None if a_format is None else Rounding(scaled_format(a_format, "a_format"))
 
 
 _MXFP8 = ProductRecipe("mxfp8_e4m3", "mxfp8_e4m3")

@@ -100,7 +100,12 @@ def _read_bias(bias: object, a: Operand, b: Operand, routing: Sizes | Choices | 
 def read(
     name: str, x: Any, scale: Any = None, format_name: object = None, inner_axes: int = 0
 ) -> Argument:
-    """One side of a product: an `MXArray`, a plain array, or elements and their scales."""
+    """One side of a product: an `MXArray`, a plain array, or elements and their scales.
+
+    Serving gives a `Rounding` as the format of a plain array.
+    """
+    if isinstance(format_name, Rounding):
+        return dataclasses.replace(read(name, x), rounding=format_name)
     named = None if format_name is None else scaled_format(format_name, f"{name}_format")
     if isinstance(x, MXArray):
         return _read_quantised(name, x, scale, named, inner_axes)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._interpreter.views import (
     Digits,
     MustExpand,
@@ -42,7 +43,7 @@ class PackedProduct:
     w_axes: Axes
     group_sizes: jax.Array | None
     dtype: DTypeLike
-    a_format: str | None
+    a_format: Rounding | None
     implementation: str | None
 
     def __call__(self, x: Value, w: View) -> jax.Array:
@@ -176,7 +177,7 @@ def _scaled_matmul(
     b: MXArray,
     __: None,
     inner_axes: int,
-    a_format: str | None,
+    a_format: Rounding | None,
     **options: Any,
 ) -> jax.Array:
     """`scaled_matmul`, which is told how the matrices of `b` lay in its source."""

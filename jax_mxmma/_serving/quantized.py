@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.typing import DTypeLike
 
-from jax_mxmma._core.formats import scaled_format
-from jax_mxmma._core.recipes import Recipe, read_recipe
+from jax_mxmma._core.recipes import Recipe, read_a_format, read_recipe
 from jax_mxmma._interpreter import tracing
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.mxarray import MXArray, check_leaves
@@ -25,7 +24,7 @@ def quantized(
     where: Callable[[TracedProduct], bool | str] | None = None,
     key: jax.Array | None = None,
     implementation: str | None = None,
-    a_format: str | None = None,
+    a_format: Recipe | str | None = None,
     dtype: DTypeLike | None = None,
 ) -> Callable[..., _Result]:
     """Returns `fn`, able to take an `MXArray` wherever it takes a float array.
@@ -45,7 +44,7 @@ def quantized(
       key: a fresh random key for each step, if the recipe rounds or rotates at random.
       implementation: as in `scaled_matmul`.
       a_format: quantises whatever is multiplied by a packed weight, as in `scaled_matmul`. If
-        nothing is, the call raises.
+        nothing is, the call raises. A `Recipe` rounds as its forward product does.
       dtype: the type that every `MXArray` seems to have, in place of its own `dtype`.
     """
     if not callable(fn):
@@ -59,14 +58,13 @@ def quantized(
     checks.key_for(chosen or Recipe(), recipe, key)
     key = key if chosen and chosen.needs_key else None
     checks.backend(implementation)
-    if a_format is not None:
-        scaled_format(a_format, "a_format")
+    inputs = read_a_format(a_format)
     seen_as = None if dtype is None else checks.result_element(dtype, name="dtype").dtype
 
     # A module's attributes stay its own.
     @functools.wraps(fn, updated=())
     def transformed(*args: Any, **kwargs: Any) -> _Result:
-        handler = Quantizing(chosen, where, a_format, implementation)
+        handler = Quantizing(chosen, where, inputs, implementation)
 
         def follow(name: str, leaf: object) -> object:
             if not isinstance(leaf, MXArray):

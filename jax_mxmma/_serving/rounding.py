@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_mxmma._core.recipes import Recipe
+from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._interpreter.handler import Site
 from jax_mxmma._interpreter.names import NEVER
 from jax_mxmma._interpreter.roles import Role
@@ -24,7 +26,7 @@ from jax_mxmma._rules.quantize import Key
 from jax_mxmma._serving.caching import Caching
 from jax_mxmma._serving.serving import WIDE_DTYPES
 
-_Where = Callable[["TracedProduct"], bool | str] | None
+Where = Callable[["TracedProduct"], bool | str] | None
 _SIDES = ("lhs", "rhs")
 
 
@@ -62,7 +64,11 @@ class Quantizing(Caching):
     """The handler that also rounds plain operands, by a recipe or an `a_format`."""
 
     def __init__(
-        self, recipe: Recipe | None, where: _Where, a_format: str | None, implementation: str | None
+        self,
+        recipe: Recipe | None,
+        where: Where,
+        a_format: Rounding | None,
+        implementation: str | None,
     ) -> None:
         super().__init__(implementation)
         self._recipe, self._where, self._a_format = recipe, where, a_format
@@ -85,7 +91,7 @@ class Quantizing(Caching):
             raise ValueError(
                 "recipe meets no product of a plain weight and an input in fn; expected one. Pass "
                 "the weights as arguments, or choose products with where; where=print lists them. "
-                "For weights that are MXArrays, give a_format instead"
+                "For weights that are MXArrays, give a_format instead, which may be a Recipe"
             )
         if self._a_format is not None and "a_format" not in met:
             raise ValueError(
@@ -94,7 +100,7 @@ class Quantizing(Caching):
                 "To round what a cache is multiplied by, choose that product with where"
             )
 
-    def a_format(self, site: Site, weight: int, w: View) -> str | None:
+    def a_format(self, site: Site, weight: int, w: View) -> Rounding | None:
         if self._a_format is None:
             return None
         by_default = not (w.is_cache or site.roles[1 - weight].is_constant)
@@ -110,12 +116,7 @@ class Quantizing(Caching):
             except MustExpand:
                 del self.decisions[first:]  # Nothing was rounded.
                 raise
-        avals = [x.aval for x in (*site.eqn.invars[:2], *site.eqn.outvars)]
-        if any(aval.dtype not in WIDE_DTYPES for aval in avals) or site.is_ours:
-            return site.bind(lhs, rhs)
-        guess = _find_weight(site)
-        weight = self._choose("recipe", site, guess, site.roles[guess].name, _is_layer(site, guess))
-        if weight is None:
+        if (weight := self.recipe_side(site)) is None:
             return site.bind(lhs, rhs)
         if site.is_backward:
             raise ValueError(
@@ -123,8 +124,16 @@ class Quantizing(Caching):
                 "the recipe; expected jax.grad outside, as in jax.grad(quantized(loss, recipe)), "
                 "or a where that declines each product with 'transpose(' in its name_stack"
             )
-        operands = (lhs, rhs, site.group_sizes, site.key)
-        return typed(functools.partial(self._follow_recipe, site, weight), operands, avals[2])
+        operands, aval = (lhs, rhs, site.group_sizes, site.key), site.eqn.outvars[0].aval
+        return typed(functools.partial(self._follow_recipe, site, weight), operands, aval)
+
+    def recipe_side(self, site: Site) -> int | None:
+        """The side of the weight, if the recipe applies to this product of plain arrays."""
+        avals = [x.aval for x in (*site.eqn.invars[:2], *site.eqn.outvars)]
+        if any(aval.dtype not in WIDE_DTYPES for aval in avals) or site.is_ours:
+            return None
+        guess = _find_weight(site)
+        return self._choose("recipe", site, guess, site.roles[guess].name, _is_layer(site, guess))
 
     def pass_over(self, site: Site) -> None:
         if not site.is_ours:
@@ -174,7 +183,10 @@ class Quantizing(Caching):
             rows = jnp.transpose(lhs, x_axes.free + x_axes.contracted)
             stack = jnp.transpose(rhs, w_axes.batch + w_axes.contracted + w_axes.free)
             return ragged_dot(rows, stack, sizes, **settings)
-        sides = [*map(_as_stored, (lhs, rhs), site.axes, site.roles)]
+        # Blocks follow the order of the weight's axes, and not that of `einsum`'s letters.
+        order = np.argsort(site.axes[weight].contracted)
+        axes = [x._replace(contracted=tuple(x.contracted[i] for i in order)) for x in site.axes]
+        sides = [*map(_as_stored, (lhs, rhs), axes, site.roles)]
         (x, x_axes), (w, w_axes) = sides[1 - weight], sides[weight]
         numbers = (x_axes.contracted, w_axes.contracted), (x_axes.batch, w_axes.batch)
         result = dot_general(x, w, numbers, **settings)

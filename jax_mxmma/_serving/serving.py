@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_mxmma._core.formats import WHOLE, WIDE_FLOATS, Scaling
 from jax_mxmma._core.problem import Shape
+from jax_mxmma._core.rounding import Rounding
 from jax_mxmma._interpreter import gains
 from jax_mxmma._interpreter.handler import Handler, Site, count_parts
 from jax_mxmma._interpreter.views import MustExpand, Value, View, count, in_stored_order
@@ -55,7 +56,7 @@ class Serving(Handler):
         sizes = self._blocked[id(w.source)]
         return split_blocked(w.source, sizes) if sizes[1:] else w.source
 
-    def a_format(self, site: Site, weight: int, w: View) -> str | None:
+    def a_format(self, site: Site, weight: int, w: View) -> Rounding | None:
         return None
 
     def type_of(self, w: View) -> Any:
