@@ -240,6 +240,13 @@ def mean_loss(config, weights, tokens, *, cache_format):
     return -jnp.mean(jnp.take_along_axis(scores, tokens[1:, None], axis=-1))
 
 
+def likeliest(scores):
+    """The `argmax` of one row, which XLA would not vectorise on a CPU."""
+    runs = jnp.pad(scores[0], (0, -scores.size % 256), constant_values=-jnp.inf).reshape(256, -1)
+    run = jnp.argmax(runs.max(axis=1))
+    return (run * runs.shape[1] + jnp.argmax(runs[run])).astype(jnp.int32)[None]
+
+
 class Model:
     """A token is one compiled program, in which one layer's code serves all the layers."""
 
@@ -257,7 +264,7 @@ class Model:
         def greedy(function):
             def choose(*arguments):
                 scores, cache = serve(function)(*arguments)
-                return jnp.argmax(scores, axis=-1).astype(jnp.int32), cache
+                return likeliest(scores), cache
 
             return choose
 
@@ -271,7 +278,11 @@ class Model:
         token, cache = self.start(self.weights, prompt, len(prompt) + count)
         yield token.item()
         for position in range(len(prompt), len(prompt) + count - 1):
-            token, cache = self.step(self.weights, token, np.int32(position), cache)
+            # A step is queued before the last one's token is awaited, so the two overlap.
+            last, (token, cache) = token, self.step(self.weights, token, np.int32(position), cache)
+            if position > len(prompt):
+                yield last.item()
+        if count > 1:
             yield token.item()
 
     def cache_bytes(self, length):

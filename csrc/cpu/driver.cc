@@ -122,11 +122,13 @@ Driver::Driver(const InstructionSet& set, const Product& product, Grouping group
       buffers_(buffers) {}
 
 Reading Driver::WhatItReads() const {
-  if (grouping_.parts > 1 || series()[0].plan.bands > 1) return {};
-  const Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b)
-                       .At(product_.RowOfB(grouping_.part(0).matrix, 0));
+  const int64_t parts = grouping_.parts, rows = parts * product_.n;
+  if (series().size() > 1 || series()[0].plan.bands > 1 || product_.interleaved > 1) return {};
+  const int64_t first = grouping_.part(0).matrix;
+  if (parts > 1 && grouping_.part(parts - 1).matrix != first + parts - 1) return {};
+  const Matrix b = View(product_.b, product_.k, product_.sparse, buffers_.b).At(first * product_.n);
   return {reinterpret_cast<uintptr_t>(b.data), reinterpret_cast<uintptr_t>(b.scales),
-          product_.n * b.row_bytes, product_.n * b.scale_row_bytes, Min(threads(), units())};
+          rows * b.row_bytes, rows * b.scale_row_bytes, Min(threads(), units())};
 }
 
 Driver::Workspace Driver::NewWorkspace() const {

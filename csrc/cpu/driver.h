@@ -65,7 +65,7 @@ class Driver : public Schedule<BlockSizes> {
   Driver(const InstructionSet& set, const Product& product, Grouping grouping,
          ProductBuffers buffers, int64_t max_threads);
 
-  // It has no threads unless the call multiplies one matrix.
+  // It has no threads unless the call passes once over consecutive matrices.
   Reading WhatItReads() const;
   Workspace NewWorkspace() const;
   void Run(int64_t first, int64_t end, Workspace& workspace) const;
