@@ -31,27 +31,45 @@ def by_search(
 
 
 def by_gptq(
+    rows: jax.Array, format: Format, moments: np.ndarray, bound: np.ndarray | None
+) -> MXArray:
+    """`rows` must be finite, and `moments` positive definite."""
+    start, feedback = _prepare(rows, format, moments, bound)
+    return _array(rows, *_by_panels(gptq.round_rows, _panel_rows(rows), rows, start, feedback))
+
+
+def by_guidance(
     rows: jax.Array,
     format: Format,
     moments: np.ndarray,
     bound: np.ndarray | None,
-    gradients: np.ndarray | None = None,
+    gradients: np.ndarray | None,
 ) -> MXArray:
-    """`rows` must be finite; the inputs' `moments`, and those of `gradients`, positive definite."""
-    is_settled = gptq.is_settled(format)
+    """As `by_gptq`. The moments of `gradients`, if any, must be positive definite too."""
+    start, feedback = _prepare(rows, format, moments, bound)
+    inputs = guided.prepare(rows, start, moments, feedback)
+    if gradients is None:
+        return _array(rows, *_by_panels(guided.round_rows, _panel_rows(rows), rows, start, inputs))
+    return _array(rows, *guided.round_matrix(rows, start, inputs, gradients))
+
+
+def _prepare(
+    rows: jax.Array, format: Format, moments: np.ndarray, bound: np.ndarray | None
+) -> tuple[scaling.BlockScales, gptq.Feedback]:
     start = (
         _search(rows, format, np.diag(moments), bound)[1]
-        if is_settled
+        if gptq.is_settled(format)
         else _start(rows, format, bound)
     )
     feedback = gptq.factor(moments, format)
     if not jnp.isfinite(feedback.cost).all():
         raise FloatingPointError("the inputs' second moments could not be factored in float32")
-    if gradients is not None:
-        return _array(rows, *guided.round_matrix(rows, start, feedback, gradients))
+    return start, feedback
+
+
+def _panel_rows(rows: jax.Array) -> int:
     most = _GPTQ_ROWS.get(next(iter(rows.devices())).platform, _GPTQ_ROWS_ELSEWHERE)
-    size = -(-len(rows) // -(-len(rows) // most))
-    return _array(rows, *_by_panels(gptq.round_rows, size, rows, start, feedback))
+    return -(-len(rows) // -(-len(rows) // most))
 
 
 def _search(

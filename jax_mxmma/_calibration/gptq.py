@@ -6,6 +6,7 @@ square of `e[k] + C[k] e`. So element `k` is best rounded from `w[k] + C[k] e`, 
 earlier errors, and no inverse.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -19,12 +20,18 @@ from jax_mxmma._core.formats import Format
 from jax_mxmma._core.problem import round_up
 
 
-class Feedback(NamedTuple):
-    """The `order` of the elements, and in that order the `carry` `C` and the `cost` `D`."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Feedback:
+    """The `order` of the elements, and in that order the `carry` `C` and the `cost` `D`.
+
+    Unless scales are settled, the order keeps each run together.
+    """
 
     order: jax.Array
     carry: jax.Array
     cost: jax.Array
+    is_settled: bool = jax.tree.static()
 
 
 class Levels(NamedTuple):
@@ -40,22 +47,23 @@ def is_settled(format: Format) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def factor(moments: jax.Array, format: Format) -> Feedback:
-    """Factors the positive definite `moments`.
+def factor(moments: jax.Array, format: Format, order: jax.Array | None = None) -> Feedback:
+    """Factors the positive definite `moments`. A given `order` needs settled scales.
 
-    The strongest inputs go first, while most others are still free to make up for them. Unless
-    scales are settled, a run stays together, so that its scale can be chosen when its turn comes.
+    By default the strongest inputs go first, while most others are still free to make up for them.
+    Unless scales are settled, a run stays together, so that its scale can be chosen in its turn.
     """
-    run = format.run
-    length = round_up(len(moments), run)
+    length, settled = round_up(len(moments), format.run), is_settled(format) or order is not None
     strength = packing.pad_last(jnp.diag(moments), length)
-    runs = packing.split_last(strength, length if is_settled(format) else run)
-    within = jnp.argsort(-runs) + jnp.arange(0, length, runs.shape[-1])[:, None]
-    order = within[jnp.argsort(-runs.max(-1))].ravel()
+    if order is None:
+        runs = packing.split_last(strength, length if settled else format.run)
+        within = jnp.argsort(-runs) + jnp.arange(0, length, runs.shape[-1])[:, None]
+        order = within[jnp.argsort(-runs.max(-1))].ravel()
+    order = jnp.concatenate([order, jnp.arange(len(order), length)])
     padded = jnp.pad(moments, (0, length - len(moments))) + jnp.diag(jnp.float32(strength == 0))
     root = lower_root(padded, order)
     pivots = jnp.diag(root)
-    return Feedback(order, jnp.tril(root / pivots[:, None], -1), pivots**2)
+    return Feedback(order, jnp.tril(root / pivots[:, None], -1), pivots**2, settled)
 
 
 def lower_root(moments: jax.Array, order: jax.Array) -> jax.Array:
@@ -77,7 +85,7 @@ def round_with_errors(
     """The same, and `rows` less their new values."""
     format, length = start.format, len(feedback.order)
     run = format.run
-    steps = jnp.int32((0,) if is_settled(format) else start.neighbours)
+    steps = jnp.int32((0,) if feedback.is_settled else start.neighbours)
     blocks = feedback.order // (format.block or length)
     # Rows lie along the last axis from here on, so that each operation is on whole vectors.
     weights = packing.pad_last(rows.astype(jnp.float32), length).T[feedback.order]
@@ -99,15 +107,17 @@ def round_with_errors(
         missed = jnp.take_along_axis(tried, best[None, None], 1)[:, 0]
         return lax.dynamic_update_slice_in_dim(errors, missed, first, 0), best
 
-    inputs = (x.reshape(-1, run, *x.shape[1:]) for x in (weights, blocks, *feedback[1:]))
+    inputs = (
+        x.reshape(-1, run, *x.shape[1:]) for x in (weights, blocks, feedback.carry, feedback.cost)
+    )
     firsts = jnp.arange(0, length, run)
     errors, best = lax.scan(round_run, jnp.zeros_like(weights), (firsts, *inputs))
     chosen = (
-        start if is_settled(format) else start.stepped(steps[best][jnp.argsort(blocks[::run])].T)
+        start if feedback.is_settled else start.stepped(steps[best][jnp.argsort(blocks[::run])].T)
     )
     units, origins = (x[blocks] for x in levels_of(chosen))
     back = jnp.argsort(feedback.order)
-    elements = ((weights - errors) * _inverse(units) + origins)[back].T
+    elements = ((weights - errors) * inverse(units) + origins)[back].T
     codes = packing.encode(elements[:, : format.stored_length(rows.shape[-1])], format.element)
     missed = (errors * peak[None])[back[: rows.shape[-1]]].T
     return (packing.pack(codes, format.element.bits), chosen), missed
@@ -130,7 +140,7 @@ def _try_scales(
         wanted = (weights[k] + earlier[k])[None] + jnp.tensordot(
             carry[k], errors, 1, precision="highest"
         )
-        value = units * searching.steps_from(origins, wanted * _inverse(units), format)
+        value = units * searching.steps_from(origins, wanted * inverse(units), format)
         return errors.at[k].set(weights[k][None] - value), losses + cost[k] * (wanted - value) ** 2
 
     losses = jnp.zeros_like(levels.units[0])
@@ -138,5 +148,5 @@ def _try_scales(
     return lax.fori_loop(0, len(weights), round_one, (errors, losses))
 
 
-def _inverse(units: jax.Array) -> jax.Array:
+def inverse(units: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(units) > 0, 1 / units, 0)

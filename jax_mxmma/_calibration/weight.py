@@ -1,5 +1,6 @@
 """Quantises one weight, a matrix at a time, and reports on it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -121,26 +122,29 @@ def _fit_matrix(
         return fitting.by_search(jnp.asarray(rows), format, None, bound), np.zeros(2)
     squares = seen.mean_squares()
     median = np.median(squares[squares > 0])
-    even = _PRIOR_INPUTS / seen.distinct + _LOOKUP_DAMPING * is_looked_up
+    # Guided moments already hold what look-ups feel.
+    is_blind = is_looked_up and not isinstance(seen, GuidedMoments)
+    even = _PRIOR_INPUTS / seen.distinct + _LOOKUP_DAMPING * is_blind
     if not seen.has_products:
         q = fitting.by_search(jnp.asarray(rows), format, squares + even * median, bound)
         return q, seen.distinct * np.sum(_sample(rows, q) ** 2 * squares, (1, 2))
     moments = seen.mean_products()
     even += _LEAST_DAMPING + _CHANCE_DAMPING * len(squares) / seen.distinct
-    attempts: list[tuple[float, np.ndarray | None]] = [(x, None) for x in _damping_levels(median)]
-    if isinstance(seen, GuidedMoments) and seen.gradients:
-        attempts.insert(0, (median, _damped_gradients(seen.gradients, seen.distinct)))
-    for level, gradients in attempts:
+    attempts: list[Any] = [(level, fitting.by_gptq) for level in _damping_levels(median)]
+    if isinstance(seen, GuidedMoments):
+        gradients = _damped(seen.gradients, seen.distinct) if seen.gradients else None
+        attempts.insert(0, (median, functools.partial(fitting.by_guidance, gradients=gradients)))
+    for level, fit in attempts:
         damping = even * level + _OWN_DAMPING * squares
         np.fill_diagonal(moments, squares + damping)
-        q = fitting.by_gptq(jnp.asarray(rows), format, moments, bound, gradients)
+        q = fit(jnp.asarray(rows), format, moments, bound)
         sample = _sample(rows, q)
         if _is_near(sample, format):
             break
     return q, seen.distinct * np.sum(sample * (sample @ moments - sample * damping), (1, 2))
 
 
-def _damped_gradients(gradients: InputMoments, count: float) -> np.ndarray:
+def _damped(gradients: InputMoments, count: float) -> np.ndarray:
     squares, moments = gradients.mean_squares(), gradients.mean_products()
     own = _OWN_GRADIENT_DAMPING + _CHANCE_DAMPING * len(squares) / count
     even = _LEAST_GRADIENT_DAMPING * np.median(squares[squares > 0])

@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 from served import check, expanded, normal
 
 import jax_mxmma as mx
-from jax_mxmma._calibration import calibration, fitting, gptq, probes
+from jax_mxmma._calibration import calibration, descent, fitting, probes
+from jax_mxmma._calibration import guided as guiding
 from jax_mxmma._core.formats import SCALED_FORMATS
 
 T, N, K = 40, 24, 64
@@ -144,24 +145,49 @@ def test_logits_give_gradients_with_the_curvature_of_the_divergence():
     np.testing.assert_allclose(g.T @ g / 20000, np.diag(p) - np.outer(p, p), atol=5e-3)
 
 
-def test_each_panel_is_rounded_from_the_best_values_given_those_before(rng):
-    format, w = SCALED_FORMATS["mxfp4"], np.float32(rng.normal(size=(40, K)))
-    h, g = (
-        x.T @ x / 200 + np.eye(x.shape[1], dtype="f")
-        for x in (correlated(rng, 200, n) for n in (K, 40))
-    )
-    found = np.asarray(mx.dequantize(fitting.by_gptq(jnp.asarray(w), format, h, None, g)))
+def moments_of(rng, length):
+    x = correlated(rng, 200, length)
+    return x.T @ x / 200 + np.eye(length, dtype="f")
 
-    order = np.argsort(-np.diag(g) * (w * w).sum(1))
+
+def test_each_panel_is_rounded_from_the_best_values_given_those_before(rng, monkeypatch):
+    w, h, g = np.float32(rng.normal(size=(40, K))), moments_of(rng, K), moments_of(rng, 40)
+    start, feedback = fitting._prepare(jnp.asarray(w), SCALED_FORMATS["mxfp4"], h, None)
+    inputs = guiding.prepare(w, start, h, feedback)
+    monkeypatch.setattr(guiding, "_improve", lambda rows, values, *_: np.asarray(values))
+    found = guiding.round_matrix(w, start, inputs, g)
+
+    order, alone = np.argsort(-np.diag(g) * (w * w).sum(1)), jax.jit(guiding._round_twice)
     for first in range(0, 40, 16):
-        done, free = order[:first], order[first:]
-        best = w.copy()
-        best[free] += (
-            np.linalg.solve(np.float64(g[free][:, free]), g[free][:, done]) @ (w - found)[done]
-        )
-        rounded = gptq.round_rows(best, fitting._start(w, format, None), gptq.factor(h, format))
-        expected = np.asarray(mx.dequantize(fitting._array(w, *rounded)))
-        np.testing.assert_array_equal(found[free[:16]], expected[free[:16]])
+        done, free, best = order[:first], order[first:], w.copy()
+        pull = g[free][:, done] @ np.float64(w - found)[done]
+        best[free] += np.linalg.solve(g[free][:, free], pull)
+        expected = np.asarray(alone(best, start, inputs)[0])
+        np.testing.assert_allclose(found[free[:16]], expected[free[:16]], atol=1e-5)
+
+
+def test_a_sweep_gives_each_element_in_turn_its_best_value(rng):
+    w = np.float32(rng.normal(size=(5, 70)) * 2.0 ** rng.integers(-1, 2, (5, 70)))
+    q, h = mx.quantize(w, "mxfp4"), moments_of(rng, 70)
+    values = np.array(mx.dequantize(q))
+    scales = fitting._start(w, SCALED_FORMATS["mxfp4"], None)
+    found = values + jax.jit(descent.sweep)(values, scales, w - values, h)
+
+    elements = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+    for i, k in np.ndindex(w.shape):
+        tried = np.tile(np.float64(values[i]), (16, 1))
+        tried[:, k] = elements * float(q.scale[i, k // 32])
+        values[i] = min(tried, key=lambda row: (w[i] - row) @ h @ (w[i] - row))
+    assert (values != mx.dequantize(q)).any()
+    np.testing.assert_array_equal(found, values)
+
+
+def test_without_gradients_no_row_is_worse_than_under_gptq(rng):
+    w, h = jnp.float32(rng.normal(size=(40, K))), moments_of(rng, K)
+    arguments = w, SCALED_FORMATS["mxfp4"], h, None
+    both = fitting.by_gptq(*arguments), fitting.by_guidance(*arguments, None)
+    before, after = (np.sum(e @ h * e, 1) for e in (np.float64(mx.dequantize(q) - w) for q in both))
+    assert (after <= before * (1 + 1e-5)).all() and after.sum() < 0.95 * before.sum()
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "uint4_1x32", "int4_row", "fp8_128x128"])
