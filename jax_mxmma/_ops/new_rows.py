@@ -1,5 +1,6 @@
 """Rounds new rows for an array that already has a format, each by itself."""
 
+import functools
 import math
 
 import jax
@@ -21,11 +22,18 @@ def rounded_like(q: MXArray, x: jax.Array, implementation: str | None = None) ->
     format, first = format_of(q), x.ndim - q.ndim + q.blocked_axes[0]
     end = first + len(q.blocked_axes)
     x = x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])
-    rows = jnp.moveaxis(x, first, -1)
+    return changed(q, _rounded_rows(x, first, format, implementation))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _rounded_rows(
+    x: jax.Array, axis: int, format: Format, implementation: str | None
+) -> dict[str, jax.Array]:
+    rows = jnp.moveaxis(x, axis, -1)
     # Scales are shared only inside a matrix, so each row is made one.
     lines = rows[..., None, :] if format.shares_scales or rows.ndim == 1 else rows
     parts = _parts(lines, format, implementation)
-    return changed(q, parts_of(standing_for(rows, rows.ndim - 1, format, parts)))
+    return parts_of(standing_for(rows, rows.ndim - 1, format, parts))
 
 
 def _parts(x: jax.Array, format: Format, implementation: str | None) -> dict[str, jax.Array]:

@@ -1,6 +1,7 @@
 """Makes, updates and joins quantised arrays row by row. No row that is there is rounded again."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jax_mxmma._core.formats import F32, GLOBAL_SCALE, WIDE_FLOATS, scaled_format
+from jax_mxmma._core.formats import F32, GLOBAL_SCALE, WIDE_FLOATS, Format, scaled_format
 from jax_mxmma._core.problem import Shape
 from jax_mxmma._ops import checks
 from jax_mxmma._ops.indices import of_rows, with_sizes
@@ -46,13 +47,7 @@ def zeros(
     dtype = checks.result_element(dtype, name="dtype").dtype
     found = scaled_format(format)
     found = found.for_values(dtype) if found.name == found.family else found
-    rows, length = shape[:axis] + shape[axis + 1 :], found.stored_length(shape[axis])
-
-    def outline() -> MXArray:
-        parts = {x.name: jnp.zeros((*rows, x.columns(length)), x.dtype) for x in found.parts}
-        return MXArray(**parts, format=found.name, shape=shape, axis=axis, dtype=dtype)
-
-    q = jax.eval_shape(outline)
+    q = _outline(shape, found, axis, dtype)
     places = parts_of(q.shardings(sharding)) if sharding else {}
     parts = {
         name: jnp.full(
@@ -61,6 +56,17 @@ def zeros(
         for name, x in parts_of(q).items()
     }
     return changed(q, parts)
+
+
+@functools.lru_cache(64)
+def _outline(shape: Shape, format: Format, axis: int, dtype: np.dtype[Any]) -> MXArray:
+    rows, length = shape[:axis] + shape[axis + 1 :], format.stored_length(shape[axis])
+
+    def make() -> MXArray:
+        parts = {x.name: jnp.zeros((*rows, x.columns(length)), x.dtype) for x in format.parts}
+        return MXArray(**parts, format=format.name, shape=shape, axis=axis, dtype=dtype)
+
+    return jax.eval_shape(make)
 
 
 def concatenate(arrays: Sequence[MXArray | ArrayLike], axis: int = 0) -> MXArray:
@@ -178,6 +184,7 @@ def with_global_scale(q: MXArray) -> MXArray:
     return changed(q, parts_of(q) | {GLOBAL_SCALE.name: ones})
 
 
+@functools.partial(jax.jit, inline=True)
 def agreeing(leaf: jax.Array, targets: jax.Array) -> jax.Array:
     """New rows, in which all that go to one place are the last of them.
 
