@@ -134,7 +134,7 @@ def _sparsify(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     second = jnp.where(kept[3], 3, jnp.where(kept[2], 2, 1))
     pairs = (first | second << 2).astype(jnp.uint8)
     pairs = packing.pad_last(pairs, round_up(pairs.shape[-1], 2), _PADDING_INDEX & 0x0F)
-    index = packing.pack(pairs, 4)
+    index = decoding.in_one_loop(packing.pack(pairs, 4))
     return decoding.select_kept(w, index), index
 
 

@@ -38,27 +38,26 @@ def unfused(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, rocm=through_memory, default=lambda x: x)
 
 
+def in_one_loop(x: jax.Array) -> jax.Array:
+    """On a CPU, XLA then neither repeats the steps to `x` in its users, nor stores each of them."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def densify(values: jax.Array, index: jax.Array) -> jax.Array:
     """Spreads each pair of kept values over its group of four."""
-    chosen = _chosen(index, values.shape[-1])
-    pairs = packing.split_last(values, 2)[..., None]
-    zero = jnp.zeros((), values.dtype)
-    first, second = (jnp.where(chosen[..., i, :], pairs[..., i, :], zero) for i in range(2))
+    pairs, zero = packing.split_last(values, 2), jnp.zeros((), values.dtype)
+    both = packing.unpack(index, 4)[..., : pairs.shape[-2], None]
+    places = lax.broadcasted_iota(jnp.uint8, (*both.shape[:-1], 4), both.ndim - 1)
+    first = jnp.where(both & 3 == places, pairs[..., :1], zero)
+    second = jnp.where(both >> 2 == places, pairs[..., 1:], zero)
     return packing.merge_last(first + second)
 
 
 def select_kept(dense: jax.Array, index: jax.Array) -> jax.Array:
     """The entries of `dense` at the kept positions: the transpose of `densify`."""
-    chosen = _chosen(index, dense.shape[-1] // 2)
-    groups = packing.split_last(dense, 4)[..., None, :]
-    kept = groups[..., 0]
-    for position in range(1, 4):
-        kept = jnp.where(chosen[..., position], groups[..., position], kept)
+    positions = packing.split_last(packing.unpack(index, 2)[..., : dense.shape[-1] // 2], 2)
+    groups = packing.split_last(dense, 4)
+    kept = groups[..., :1]
+    for place in range(1, 4):
+        kept = jnp.where(positions == place, groups[..., place : place + 1], kept)
     return packing.merge_last(kept)
-
-
-def _chosen(index: jax.Array, kept: int) -> jax.Array:
-    """`[..., group, 2, 4]`: whether each kept value sits at each position of its group."""
-    positions = packing.split_last(packing.unpack(index, 2)[..., :kept], 2)[..., None]
-    shape = (*positions.shape[:-1], 4)
-    return positions == lax.broadcasted_iota(jnp.uint8, shape, len(shape) - 1)

@@ -135,7 +135,16 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack(data: jax.Array, bits: int) -> jax.Array:
-    return _regroup(data, 8, bits)
+    def from_bytes(data: jax.Array) -> jax.Array:
+        return _regroup(data, 8, bits)
+
+    def from_words(data: jax.Array) -> jax.Array:
+        return _regroup(lax.bitcast_convert_type(split_last(data, 4), jnp.uint32), 32, bits)
+
+    # A CPU's vectors are filled better from the eight codes of a word than from the two of a byte.
+    if bits == 4 and data.shape[-1] % 4 == 0:
+        return lax.platform_dependent(data, cpu=from_words, default=from_bytes)
+    return from_bytes(data)
 
 
 def as_bytes(data: jax.Array) -> jax.Array:
@@ -198,6 +207,9 @@ def _regroup(fields: jax.Array, bits: int, new_bits: int) -> jax.Array:
     word = sum(
         (groups[..., i : i + 1] << i * bits for i in range(1, groups.shape[-1])), groups[..., :1]
     )
+    if word_bits > max(bits, new_bits):  # XLA's CPU code for the other form is not vectorised.
+        cut = [word >> shift & (1 << new_bits) - 1 for shift in range(0, word_bits, new_bits)]
+        return merge_last(jnp.concatenate([x.astype(jnp.uint8) for x in cut], -1))
     shape = (*word.shape[:-1], word_bits // new_bits)
     shifts = lax.broadcasted_iota(jnp.uint32, shape, word.ndim - 1) * new_bits
     return merge_last((word >> shifts) & ((1 << new_bits) - 1)).astype(jnp.uint8)

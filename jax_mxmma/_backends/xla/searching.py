@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jax_mxmma._backends.xla import packing
-from jax_mxmma._backends.xla.decoding import unfused
+from jax_mxmma._backends.xla.decoding import in_one_loop, unfused
 from jax_mxmma._backends.xla.quantizing import elements_under
 from jax_mxmma._backends.xla.scaling import BlockScales, IntegerScales, PowersOfTwo, across_rows
 from jax_mxmma._core.formats import F32, Format
@@ -32,7 +32,7 @@ def search(rows: jax.Array, start: BlockScales, importance: jax.Array | None) ->
         tried = start.stepped(step)
         ratio, origins = tried.over(start)[..., None], tried.origins[..., None]
         missed = units - ratio * steps_from(origins, units * (1 / ratio), format)
-        error = across_rows(jnp.sum, jnp.sum(weights * missed * missed, -1), format)
+        error = across_rows(jnp.sum, jnp.sum(in_one_loop(weights * missed * missed), -1), format)
         is_better = error < best[0]
         return (jnp.where(is_better, error, best[0]), jnp.where(is_better, step, best[1])), None
 
