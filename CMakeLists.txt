@@ -4,10 +4,7 @@ project(jax_mxmma LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
                 OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h PATHS "${jaxlib_dir}/include" NO_DEFAULT_PATH REQUIRED)
@@ -27,7 +24,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND sources csrc/cpu/isa/neon.cc)
   # The file names its own extensions. Fusing what it does not could change the quantiser's bits.
-  set(neon -march=armv8-a -ffp-contract=off)
+  set(neon $<$<NOT:$<PLATFORM_ID:Darwin>>:-march=armv8-a> -ffp-contract=off)
   # GCC's early scheduling moves loads up until the registers spill.
   list(APPEND neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   set_source_files_properties(csrc/cpu/isa/neon.cc PROPERTIES COMPILE_OPTIONS "${neon}")
@@ -47,11 +44,20 @@ string(REGEX REPLACE "version = \"(.*)\"" "\\1" version "${version}")
 set_source_files_properties(csrc/release.cc PROPERTIES COMPILE_DEFINITIONS
                             "MXMMA_RELEASE=\"${version}+${digest}\"")
 
-nanobind_add_module(_native NOMINSIZE ${sources})
+if(SKBUILD_SABI_COMPONENT)
+  set(abi USE_SABI ${SKBUILD_SABI_VERSION})
+endif()
+Python_add_library(_native MODULE ${abi} WITH_SOABI ${sources})
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-# Vectors cross no library boundary, so how they are passed is of no interest.
-target_compile_options(_native PRIVATE -Wno-psabi)
+# Some compilers guard the kernels' stacks by default, which costs time. Vectors cross no library
+# boundary, so how they are passed is of no interest.
+target_compile_options(_native PRIVATE -fno-stack-protector -Wno-psabi)
+if(NOT APPLE)
+  target_compile_options(_native PRIVATE -ffunction-sections -fdata-sections)
+  target_link_options(_native PRIVATE LINKER:--gc-sections)
+endif()
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jax_mxmma)
 # NVRTC compiles these when a call is lowered.

@@ -10,7 +10,7 @@ struct Cuda {
   static constexpr char kNeeds[] = "NVIDIA kernels need JAX's plugin for CUDA 12 or later";
   static constexpr char kLaunch[] = "cuLaunchKernel";
   static constexpr char kMachineName[] = "CUDA";
-  static constexpr int kMachine = EM_CUDA, kAlignment = 16;
+  static constexpr int kMachine = 190, kAlignment = 16;  // EM_CUDA.
 
   template <typename... Arguments>
   using Call = LibraryCall<Cuda, Arguments...>;

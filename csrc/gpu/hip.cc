@@ -11,10 +11,10 @@ struct Hip {
   static constexpr char kNeeds[] = "AMD kernels need JAX's plugin for ROCm 7 or later";
   static constexpr char kLaunch[] = "hipModuleLaunchKernel";
   static constexpr char kMachineName[] = "AMDGPU";
-  static constexpr int kMachine = EM_AMDGPU, kAlignment = 1;
-  static constexpr int kAsicRevision = 10012;  // In hipDeviceAttribute_t.
+  static constexpr int kMachine = 224, kAlignment = 1;  // EM_AMDGPU.
+  static constexpr int kAsicRevision = 10012;           // In hipDeviceAttribute_t.
   // The first byte of a code object's flags, EF_AMDGPU_MACH, names its chip.
-  static constexpr size_t kChipAt = offsetof(Elf64_Ehdr, e_flags);
+  static constexpr size_t kChipAt = offsetof(ElfHeader, flags);
   static constexpr char kGfx1250 = '\x49', kGfx1250Strict = '\xeb';
 
   template <typename... Arguments>

@@ -2,9 +2,8 @@
 
 #pragma once
 
-#include <elf.h>
-
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -19,17 +18,27 @@
 
 namespace mxmma::gpu {
 
+// The start of a 64-bit ELF file. macOS has no <elf.h>.
+struct ElfHeader {
+  char ident[16];
+  uint16_t type, machine;
+  uint32_t version;
+  uint64_t entry, phoff, shoff;
+  uint32_t flags;
+  uint16_t ehsize, phentsize, phnum, shentsize, shnum, shstrndx;
+};
+
 // Drivers take no length, and trust the header. Its two tables are the last things in the file.
 inline bool IsWholeElf(std::string_view bytes, int machine) {
-  Elf64_Ehdr header;
+  ElfHeader header;
   if (bytes.size() < sizeof header) return false;
   std::memcpy(&header, bytes.data(), sizeof header);
   auto fits = [&](size_t start, size_t count, size_t each) {
     return start <= bytes.size() && count * each <= bytes.size() - start;
   };
-  return std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_machine == machine &&
-         fits(header.e_shoff, header.e_shnum, header.e_shentsize) &&
-         fits(header.e_phoff, header.e_phnum, header.e_phentsize);
+  return std::memcmp(header.ident, "\177ELF", 4) == 0 && header.machine == machine &&
+         fits(header.shoff, header.shnum, header.shentsize) &&
+         fits(header.phoff, header.phnum, header.phentsize);
 }
 
 inline bool Describes(const Boxing& x, int64_t bytes) {
