@@ -5,6 +5,7 @@ Each function takes the words that a lane read for several steps along K, and gi
 """
 
 import functools
+import operator
 from collections.abc import Callable
 
 from jax_mxmma._core.formats import (
@@ -22,13 +23,14 @@ from jax_mxmma._core.formats import (
 )  # fmt: skip
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.conversions import TYPE_NAMES
-from jax_mxmma._rocm.hardware.instructions import MX_BLOCK, TERMS
+from jax_mxmma._rocm.hardware.instructions import FNUZ, MX_BLOCK, TERMS
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Value
 
 _BF16_NAN = 0x7FC0
 _TOP_HALF = 0xFFFF0000
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_SIGNS = 0x80 * _EACH_BYTE
 
 
 def plain(chip: Chip, element: Element, words: Value, step: int, steps: int) -> list[Value]:
@@ -43,7 +45,7 @@ def plain(chip: Chip, element: Element, words: Value, step: int, steps: int) -> 
         return _split(emit.convert("extf", typed, "f32"), TERMS[element])
     if chip.widens_mx:
         return [_widen(element, words, step, steps)]
-    to_bf16 = _convert if chip.converts_mx else _multiply
+    to_bf16 = _convert if chip.converts_mx else functools.partial(_multiply, chip)
     return [to_bf16(element, words, emit.constant(1.0, "f32"), step, steps)]
 
 
@@ -59,13 +61,14 @@ def scaled(
 ) -> Value:
     """32 elements times their scales. E8M0 ones must be moderate or NaN: see `bands`."""
     element = format.element
-    to_bf16: Callable[[Element, Value, Value, int, int], Value] = _multiply
+    to_bf16: Callable[[Element, Value, Value, int, int], Value]
+    to_bf16 = functools.partial(_multiply, chip)
     if element == E2M1:
         to_bf16 = functools.partial(_look_up, is_signed=format.scale == E4M3)
     if chip.widens_mx and element in TYPE_NAMES:
         to_bf16 = _widen_and_multiply
     if format.scale == E4M3:
-        values, factor = _decode(E4M3, emit.concatenate([scales]))
+        values, factor = _to_float32(chip, E4M3, emit.concatenate([scales]))
         scale = emit.element(values, step * MX_BLOCK // steps // format.block) * factor
         if chip.converts_mx:
             one = emit.constant(1.0, "f32")
@@ -76,11 +79,13 @@ def scaled(
     if chip.converts_mx and element in TYPE_NAMES:
         to_bf16 = _convert
     result = to_bf16(element, words, power_of_two(scales + format.shift), step, steps)
-    if step or not may_be_nan:
-        return result
-    # One NaN is enough to reach every sum that the block is part of.
-    first, *rest = emit.elements(result)
-    return emit.from_elements([emit.select(emit.equal(scales, E8M0_NAN), _BF16_NAN, first), *rest])
+    return result if step or not may_be_nan else spoiled(result, emit.equal(scales, E8M0_NAN))
+
+
+def spoiled(words: Value, is_nan: Value) -> Value:
+    """One NaN is enough to reach every sum that a block of bfloat16 is part of."""
+    first, *rest = emit.elements(words)
+    return emit.from_elements([emit.select(is_nan, _BF16_NAN, first), *rest])
 
 
 def values(element: Element, words: Value, count: int) -> Value:
@@ -104,12 +109,16 @@ def values(element: Element, words: Value, count: int) -> Value:
 
 
 def to_fnuz(words: Value) -> Value:
-    """E4M3 as the FNUZ codes of half its values. Only -0 changes, to 0, and NaN, to 0x80."""
+    """E4M3 of one row as the FNUZ codes of half its values. -0 becomes 0.
+
+    A NaN fills the first word instead of its own byte, which no sum along the row can tell.
+    """
     magnitudes = words & 0x7F * _EACH_BYTE
-    is_nan = magnitudes + _EACH_BYTE >> 7 & _EACH_BYTE
     # Any magnitude but zero carries into the top bit, and so keeps its sign.
-    signs = magnitudes + 0x7F * _EACH_BYTE & words & 0x80 * _EACH_BYTE
-    return magnitudes + is_nan | signs
+    first, *rest = emit.elements(magnitudes + 0x7F * _EACH_BYTE & words | magnitudes)
+    nans = functools.reduce(operator.or_, emit.elements(magnitudes + _EACH_BYTE)) & _SIGNS
+    codes = [emit.select(emit.equal(nans, 0), first, _SIGNS), *rest]
+    return emit.bitcast(emit.from_elements(codes), words.type)
 
 
 def power_of_two(biased_exponent: Value) -> Value:
@@ -182,19 +191,33 @@ def _look_up(
     for half in range(step * count, (step + 1) * count):
         word = emit.element(words, half // 2)
         codes = permute(word, word >> 4, 0x07030602 if half % 2 else 0x05010400)
-        index, signs = codes & 7 * _EACH_BYTE, codes << 4 & 0x80 * _EACH_BYTE
+        index, signs = codes & 7 * _EACH_BYTE, codes << 4 & _SIGNS
         lows, highs = permute(low[0], low[1], index), permute(high[0], high[1], index)
         highs = highs ^ signs if is_signed else highs | signs  # An OR fuses with the AND.
         pairs += [permute(lows, highs, order) for order in (0x05010400, 0x07030602)]
     return emit.from_elements(pairs)
 
 
-def _multiply(element: Element, words: Value, scale: Value, step: int, steps: int) -> Value:
+def _multiply(
+    chip: Chip, element: Element, words: Value, scale: Value, step: int, steps: int
+) -> Value:
     """Decodes through float32, which serves any type on any chip."""
-    if element.bits == 6:
-        words = _spread_fp6(words)
-    values, factor = _decode(element, emit.part(words, step, steps))
+    words = _spread_fp6(words) if element.bits == 6 else words
+    values, factor = _to_float32(chip, element, emit.part(words, step, steps))
     return _truncate(_times(values, scale * factor))
+
+
+def _to_float32(chip: Chip, element: Element, words: Value) -> tuple[Value, float]:
+    """As `_decode`, but by the chip's conversion if the elements are its own kind of FP8."""
+    if element != (FNUZ if chip.has_fnuz else E4M3) or not chip.converted_fp8:
+        return _decode(element, words)
+    name, type = "rocdl.cvt.f32.fp8", "f32"
+    picks: list[dict[str, str | int]] = [{"byteSel": x} for x in range(4)]
+    if chip.converted_fp8 == 2:
+        name, type = "rocdl.cvt.pk.f32.fp8", "vector<2xf32>"
+        picks = [{"wordSel": x} for x in ("false", "true")]
+    parts = [emit.pure(name, type, word, **pick) for word in emit.elements(words) for pick in picks]
+    return emit.concatenate(parts), 2.0 if chip.has_fnuz else 1.0
 
 
 def _times(values: Value, scale: Value) -> Value:

@@ -140,7 +140,7 @@ class Feeding:
     def decodings(self) -> int:
         return self.a.is_decoded + self.b.is_decoded
 
-    @property
+    @functools.cached_property
     def cycles_per_product(self) -> float:
         """What one SIMD spends in matrix instructions for each `a[m, k] * b[n, k]`."""
         instruction = self.instruction
@@ -153,7 +153,7 @@ class Feeding:
         """Less is better. Unscaled instructions win a tie, as they read no scales."""
         return self.decodings, self.cycles_per_product, self.instruction.block
 
-    @property
+    @functools.cached_property
     def merged_steps(self) -> int:
         """How many instructions along K have to take turns in memory for every read to be wide.
 
@@ -170,7 +170,7 @@ class Feeding:
         """As many of those as stay under one float scale."""
         return min(self.merged_steps, self.block_steps or self.merged_steps)
 
-    @property
+    @functools.cached_property
     def smallest_tile_k(self) -> int:
         """A row of a tile is whole reads, whole 16-byte loads of data and whole words of scales."""
         sizes = [self.instruction.shape[2] * self.merged_in_block]

@@ -137,9 +137,12 @@ def _permute(
     return scalars.regroup(np.take_along_axis(choices, picks, axis=-1), 8, 32)
 
 
-@handles("rocdl.cvt.pk.f32.fp8")
-def _widen_pair(machine: Machine, op: Op, word: np.ndarray) -> np.ndarray:
-    codes = scalars.regroup(word, 32, 8)[..., 2 * int(op.attributes["wordSel"]) :][..., :2]
+@handles("rocdl.cvt.pk.f32.fp8", "rocdl.cvt.f32.fp8")
+def _widen_bytes(machine: Machine, op: Op, word: np.ndarray) -> np.ndarray:
+    if machine.target.is_first_silicon:
+        raise SimulationError(f"{machine.kernel.chip} has no such conversion")
+    (which,), count = op.attributes.values(), op.type.count
+    codes = scalars.regroup(word, 32, 8)[..., count * int(which) :][..., :count]
     return scalars.encode(scalars.decode(codes, machine.target.scalar("fp8")), "f32")
 
 

@@ -1,5 +1,6 @@
 """What a staged kernel will need of each resource, worked out without building it."""
 
+import dataclasses
 import math
 
 from jax_mxmma._core.grouped import RaggedMatmul
@@ -30,7 +31,34 @@ def microseconds(plan: Plan, split_k: int) -> float:
 def least_microseconds(
     problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
 ) -> float:
-    """A bound on the estimate of any plan with this tile, from all of K as one ideal step."""
+    """A bound on the estimate of any plan with this tile."""
+    whole = _ideal_launch(problem, chip, feeding, tile_m, tile_n)
+    return _split_or_whole(problem, whole, 2, chip.units)
+
+
+def rough_microseconds(
+    problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
+) -> float:
+    """The time of an ideal loop with this tile."""
+    whole = _ideal_launch(problem, chip, feeding, tile_m, tile_n)
+    parts = max(2, chip.units // whole.workgroups)
+    return _split_or_whole(problem, whole, parts, parts * whole.workgroups)
+
+
+def _split_or_whole(problem: Matmul, whole: estimate.Launch, parts: int, workgroups: int) -> float:
+    """The time of `whole`, or of so many partial sums from so many workgroups if that is less."""
+    if whole.workgroups >= whole.chip.units:
+        return whole.microseconds
+    stored, steps = 4 * parts * math.prod(problem.out_shape), whole.workgroups / workgroups
+    split = dataclasses.replace(whole, steps=steps, workgroups=workgroups, stored_bytes=stored)
+    adding = estimate.pass_microseconds(whole.chip, stored)
+    return min(whole.microseconds, split.microseconds + adding)
+
+
+def _ideal_launch(
+    problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
+) -> estimate.Launch:
+    """All of K as one step, in which each element is loaded and decoded once."""
     (rows, depth), busy = typical(problem), _busy(problem, tile_m, tile_n)
     lanes, loaded, vector = feeding.instruction.wave_size, 0.0, 0.0
     for feed, tile, existing in ((feeding.a, tile_m, rows), (feeding.b, tile_n, problem.n)):
@@ -40,9 +68,7 @@ def least_microseconds(
     matrix = tile_m * tile_n * depth * feeding.cycles_per_product / SIMDS_PER_UNIT
     step = estimate.Step(matrix, vector / SIMDS_PER_UNIT, 0, 0, 0, loaded / LINE_BYTES, 0, 1)
     sizes = SIMDS_PER_UNIT, busy, bytes_read(problem), problem.outputs["out"].nbytes, lanes
-    whole = estimate.Launch(chip, step, 1, busy, *sizes).microseconds
-    spread = estimate.Launch(chip, step, busy / chip.units, chip.units, *sizes).microseconds
-    return min(whole, spread + estimate.LAUNCH_MICROSECONDS)
+    return estimate.Launch(chip, step, 1, busy, *sizes)
 
 
 def launch(plan: Plan, split_k: int) -> estimate.Launch:
@@ -85,15 +111,21 @@ def step(plan: Plan, neighbours: int = 1) -> estimate.Step:
         lines=_lines(plan, neighbours),
         loaded_bytes=loaded,
         bytes_in_flight=loaded * (plan.stages - 1 if plan.loads_to_lds else 1),
-        exposed_cycles=writing if plan.stages == 1 else 0,
+        exposed_cycles=writing * (plan.stages == 1) + _adding_cycles(plan),
     )
+
+
+def _adding_cycles(plan: Plan) -> float:
+    """A tile's share of the time in which waves that divide K add up their sums through LDS."""
+    moved = 2 * 4 * (plan.waves_k - 1) * plan.tile_m * plan.tile_n
+    tiles = -(-typical(plan.problem)[1] // (plan.tile_k * plan.split_k))
+    return moved / plan.chip.lds_bytes_per_cycle / tiles
 
 
 def registers(plan: Plan) -> int:
     """About how many registers a lane needs."""
     feeding, channels = plan.feeding, plan.channels.values()
-    is_held_twice = feeding.float_block or feeding.a.is_banded or feeding.b.is_banded
-    sums = plan.accumulator_registers * (2 if is_held_twice else 1)
+    sums = plan.accumulator_registers * (2 if feeding.float_block else 1)
     if plan.loads_to_lds:
         operands = sum(_lane_bytes(plan, x) / 4 + x.loads for x in channels)
     else:  # Two reads of each fragment, and the next tile on its way to LDS.
