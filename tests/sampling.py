@@ -38,6 +38,8 @@ CASES = {
     "test_across_kernel.py::test_every_format_with_any_plan": 12,
     "test_heads.py": 4,
     "test_few_rows.py": 4,
+    "test_few_rows_rounding.py": 3,
+    "test_few_rows_rounding.py::test_the_sums_are_those_of_quantised_rows": 6,
     "test_mending.py": 4,
     "test_gemm_integers.py": 2,
     "test_gemm_integers.py::test_every_row_with_any_plan_of_either_route": 10,

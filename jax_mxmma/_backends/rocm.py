@@ -97,7 +97,7 @@ def lowerings(
     kinds = Matmul, RaggedMatmul, IndexedMatmul, RaggedContraction
     functions: dict[type[Problem], Lower] = dict.fromkeys(kinds, matmul)
     functions |= dict.fromkeys((TransposedMatmul, RaggedTransposedMatmul), transposed)
-    return heeding(functions, "clamp") | rocm_rounding.lowerings(chip, launch)
+    return heeding(functions, "clamp a_source") | rocm_rounding.lowerings(chip, launch)
 
 
 def _within_reach(problem: P) -> P:

@@ -8,6 +8,7 @@ KIB = 1024
 SIMDS_PER_UNIT = 4
 LINE_BYTES = 128
 L1_LINES = 32 * KIB // LINE_BYTES
+SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
 MAX_THREADS = 1024  # Of a workgroup.
 THREAD_LIMIT = 1 << 32  # A launch has fewer.
 # A workgroup reaches its rows through 32-bit offsets, whose top bit marks a masked lane.

@@ -3,16 +3,32 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 from jax_mxmma._core.formats import BF16, E8M0_BIAS, E8M0_NAN, F32, Element, Format
 from jax_mxmma._core.rounding import Rounding
-from jax_mxmma._rocm.hardware.chips import Chip
+from jax_mxmma._rocm.hardware.chips import SWIZZLE_LANES, Chip
 from jax_mxmma._rocm.hardware.conversions import find_conversion
-from jax_mxmma._rocm.ir import draws, emit, floats, narrow
+from jax_mxmma._rocm.ir import draws, emit, floats, narrow, tile
 from jax_mxmma._rocm.ir.decode import power_of_two
 from jax_mxmma._rocm.ir.emit import Int, Value
 
 _MANTISSA_MASK = floats.SMALLEST_NORMAL - 1
+
+
+def largest_of_lanes(word: Value, lanes: int) -> Value:
+    """The maximum over each group of so many neighbours."""
+    for bit in range(lanes.bit_length() - 1):
+        pattern = emit.constant(1 << bit << 10 | SWIZZLE_LANES - 1)
+        word = floats.larger(word, emit.op("rocdl.ds_swizzle", "i32", word, pattern))
+    return word
+
+
+def largest_in_lds(start: Int, size: int) -> Value:
+    """The maximum of the words in so many bytes. `start` is as aligned as that size."""
+    step = math.gcd(size, 16)
+    pieces = [tile.load_shared(emit.shared(start + at), step) for at in range(0, size, step)]
+    return floats.fold("arith.maxui", emit.concatenate([functools.reduce(floats.larger, pieces)]))
 
 
 def rotate(values: Value, size: int) -> Value:
@@ -216,3 +232,17 @@ class LaneBlock:
         if shift := self.rounding.format.shift:  # The factor would be too large for a float32.
             return floats.ldexp(values, E8M0_BIAS - shift - scale)
         return values * floats.like(values, power_of_two(E8M0_BIAS + floats.BIAS - scale))
+
+
+def split(chip: Chip, rounding: Rounding, run: Value) -> list[LaneBlock]:
+    count = rounding.format.blocks(run.length)
+    return [LaneBlock(chip, rounding, emit.part(run, at, count)) for at in range(count)]
+
+
+def quantize_run(
+    run: Sequence[LaneBlock], global_scale: Value | None, seeds: Sequence[Value | None]
+) -> tuple[Value, Value]:
+    """The words of a lane's blocks, and a word that starts with the bytes of their scales."""
+    rounded = [block.quantize(global_scale, seed) for block, seed in zip(run, seeds, strict=True)]
+    words, scales = zip(*rounded, strict=True)
+    return emit.concatenate(words), emit.constant(sum(x << 8 * i for i, x in enumerate(scales)))

@@ -237,9 +237,11 @@ def opaque(value: Value) -> Value:
     return bitcast(hidden, value.type)
 
 
-def fenced(word: Value) -> Value:
-    """Hides a word as `opaque` does, with no wait for a load. LLVM must not see it as uniform."""
-    return bitcast(intrinsic("llvm.arithmetic.fence", "f32", bitcast(word, "f32")), "i32")
+def fenced(words: Value) -> Value:
+    """Hides words as `opaque` does, with no wait for a load. LLVM must not see them as uniform."""
+    if words.type != "i32":
+        return from_elements([fenced(word) for word in elements(words)])
+    return bitcast(intrinsic("llvm.arithmetic.fence", "f32", bitcast(words, "f32")), "i32")
 
 
 def whole(value: Int) -> Int:

@@ -10,6 +10,7 @@ from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.hardware.layout import Layout, interleave
 
 ALIGNMENT = 256  # Of a tile. A swizzle flips only lower bits.
+ZERO_BYTES = 16  # They lie before a window on LDS, for the loads that miss it.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ from jax_mxmma._rocm.hardware.instructions import FNUZ, Instruction
 from jax_mxmma._rocm.hardware.layout import Layout
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.ir.lds import Access, Padding, SharedTile
+from jax_mxmma._rocm.ir.lds import ZERO_BYTES, Access, Padding, SharedTile
 
 MLIR_TYPES = {
     E2M1: "f4E2M1FN", E2M3: "f6E2M3FN", E3M2: "f6E3M2FN", E4M3: "f8E4M3FN", E5M2: "f8E5M2",
@@ -80,6 +80,31 @@ class Descriptor:
     def store(self, value: Value, lane_offset: Value) -> None:
         operands = value, self.value, lane_offset, emit.constant(0)
         emit.op("rocdl.raw.ptr.buffer.store", None, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedWindow:
+    """A window on LDS, whose loads mean what a `Descriptor`'s do. It needs `clear_before`."""
+
+    pointer: Value
+    size: Int
+
+    def load(self, size: int, lane_offset: Value, wave_offset: Int, policy: int = 0) -> Value:
+        is_inside = emit.less(lane_offset, self.size)
+        offset = emit.select(is_inside, lane_offset + wave_offset, -ZERO_BYTES)
+        return load_shared(emit.offset(self.pointer, offset), size)
+
+
+def clear_before(pointer: Value) -> None:
+    """Writes the zeros that loads from outside a window at `pointer` will read."""
+    store_shared(emit.constant(0, emit.bytes_type(ZERO_BYTES)), emit.offset(pointer, -ZERO_BYTES))
+
+
+def window(pointer: Value, start: Int, size: Int, flags: Int) -> Descriptor | SharedWindow:
+    """So many bytes of a buffer, from `start` on. If it is in LDS, those are all that is there."""
+    if pointer.type == emit.SHARED:
+        return SharedWindow(pointer, size)
+    return Descriptor.at(emit.offset(pointer, start), size, flags)
 
 
 def wait_for_loads(in_flight: int) -> None:
@@ -155,7 +180,8 @@ def load_shared(pointer: Value, size: int, *, is_alone: bool = False) -> Value:
 
 
 def store_shared(value: Value, pointer: Value) -> None:
-    emit.op("llvm.store", None, value, pointer, alignment=f"{4 * value.length} : i64")
+    size = value.length * int(value.scalar[1:]) // 8
+    emit.op("llvm.store", None, value, pointer, alignment=f"{size} : i64")
 
 
 def addresses(

@@ -246,13 +246,14 @@ def _result(
 
 def _window(
     plan: TiledPlan, arguments: dict[str, Value], name: str, place: Place, start: Int
-) -> tile.Descriptor:
+) -> tile.Descriptor | tile.SharedWindow:
     """A tile's worth of this matrix's vector, from `start` on. Beyond its end it reads as zeros."""
     problem, buffer = plan.problem, plan.problem.inputs[name]
-    length, most = (problem.m, plan.tile_m) if buffer.operand == "a" else (problem.n, plan.tile_n)
+    is_for_rows = buffer.operand == "a"
+    length, most = (place.row_end, plan.tile_m) if is_for_rows else (problem.n, plan.tile_n)
     count = emit.minimum(length - emit.minimum(start, length), most)
-    pointer = emit.offset(arguments[name], row_start(plan, _as_column(plan, name), place, start))
-    return tile.Descriptor.at(pointer, count * _pitch(plan, name), plan.chip.buffer_flags)
+    first = row_start(plan, _as_column(plan, name), place, start)
+    return tile.window(arguments[name], first, count * _pitch(plan, name), plan.chip.buffer_flags)
 
 
 def _as_column(plan: TiledPlan, name: str) -> Buffer:

@@ -146,6 +146,11 @@ def pass_microseconds(chip: Chip, moved_bytes: float, wave_instructions: float =
     return chip.fit.launch_microseconds + cycles / _cycles_per_microsecond(chip)
 
 
+def load_cycles(chip: Chip) -> float:
+    """How long a wave waits for a load that a cache serves."""
+    return _CACHED_MICROSECONDS * 1e3 * chip.clock_ghz
+
+
 def lds_cycles(chip: Chip, wave_size: int, width: int) -> float:
     """The cycles that one wave takes to read or write `width` bytes a lane."""
     return wave_size * max(width / chip.lds_bytes_per_cycle, 1 / _LDS_LANES)

@@ -152,10 +152,7 @@ class _Row(NamedTuple):
     def _load(self, suffix: str, size: int, start: Value) -> Value:
         plan, buffer = self.plan, self.name + suffix
         rows, width = rows_of(plan, buffer, self.place), math.gcd(size, 16)
-        first = emit.offset(self.arguments[buffer], rows.start)
-        window, row = (
-            tile.Descriptor.at(first, rows.size, plan.chip.buffer_flags),
-            self.row * rows.pitch,
-        )
+        window = tile.window(self.arguments[buffer], rows.start, rows.size, plan.chip.buffer_flags)
+        row = self.row * rows.pitch
         pieces = [window.load(width, row, start + at) for at in range(0, size, width)]
         return emit.convert("extui", emit.concatenate(pieces), "i32")

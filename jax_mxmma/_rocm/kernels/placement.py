@@ -119,7 +119,7 @@ def rows_of(plan: TiledPlan, name: str, place: Place) -> TileRows:
         start, end, rows = place.column, problem.n, plan.tile_n
         may_be_short = problem.n % rows != 0
     count = emit.minimum(end - start, rows) if may_be_short else rows
-    pitch = row_pitch(plan, buffer)
+    pitch = row_pitch(plan, buffer) + plan.gap(name)
     size = count * pitch - (pitch - buffer.row_bytes)
     return TileRows(row_start(plan, buffer, place, start), count, pitch, size)
 

@@ -34,6 +34,10 @@ _LEAST_GAIN = 1.1
 def select(problem: Matmul, chip: str | Chip, config: KernelConfig | None = None) -> Choice:
     """Raises `UnsupportedError`, with the reason, if there is no kernel."""
     chip = find_chip(chip)
+    if problem.a_source:
+        if not isinstance(choice := select(problem.rounded, chip, config), few_rows.FewRowsChoice):
+            raise UnsupportedError("only the few-rows kernel rounds its rows")
+        return few_rows.with_rounding(choice, problem.a_source)
     if config and str(config):
         return by_estimate(problem, chip, config)
     if kept := TUNED.find(problem, chip):

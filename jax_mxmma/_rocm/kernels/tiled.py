@@ -108,6 +108,10 @@ class TiledPlan:
         }
         return {operand: name for operand, name in names.items() if name in self.problem.inputs}
 
+    def gap(self, name: str) -> int:
+        """The unused bytes after each row of an input, if the kernel holds that in LDS."""
+        return 0
+
     def with_source(self, mlir: str) -> Kernel:
         launch = self.wave_size, (self.workgroups, 1, 1), self.threads
         return Kernel(mlir, self.name, self.chip.name, *launch, self.inputs, (self.output,))

@@ -72,6 +72,32 @@ def stored(x_format, w_format):
     return lambda t: (mx.quantize(t.x, x_format) if x_format else t.x, mx.quantize(t.w, w_format))
 
 
+def generating(format):
+    def arguments(t):
+        return t.x[:1], mx.quantize(t.w, format)
+
+    return Case(1, partial(matmul, a_format=format), arguments)
+
+
+def gradient_and_experts(t):
+    stack = jnp.broadcast_to(t.w, (EXPERTS, *t.w.shape))
+    return t.g, mx.quantize(stack, "mxfp4"), t.ids[:EXPERTS]
+
+
+def attention(contracted):
+    """One token's product with that axis of a cache `[batch, position, head, size]`."""
+
+    def run(x, cache):
+        numbers = ((3,), (contracted,)), ((0, 1), (0, 2))
+        return mx.dot_general(x, cache, numbers, recipe=mx.Recipe(None))
+
+    def arguments(t):
+        cache = jnp.zeros((2, len(t.x), 8, 128), t.x.dtype)
+        return jnp.zeros((2, 8, 4, cache.shape[contracted]), t.x.dtype), mx.quantize(cache, "mxfp8")
+
+    return Case(1, run, arguments)
+
+
 def quantizing(format, axis, random=False, kernels=1):
     def run(x, key):
         return mx.quantize(x, format, axis=axis, key=key if random else None)
@@ -148,9 +174,8 @@ CASES = {
     ),
     "matmul_a_format": Case(2, partial(matmul, a_format="mxfp4"), stored(None, "mxfp4")),
     "matmul_a_format_nvfp4": Case(3, partial(matmul, a_format="nvfp4"), stored(None, "nvfp4")),
-    "matmul_a_format_one_row": Case(
-        2, partial(matmul, a_format="mxfp4"), lambda t: (t.x[:1], mx.quantize(t.w, "mxfp4"))
-    ),
+    "matmul_a_format_one_row": generating("mxfp4"),
+    "matmul_a_format_nvfp4_one_row": generating("nvfp4"),
     "matmul_xla": Case(0, partial(matmul, implementation="xla"), stored("mxfp8", "mxfp4")),
     "matmul_gradients": Case(
         3, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
@@ -186,9 +211,14 @@ CASES = {
     "grouped": Case(1, *experts(mx.grouped_matmul, sorted_rows)),
     "grouped_a_format": Case(2, *experts(mx.grouped_matmul, sorted_rows, a_format="mxfp8")),
     "gather": Case(1, *experts(mx.gather_matmul, one_token)),
+    "gather_a_format": Case(1, *experts(mx.gather_matmul, one_token, a_format="mxfp8")),
     "gather_layer": Case(1, *experts(mx.gather_matmul, lambda t: (t.x, t.ids[0]))),
     "train_experts_mxfp8": ragged_training(6, "mxfp8"),
     "train_experts_fp8_blockwise": ragged_training(6, "fp8_blockwise"),
     "train_experts_nvfp4": ragged_training(11, "nvfp4"),
+    "across": Case(1, lambda g, q: g @ q, lambda t: (t.g, mx.quantize(t.w, "mxfp4"))),
+    "across_experts": Case(1, mx.ragged_dot, gradient_and_experts),
+    "cached_keys": attention(3),
+    "cached_values": attention(1),
     "operator": Case(1, lambda x, q: x @ q.T, stored(None, "mxfp4")),
 }

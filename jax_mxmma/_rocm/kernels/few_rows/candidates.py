@@ -1,15 +1,18 @@
 """Lists the few-rows kernel's plans for a product, and estimates the time of each."""
 
+import dataclasses
 import functools
 import itertools
 import math
 
+from jax_mxmma._core.formats import E8M0
 from jax_mxmma._core.grouped import RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import UnsupportedError, round_up
-from jax_mxmma._core.products import Matmul
+from jax_mxmma._core.products import Matmul, Unrounded
 from jax_mxmma._gpu.kernel import Kernel
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, MAX_THREADS, SIMDS_PER_UNIT, Chip, find_chip
+from jax_mxmma._rocm.hardware.conversions import find_conversion
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.feeding import Feeding, rank_feedings
 from jax_mxmma._rocm.kernels.few_rows.plan import (
@@ -19,12 +22,16 @@ from jax_mxmma._rocm.kernels.few_rows.plan import (
     count_sections,
     steps_in_turn,
 )
+from jax_mxmma._rocm.kernels.quantizer.tiling import RUN
 
 _FOLDS, _FRAGMENTS, _WAVES = (4, 2, 1), (8, 4, 2, 1), (1, 2, 3, 4, 6, 8, 12, 16)
 _VECTOR_REGISTERS = 256  # The most that loads can reach.
 _OTHER_REGISTERS = 24
 _MOST_ROWS = 64  # Of `a`, in all sections together. Each further term leaves registers for half.
 _COUNTED_LOADS = 63  # The most that a wave can have in flight.
+_ROUNDING_REGISTERS = 64
+# Vector instructions that round one element: by conversions under E8M0 scales, and otherwise.
+_CONVERTING, _ROUNDING = 4, 14
 _STAGED_ONLY = ("tile_m", "tile_n", "tile_k", "waves_m", "waves_n")
 
 
@@ -42,8 +49,9 @@ class FewRowsChoice(FewRowsPlan):
     def launch(self) -> estimate.Launch:
         sizes = self.waves, self.wave_size, _registers(self), self.lds_bytes
         resident = min(estimate.residents(self.chip, *sizes).values())
+        step = _add_rounding(self, _step(self))
         return estimate.Launch(
-            self.chip, _step(self), self.trips * self.stages, _busy(self), self.waves, resident,
+            self.chip, step, self.trips * self.stages, _busy(self), self.waves, resident,
             estimate.bytes_read(self.problem), self.output.nbytes, self.wave_size,
         )  # fmt: skip
 
@@ -62,6 +70,19 @@ def make_plan(
     problem: Matmul, chip: str | Chip, config: KernelConfig | None = None
 ) -> FewRowsChoice:
     return min(list_plans(problem, chip, config), key=lambda x: x.microseconds)
+
+
+def with_rounding(plan: FewRowsChoice, source: Unrounded) -> FewRowsChoice:
+    """The same plan, whose kernel rounds `a` too. It raises if two launches would be better."""
+    both = dataclasses.replace(plan, a_source=source)
+    if source.format.shares_scales and plan.problem.m > plan.tile_m:
+        raise UnsupportedError(f"no workgroup has all the rows under one scale of {source.format}")
+    if obstacle := _obstacle(both):
+        raise UnsupportedError(obstacle)
+    apart = estimate.pass_microseconds(plan.chip, both.inputs[0].nbytes)
+    if both.microseconds > plan.microseconds + apart:
+        raise UnsupportedError("it is quicker to round these rows once than in every workgroup")
+    return both
 
 
 def list_plans(
@@ -112,11 +133,30 @@ def _step(plan: FewRowsPlan) -> estimate.Step:
         vector_instructions=vector,
         instructions=products + vector + 2 * plan.loads,
         barriers=1 / turns,
-        lds_cycles=2 * plan.lds_bytes / plan.chip.lds_bytes_per_cycle / turns,
+        lds_cycles=2 * plan.sum_bytes / plan.chip.lds_bytes_per_cycle / turns,
         lines=lines / turns,
         loaded_bytes=loaded,
         # In a loop, the stage that is being multiplied has arrived.
         bytes_in_flight=loaded * (plan.stages if plan.trips == 1 else plan.stages - 0.5),
+    )
+
+
+def _add_rounding(plan: FewRowsPlan, step: estimate.Step) -> estimate.Step:
+    """Adds a turn's share of the passes over `a` that come before the loop."""
+    if not (source := plan.a_source):
+        return step
+    rows, turns = min(plan.tile_m, estimate.typical(plan.problem)[0]), plan.trips * plan.stages
+    converts = source.format.scale == E8M0 and find_conversion(plan.chip, source.format.element)
+    runs, passes = rows * plan.row_runs, 1 + source.rounding.spans_lines
+    vector = RUN * (_CONVERTING if converts else _ROUNDING) * runs / plan.threads / turns
+    waits = passes * -(-runs // plan.threads)
+    return dataclasses.replace(
+        step,
+        vector_instructions=step.vector_instructions + vector,
+        instructions=step.instructions + vector,
+        barriers=step.barriers + passes / turns,
+        lines=step.lines + passes * rows * plan.inputs[0].row_bytes / LINE_BYTES / turns,
+        exposed_cycles=step.exposed_cycles + waits * estimate.load_cycles(plan.chip) / turns,
     )
 
 
@@ -135,7 +175,8 @@ def _registers(plan: FewRowsPlan) -> int:
     # The passes for extreme scales have only one stage, but LLVM keeps up to three sets of sums.
     looping = plan.stages * stage + sums * (2 if feeding.float_block else 1)
     is_banded = any(feed.is_banded for feed in plan.feeds.values())
-    return max(looping, stage + (3 if is_banded else 2) * sums) + addresses + terms + others
+    most = max(looping, stage + (3 if is_banded else 2) * sums) + addresses + terms + others
+    return max(most, _ROUNDING_REGISTERS * bool(plan.a_source))
 
 
 def _feeding(problem: Matmul, chip: Chip, config: KernelConfig) -> Feeding:
@@ -166,7 +207,7 @@ def _obstacle(plan: FewRowsPlan) -> str | None:
     if plan.tile_k % (unit := problem.k_unit):
         return f"its waves take {plan.tile_k} of K in a turn, which is no multiple of {unit}"
     if plan.lds_bytes > plan.chip.lds_bytes:
-        return f"sums take {plan.lds_bytes} bytes of LDS, over the limit of {plan.chip.lds_bytes}"
+        return f"it takes {plan.lds_bytes} bytes of LDS, over the limit of {plan.chip.lds_bytes}"
     rows = {"a": plan.tile_m, "b": plan.tile_n}
     spans = [rows[x.operand] * (x.row_bytes + x.size(plan.tile_k)) for x in plan.sources.values()]
     spans += [min(plan.tile_m, problem.m) * plan.output.row_bytes]

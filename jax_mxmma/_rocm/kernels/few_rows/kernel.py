@@ -9,6 +9,7 @@ from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.kernels import epilogue
 from jax_mxmma._rocm.kernels.few_rows.plan import EDGE, FewRowsPlan
+from jax_mxmma._rocm.kernels.few_rows.rounding import RowRounder
 from jax_mxmma._rocm.kernels.few_rows.wave import FewRowsWave, LaneLoader
 from jax_mxmma._rocm.kernels.placement import Place, find_place
 
@@ -28,11 +29,12 @@ def _kernel(plan: FewRowsPlan, arguments: dict[str, Value]) -> None:
     results = [thread + first for first in range(0, plan.tile_m * plan.tile_n, plan.threads)]
 
     def multiply() -> None:
+        inputs = arguments
+        if plan.a_source:
+            inputs = arguments | RowRounder(plan, arguments["a"], place, thread).parts()
         # Their scales and biases arrive during the loop.
-        targets = [_target(plan, arguments, place, result) for result in results]
-        loaders = [
-            LaneLoader(plan, name, arguments[name], place, lane, wave) for name in plan.sources
-        ]
+        targets = [_target(plan, inputs, place, result) for result in results]
+        loaders = [LaneLoader(plan, name, inputs[name], place, lane, wave) for name in plan.sources]
         _share(plan, FewRowsWave(plan, loaders).sums(), lane, wave)
         tile.barrier()
         for target, result in zip(targets, results, strict=True):
@@ -78,7 +80,7 @@ def _finish(plan: FewRowsPlan, target: epilogue.Cell, result: Value) -> None:
         first = index * plan.wave_size + lane
         turn = index // max(1, plan.chip.lds_banks // plan.wave_size)
         starts = [(first + (turn + x) % sections * lanes) * 4 for x in range(sections)]
-    offsets = range(0, plan.lds_bytes, plan.lds_bytes // plan.waves_k)
+    offsets = range(0, plan.sum_bytes, plan.sum_bytes // plan.waves_k)
     parts = [
         tile.load_shared(emit.offset(emit.shared(start), offset), size)
         for offset, start in itertools.product(offsets, starts)

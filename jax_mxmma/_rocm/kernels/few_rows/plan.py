@@ -24,9 +24,13 @@ import numpy as np
 
 from jax_mxmma._core.formats import F32, WHOLE
 from jax_mxmma._core.grouped import Stacked
-from jax_mxmma._rocm.hardware.chips import LINE_BYTES
+from jax_mxmma._core.problem import Buffer, round_up
+from jax_mxmma._core.products import Unrounded
+from jax_mxmma._rocm.hardware.chips import LINE_BYTES, SWIZZLE_LANES
 from jax_mxmma._rocm.hardware.layout import Layout
+from jax_mxmma._rocm.ir.lds import ZERO_BYTES
 from jax_mxmma._rocm.kernels.feeding import READ_BYTES, Feed, Feeding
+from jax_mxmma._rocm.kernels.quantizer.tiling import RUN
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 EDGE = 16  # The rows of a fragment, and so the most that a workgroup takes of `a`.
@@ -109,13 +113,20 @@ class FewRowsPlan(TiledPlan):
 
     Attributes:
       stages: the turns that a wave has in flight, in its registers.
+      a_source: the kernel is given these values, and first rounds them to the problem's `a` in LDS.
     """
 
     fold: int
+    a_source: Unrounded | None = None
 
     @property
     def name(self) -> str:
-        return f"few_rows_{super().name}"
+        rounding = f"_from_{self.a_source.input.name}" if self.a_source else ""
+        return f"few_rows_{super().name}{rounding}"
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (*dataclasses.replace(self.problem, a_source=self.a_source).inputs.values(),)
 
     @property
     def is_transposed(self) -> bool:
@@ -160,9 +171,53 @@ class FewRowsPlan(TiledPlan):
         return sum(self.fragments[x.operand] * x.loads for x in self.sources.values())
 
     @property
-    def lds_bytes(self) -> int:
+    def sum_bytes(self) -> int:
         """Each wave leaves a sum for every slice and section of every result."""
         return 4 * self.waves_k * self.fold * self.sections * self.tile_m * self.tile_n
+
+    @property
+    def held_rows(self) -> int:
+        return min(self.tile_m, self.problem.m)
+
+    @property
+    def row_runs(self) -> int:
+        """The runs that threads take of a row, with spare ones to fill the last group of lanes."""
+        assert self.a_source
+        rounding = self.a_source.rounding
+        lanes = SWIZZLE_LANES if rounding.spans_lines else max(1, rounding.format.block // RUN)
+        return round_up(self.problem.k // RUN, lanes)
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """Of the rounded buffers in LDS, and then of the peaks of their rows."""
+        sizes = [self.held_rows * (x.row_bytes + self.gap(x.name)) for x in self._rounded]
+        padded = [round_up(size, READ_BYTES) + ZERO_BYTES for size in (self.sum_bytes, *sizes)]
+        return [*itertools.accumulate(padded)]
+
+    @property
+    def _rounded(self) -> list[Buffer]:
+        return [x for x in self.problem.inputs.values() if x.operand == "a" and self.a_source]
+
+    @property
+    def held(self) -> dict[str, int]:
+        """Where in LDS each buffer that the kernel has rounded starts."""
+        return {x.name: start for x, start in zip(self._rounded, self._starts, strict=False)}
+
+    @property
+    def peaks_start(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def lds_bytes(self) -> int:
+        if not self.a_source:
+            return self.sum_bytes
+        runs = round_up(self.held_rows * self.row_runs, self.wave_size)
+        return self.peaks_start + 4 * runs // SWIZZLE_LANES
+
+    def gap(self, name: str) -> int:
+        """It puts the rows of a fragment in different banks."""
+        is_held = any(x.name == name for x in self._rounded)
+        return READ_BYTES * (is_held and name not in self.row_scales.values())
 
     @property
     def reads_weights_once(self) -> bool:

@@ -24,7 +24,7 @@ class LaneLoader:
         self.name, self.source, self._chip = name, (source := plan.sources[name]), plan.chip
         self.fragments = plan.fragments[source.operand]
         rows = rows_of(plan, name, place)
-        self._first_row = emit.offset(pointer, rows.start)
+        self._window = functools.partial(tile.window, pointer, rows.start)
         self._size, self._turn_bytes = rows.size, source.size(plan.tile_k)
         self._byte = source.size(source.lane_k(lane) + wave * plan.wave_k)
         self._offsets = [
@@ -43,7 +43,7 @@ class LaneLoader:
         """Starts a turn's loads: zeros unless it `exists`, and past rows that `may_end`."""
         source, start = self.source, turn * self._turn_bytes
         size = self._size if exists is None else emit.select(exists, self._size, 0)
-        buffer = tile.Descriptor.at(self._first_row, size, self._chip.buffer_flags)
+        buffer = self._window(size, self._chip.buffer_flags)
         for offset, byte in itertools.product(self._offsets, source.pieces):
             offset += byte
             if may_end:
@@ -115,8 +115,9 @@ class FewRowsWave:
         if plan.trips == 1:
             return trip(None, first + self._start())
         # Or LLVM carries narrow loads round the loop as they are, and widens them inside it.
-        carried = [emit.fenced(x) if x.type == "i32" else x for x in first] + self._start()
-        return emit.repeat(plan.trips, trip, carried)[plan.stages * count :]
+        # It would also carry a load from LDS as bytes, each in a register.
+        carried = [emit.fenced(x) if x.type == "i32" or plan.a_source else x for x in first]
+        return emit.repeat(plan.trips, trip, carried + self._start())[plan.stages * count :]
 
     def _plain_loop(self, chosen: dict[str, Value]) -> list[Value]:
         """The passes for extreme scales are rare, so their code is short instead of fast."""

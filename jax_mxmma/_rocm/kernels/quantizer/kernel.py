@@ -75,10 +75,8 @@ def _quantize(group: Workgroup) -> None:
             peak = peaks.get(direction)
             results[direction] = _quantize_run(group, direction, own[0], peak, own_seeds[0])
             continue
-        rounded = [x.quantize(global_scale, seed) for x, seed in zip(own, own_seeds, strict=True)]
-        words, scales = zip(*rounded, strict=True)
-        results[direction] = emit.concatenate(words)
-        _store_scales(group, direction, scales)
+        results[direction], scales = blocks.quantize_run(own, global_scale, own_seeds)
+        _store_scales(group, direction, scales, len(own))
     group.store_runs(results)
 
 
@@ -152,10 +150,7 @@ def _blocks(group: Workgroup, direction: str, randomness: Randomness) -> list[La
             state = draws.state(randomness["key"], rotation.sign_stream)
             values *= draws.signs(state, rotation.size, RUN)
         values = blocks.rotate(values, rotation.size)
-    count = rounding.format.blocks(RUN)
-    return [
-        LaneBlock(group.tiling.chip, rounding, emit.part(values, at, count)) for at in range(count)
-    ]
+    return blocks.split(group.tiling.chip, rounding, values)
 
 
 def _position(group: Workgroup, direction: str) -> tuple[Int, Int]:
@@ -214,8 +209,7 @@ def _store_for_line(group: Workgroup, direction: str, name: str, value: Value) -
     _line_window(group, direction, name).store(value, group.place(direction)[0], 0, only=is_first)
 
 
-def _store_scales(group: Workgroup, direction: str, scales: tuple[Value, ...]) -> None:
-    size, (line, run) = len(scales), group.place(direction)
-    word = emit.constant(sum(scale << 8 * index for index, scale in enumerate(scales)))
+def _store_scales(group: Workgroup, direction: str, word: Value, size: int) -> None:
+    line, run = group.place(direction)
     window = group.result_window(f"{direction}_scale", direction, size)
     window.store(emit.convert("trunci", word, emit.bytes_type(size)), line, run * size)

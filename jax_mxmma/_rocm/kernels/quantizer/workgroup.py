@@ -6,14 +6,14 @@ import math
 import operator
 
 from jax_mxmma._core.problem import UnsupportedError
-from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT
+from jax_mxmma._rocm.hardware.chips import SPAN_LIMIT, SWIZZLE_LANES
 from jax_mxmma._rocm.ir import emit, floats, tile
+from jax_mxmma._rocm.ir.blocks import largest_in_lds, largest_of_lanes
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, VECTOR_BYTES, Tiling, oriented
 
 # The words of `key` and `origin`, where the problem has them.
 Randomness = dict[str, list[Value]]
-_SWIZZLE_LANES = 32  # `ds_swizzle` exchanges words within groups of this many.
 
 
 def lds_bytes(tiling: Tiling) -> int:
@@ -21,16 +21,8 @@ def lds_bytes(tiling: Tiling) -> int:
     return _votes_start(tiling, len(formats) * (1 + any(x.is_lopsided for x in formats)))
 
 
-def largest_of_lanes(word: Value, lanes: int) -> Value:
-    """The maximum over each group of so many neighbours."""
-    for bit in range(lanes.bit_length() - 1):
-        pattern = emit.constant(1 << bit << 10 | _SWIZZLE_LANES - 1)
-        word = floats.larger(word, emit.op("rocdl.ds_swizzle", "i32", word, pattern))
-    return word
-
-
 def _votes_start(tiling: Tiling, slot: int) -> int:
-    return tiling.tile_bytes + slot * max(VECTOR_BYTES, 4 * tiling.threads // _SWIZZLE_LANES)
+    return tiling.tile_bytes + slot * max(VECTOR_BYTES, 4 * tiling.threads // SWIZZLE_LANES)
 
 
 class Window:
@@ -188,7 +180,7 @@ class Workgroup:
 
     def pooled(self, direction: str, words: list[Value], threads: int) -> list[Value]:
         """The maximum of each word, over every so many neighbours."""
-        if threads <= _SWIZZLE_LANES:
+        if threads <= SWIZZLE_LANES:
             return [largest_of_lanes(word, threads) for word in words]
         for side, word in enumerate(words):
             self.offer(direction, word, side)
@@ -197,16 +189,14 @@ class Workgroup:
 
     def offer(self, direction: str, word: Value, side: int = 0) -> None:
         """The first half of a maximum over several waves. A barrier comes before `largest`."""
-        word = largest_of_lanes(word, _SWIZZLE_LANES)
-        address = self.thread // _SWIZZLE_LANES * 4 + self._votes(direction, side)
+        word = largest_of_lanes(word, SWIZZLE_LANES)
+        address = self.thread // SWIZZLE_LANES * 4 + self._votes(direction, side)
         tile.store_shared(word, emit.shared(address))
 
     def largest(self, direction: str, threads: int, side: int = 0) -> Value:
-        size = 4 * threads // _SWIZZLE_LANES
+        size = 4 * threads // SWIZZLE_LANES
         own = self.thread // threads * size if threads < self.tiling.threads else 0
-        start, step = own + self._votes(direction, side), min(size, VECTOR_BYTES)
-        votes = [tile.load_shared(emit.shared(start + at), step) for at in range(0, size, step)]
-        return floats.fold("arith.maxui", emit.concatenate(votes))
+        return largest_in_lds(own + self._votes(direction, side), size)
 
     def _votes(self, direction: str, side: int) -> int:
         directions = [*self.tiling.problem.roundings]
