@@ -14,10 +14,10 @@ def blocks_of_every_size(rng):
         return np.concatenate([np.float32(ties), *np.float32(lone), noise])
 
 
-def near_nvfp4_ties(rng, count):
+def near_nvfp4_ties(rng, count, rows=32):
     """Matrices under every global scale. Their values show whether both divisions are true ones."""
     peaks = rng.uniform(1, 2, (count, 1, 1)) * np.exp2(np.linspace(-135, 126, count))[:, None, None]
-    codes = rng.integers(0, 127, (count, 32, 4))
+    codes = rng.integers(0, 127, (count, rows, 4))
     scales = SCALED_FORMATS["nvfp4"].scale.values()[codes].repeat(16, -1)
     elements = rng.integers(-24, 25, scales.shape) / 4
     elements[..., ::16], scales[:, 0] = 6, 448

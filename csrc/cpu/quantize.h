@@ -11,6 +11,11 @@
 
 namespace mxmma::cpu {
 
+// Those of float32.
+constexpr int kMantissaBits = 23;
+constexpr int kNormalBits = 1 << kMantissaBits;
+constexpr int kInfinityBits = 255 << kMantissaBits;
+
 // The values that a narrow type can take. Integers count as one subnormal range.
 struct Grid {
   int32_t bits;
@@ -74,6 +79,13 @@ static inline int64_t RowAt(const Cuts& cuts, int64_t place) {
   return Min(row, cuts.rows);
 }
 
+// Rounds to the nearest 4-bit float under a global scale, with no division. For each scale byte,
+// entry `c` is the bits of the largest magnitude whose code is at most `c`.
+struct Fences {
+  static constexpr int kCount = 7;
+  alignas(64) int32_t of_scale[128][16];  // A row fills the widest vector.
+};
+
 // The rows or the columns of one matrix, and where their results go.
 struct Lines {
   Element input;
@@ -90,6 +102,7 @@ struct Lines {
   uint32_t left;
   const uint8_t* seeds;
   float global_scale;
+  const Fences* fences;  // If null, values are divided.
   // Where a float32 scale reaches beyond a patch, the bits of the largest magnitude under it.
   const uint8_t* line_peaks;
   int32_t shared_peak;

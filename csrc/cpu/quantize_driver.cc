@@ -1,6 +1,8 @@
 #include "cpu/quantize_driver.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <utility>
 
 namespace mxmma::cpu {
@@ -13,6 +15,10 @@ constexpr int64_t kColumnLength = kPatchElements / kPatchColumns;
 static_assert(kColumnLength == kLongBlock, "no tile or patch may cut a block");
 // A smaller share does not repay waking a thread.
 constexpr int64_t kElementsPerThread = 1 << 16;
+// A smaller matrix does not repay placing `Fences`.
+constexpr int64_t kElementsForFences = 1 << 14;
+// Under this, every value counts towards a peak as it is.
+constexpr Rounding kUnblocked = {{kWhole, kWhole, 0, 0, false, 0, kNoStream, kNoStream}};
 
 uint32_t Word(const uint8_t* words, int64_t i) { return Load<uint32_t>(words + 4 * i); }
 
@@ -30,6 +36,39 @@ float Largest(const uint8_t* peaks, int64_t count) {
 float GlobalScale(const Rounding& rounding, float peak) {
   const float ratio = peak * (1 / (rounding.element.largest * rounding.scale.largest));
   return peak > 0 ? std::max(ratio, 0x1p-126f) : 1;
+}
+
+// The values of the first codes.
+template <int kCount>
+std::array<float, kCount> ValuesOf(const Grid& grid) {
+  std::array<float, kCount> values = {};
+  float step = std::ldexp(1.0f, grid.min_exponent - grid.mantissa_bits);
+  for (int code = 1, binade = 1 << grid.mantissa_bits; code < kCount; ++code) {
+    values[code] = values[code - 1] + step;
+    if (code > binade && (code & (binade - 1)) == 0) step *= 2;
+  }
+  return values;
+}
+
+// A code is the one nearest to `x / global_scale / scale`, where each quotient is a float32. The
+// second one is a tie only if the first is exactly `tie * scale`, a number of few bits. So a code
+// changes where the first starts or stops rounding to that, which a double holds exactly.
+void PlaceFences(const Rounding& rounding, double global_scale, Fences& fences) {
+  const auto elements = ValuesOf<Fences::kCount + 1>(rounding.element);
+  const auto scales = ValuesOf<128>(rounding.scale);
+  constexpr int kExtraBits = 52 - kMantissaBits;
+  fences = {};
+  for (int byte = 0; byte < 128; ++byte) {
+    for (int code = 0; code < Fences::kCount; ++code) {
+      double fence = double{elements[code] + elements[code + 1]} / 2 * scales[byte];
+      // Half a float32's step moves it to the side that leaves the tie to the even code.
+      Store(&fence, Load<uint64_t>(&fence) + (code % 2 ? -1 : 1) * (1 << (kExtraBits - 1)));
+      fence *= global_scale;
+      const int64_t bits =
+          (Load<int64_t>(&fence) >> kExtraBits) - int64_t{1023 - 127} * kNormalBits;
+      fences.of_scale[byte][code] = std::clamp<int64_t>(bits, kNormalBits - 1, INT32_MAX);
+    }
+  }
 }
 
 }  // namespace
@@ -61,7 +100,7 @@ TiledJob::Region TiledJob::Locate(int64_t tile) const {
 }
 
 Lookahead TiledJob::Ahead(int64_t tile) const {
-  tile = Min(tile, sweep_.matrices * tiles_per_matrix_ - 1);
+  tile = std::clamp<int64_t>(tile, 0, sweep_.matrices * tiles_per_matrix_ - 1);
   const int64_t matrix = tile / tiles_per_matrix_, size = sweep_.input.bits / 8;
   const Region region = Locate(tile);
   const Cuts cuts = sweep_.CutsOf(matrix);
@@ -112,18 +151,20 @@ void TiledJob::ForEachPatch(const Lines& lines, Region region, Visitor visit) co
   }
 }
 
-int32_t TiledJob::FindPeak(Direction direction, int64_t matrix, Region region,
+int32_t TiledJob::FindPeak(const Direction& direction, int64_t matrix, Region region,
                            Lookahead& ahead) const {
-  // If every value counts as it is, the columns have the rows' peak, and need no transposing.
-  if (direction.rounding.has_float_scales() && !direction.rounding.rotation) {
-    direction.is_columns = false;
-  }
-  const Lines lines = Describe(direction, matrix);
-  int32_t peak = 0;
-  ForEachPatch(lines, region, [&](const Patch& patch) {
-    peak = std::max(peak, set_.find_peak(lines, patch, ahead));
-  });
-  return peak;
+  auto find = [&](const Direction& direction) {
+    const Lines lines = Describe(direction, matrix);
+    int32_t peak = 0;
+    ForEachPatch(lines, region, [&](const Patch& patch) {
+      peak = std::max(peak, set_.find_peak(lines, patch, ahead));
+    });
+    return peak;
+  };
+  if (direction.rounding.rotation) return find(direction);
+  // Blocks, and so their direction, matter only to a global scale, and only if one is not finite.
+  const int32_t peak = find({false, kUnblocked});
+  return peak < kInfinityBits || !direction.rounding.has_global_scale() ? peak : find(direction);
 }
 
 PeaksJob::PeaksJob(const InstructionSet& set, Sweep sweep, int64_t max_threads)
@@ -138,8 +179,8 @@ void PeaksJob::FindSharedPeaks(int64_t matrix, int64_t slot) const {
   // Where peaks outnumber tiles, the tiles are spread among them.
   auto tile_at = [&](int64_t slot) { return slot * tiles_per_matrix_ / slots_; };
   int32_t peaks[2] = {};
-  for (int64_t tile = tile_at(slot); tile < tile_at(slot + 1); ++tile) {
-    Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile + 1);
+  for (int64_t tile = tile_at(slot + 1) - 1; tile >= tile_at(slot); --tile) {
+    Lookahead ahead = Ahead(matrix * tiles_per_matrix_ + tile - 1);
     for (const Direction& direction : shared_) {
       int32_t& peak = peaks[direction.is_columns];
       peak = std::max(peak, FindPeak(direction, matrix, Locate(tile), ahead));
@@ -169,14 +210,16 @@ void PeaksJob::FindLinePeaks(const Direction& direction, int64_t matrix, int64_t
 
 void PeaksJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
   SetFloatMode(mode_);
-  for (int64_t unit = first; unit < end; ++unit) {
+  // Backwards, so that the second pass starts with what is still in cache.
+  for (int64_t unit = units() - 1 - first; unit >= units() - end; --unit) {
     const int64_t matrix = unit / slots_, slot = unit % slots_;
     if (!shared_.empty()) FindSharedPeaks(matrix, slot);
     for (const Direction& direction : by_line_) FindLinePeaks(direction, matrix, slot);
   }
 }
 
-Lines QuantizeJob::DescribeWithResults(const Direction& direction, int64_t matrix) const {
+Lines QuantizeJob::DescribeWithResults(const Direction& direction, int64_t matrix,
+                                       Fences& fences) const {
   const Rounding& rounding = direction.rounding;
   Lines lines = Describe(direction, matrix);
   const int64_t lines_before = matrix * sweep_.LineCount(direction.is_columns);
@@ -197,6 +240,12 @@ Lines QuantizeJob::DescribeWithResults(const Direction& direction, int64_t matri
     lines.shared_peak = Load<int32_t>(&peak);
     if (rounding.has_global_scale()) lines.global_scale = GlobalScale(rounding, peak);
   }
+  const bool is_nearest = !direction.seeds && rounding.stream == kNoStream;
+  if (rounding.has_global_scale() && is_nearest && set_.lanes >= Fences::kCount &&
+      sweep_.m * sweep_.k >= kElementsForFences) {
+    PlaceFences(rounding, lines.global_scale, fences);
+    lines.fences = &fences;
+  }
   return lines;
 }
 
@@ -215,6 +264,7 @@ void QuantizeJob::QuantizeSquares(const Direction& direction, int64_t matrix, Re
 void QuantizeJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
   SetFloatMode(mode_);
   Lines described[2];
+  Fences fences[2];
   for (int64_t tile = first; tile < end; ++tile) {
     const int64_t matrix = tile / tiles_per_matrix_;
     const Region region = Locate(tile);
@@ -222,7 +272,7 @@ void QuantizeJob::Run(int64_t first, int64_t end, std::nullptr_t) const {
     for (const Direction& direction : sweep_.directions) {
       Lines& lines = described[direction.is_columns];
       if (tile == first || tile % tiles_per_matrix_ == 0) {
-        lines = DescribeWithResults(direction, matrix);
+        lines = DescribeWithResults(direction, matrix, fences[direction.is_columns]);
       }
       if (direction.rounding.has_squares()) {
         QuantizeSquares(direction, matrix, region, lines, ahead);

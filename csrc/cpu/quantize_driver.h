@@ -65,7 +65,8 @@ class TiledJob {
   Lines Describe(const Direction& direction, int64_t matrix) const;
   template <typename Visitor>
   void ForEachPatch(const Lines& lines, Region region, Visitor visit) const;
-  int32_t FindPeak(Direction direction, int64_t matrix, Region region, Lookahead& ahead) const;
+  int32_t FindPeak(const Direction& direction, int64_t matrix, Region region,
+                   Lookahead& ahead) const;
 
   const InstructionSet& set_;
   const Sweep sweep_;
@@ -100,7 +101,7 @@ class QuantizeJob : public TiledJob {
   void Run(int64_t first, int64_t end, std::nullptr_t) const;
 
  private:
-  Lines DescribeWithResults(const Direction& direction, int64_t matrix) const;
+  Lines DescribeWithResults(const Direction& direction, int64_t matrix, Fences& fences) const;
   void QuantizeSquares(const Direction& direction, int64_t matrix, Region region, Lines& lines,
                        Lookahead& ahead) const;
 };

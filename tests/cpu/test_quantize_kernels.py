@@ -141,9 +141,10 @@ def test_groups_of_integers(format):
 
 
 @pytest.mark.parametrize("rule", ["floor", "rceil"])
-def test_nvfp4_under_every_global_scale(rng, rule):
-    x = near_nvfp4_ties(rng, 64)
-    x[1] = 0
+@pytest.mark.parametrize("rows", [32, 256])  # The larger matrices are rounded with no division.
+def test_nvfp4_under_every_global_scale(rng, rule, rows):
+    x = near_nvfp4_ties(rng, 64, rows)
+    x[1], x[2::5, 9, 20], x[3::5, 7, 3] = 0, np.nan, -np.inf
     check(Quantize(F32, x.shape, Rounding(NVFP4, rule), Rounding(NVFP4, rule)), {"x": x})
 
 

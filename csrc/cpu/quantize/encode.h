@@ -7,10 +7,6 @@
 namespace mxmma::cpu {
 namespace {
 
-constexpr int kMantissaBits = 23;
-constexpr int kNormalBits = 1 << kMantissaBits;
-constexpr int kInfinityBits = 255 << kMantissaBits;
-
 MXMMA_INLINE Ints MagnitudeBits(Floats x) { return (Ints)x & 0x7fffffff; }
 
 MXMMA_INLINE Floats PowerOfTwo(Ints exponent) {
@@ -75,6 +71,7 @@ struct Group {
   float scales[2 * kGroupSteps];
   const uint8_t* seeds;
   uint8_t* data;
+  uint8_t* scale_bytes;
 };
 
 // The draws of `quantize(key=...)` are mixed again, and those of a stream are not.
@@ -87,6 +84,11 @@ MXMMA_INLINE Floats Thresholds(uint32_t seed, Ints positions) {
   Words bits = seed + (Words)positions * kGolden;
   if (kDraws == Draws::kSeeded) bits = Mix(bits);
   return ToFloats((Ints)(bits >> 8)) * 0x1p-24f;
+}
+
+template <int kBits>
+MXMMA_INLINE Bytes SignBits(const Ints (&x)[kVectors]) {
+  return (Bytes)((Vector<int8_t, kStep>)Saturate(x) < 0) & uint8_t{1 << (kBits - 1)};
 }
 
 template <int kBits, bool kIntegers, Scaling kScaling, Draws kDraws>
@@ -126,12 +128,46 @@ void EncodeGroup(const Lines& lines, const Group& group, Lookahead& ahead) {
       if (kIntegers) codes[v] = signs[v] < 0 ? (Ints)(-(Words)codes[v]) : codes[v];
     }
     Bytes bytes = Saturate(codes);
-    if (!kIntegers) {
-      const Bytes negative = (Bytes)((Vector<int8_t, kStep>)Saturate(signs) < 0);
-      bytes = Smaller(bytes, largest) | (negative & uint8_t{1 << (kBits - 1)});
-    }
+    if (!kIntegers) bytes = Smaller(bytes, largest) | SignBits<kBits>(signs);
     PackBytes<kBits>(bytes, data + step * kStep * kBits / 8);
   }
+}
+
+// A binary search is one long chain, so those of several steps overlap.
+template <int kSteps>
+MXMMA_INLINE void SearchFences(const Fences& fences, const Group& group, int64_t first) {
+  const int32_t* rows[kSteps][kVectors];
+  Ints signs[kSteps][kVectors], bits[kSteps][kVectors], codes[kSteps][kVectors];
+  ForEachSum<kSteps, kVectors>([&](int i, int v) MXMMA_BODY {
+    const int32_t* row = rows[i][v] =
+        fences.of_scale[group.scale_bytes[2 * (first + i) + v / kRunVectors]];
+    signs[i][v] = Load<Ints>(group.x + (first + i) * kStep + v * kLanes);
+    bits[i][v] = MagnitudeBits((Floats)signs[i][v]);
+    codes[i][v] = (bits[i][v] > row[3]) & 4;
+    const Ints fence = Select(bits[i][v] > row[3], Splat<Ints>(row[5]), Splat<Ints>(row[1]));
+    codes[i][v] = bits[i][v] > fence ? codes[i][v] | 2 : codes[i][v];
+  });
+  ForEachSum<kSteps, kVectors>([&](int i, int v) MXMMA_BODY {
+    const Ints fence = (Ints)Permute(Load<Floats>(rows[i][v]), codes[i][v]);
+    codes[i][v] = bits[i][v] > fence ? codes[i][v] | 1 : codes[i][v];
+  });
+  MXMMA_UNROLL
+  for (int i = 0; i < kSteps; ++i) {
+    PackBytes<4>(Saturate(codes[i]) | SignBits<4>(signs[i]), group.data + (first + i) * kStep / 2);
+  }
+}
+
+void EncodeByFences(const Lines& lines, const Group& given, Lookahead& ahead) {
+  constexpr int kTogether = kLanes == 16 ? 4 : 1;
+  const Fences& fences = *lines.fences;
+  const Group group = given;  // Or each store of bytes might change it.
+  const Fetcher fetch(ahead);
+  int64_t step = 0;
+  for (; step + kTogether <= group.steps; step += kTogether) {
+    for (int i = 0; i < kTogether; ++i) fetch(step + i);
+    SearchFences<kTogether>(fences, group, step);
+  }
+  for (; step < group.steps; ++step) SearchFences<1>(fences, group, step);
 }
 
 template <Draws kDraws>

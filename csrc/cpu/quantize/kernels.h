@@ -8,14 +8,13 @@
 namespace mxmma::cpu {
 namespace {
 
-// Calls `visit(step, largest)` with the bits of the largest magnitude in each lane.
 template <typename Visitor>
-MXMMA_INLINE void ForEachStep(const float* x, int steps, Lookahead& ahead, Visitor visit) {
+MXMMA_INLINE void ForEachStep(int steps, Lookahead& ahead, Visitor visit) {
   for (int first = 0; first < steps; first += kGroupSteps) {
     const Fetcher fetch(ahead);
     for (int step = 0; step < Min(kGroupSteps, steps - first); ++step) {
       fetch(step);
-      visit(first + step, LargestInLanes<kStep>(x + (first + step) * kStep));
+      visit(first + step);
     }
   }
 }
@@ -25,12 +24,50 @@ MXMMA_INLINE int32_t Peak(Ints largest) {
   return Min(LargestLane(largest & (largest >= kNormalBits)), kInfinityBits);
 }
 
+// Magnitudes are ordered as their bits are, so only the largest is widened.
+template <typename Decoder>
+int32_t PeakOfRows(Decoder decode, const Lines& lines, const Patch& patch, Lookahead& ahead) {
+  using Lane = std::conditional_t<Decoder::kBits == 32, int32_t, int16_t>;
+  constexpr int kCount = sizeof(Ints) / sizeof(Lane);
+  constexpr Lane kMagnitude = std::numeric_limits<Lane>::max();
+  using Bits = Vector<Lane, kCount>;
+  const int count = Min<int64_t>(patch.length, lines.length - patch.start), steps = count / kStep;
+  const int64_t row_bytes = lines.row_bytes;
+  const uint8_t* first = lines.x + patch.line * row_bytes + patch.start * sizeof(Lane);
+  Bits largest = {};
+  int64_t row = 0, step = 0;
+  ForEachStep(patch.lines * steps, ahead, [&](int) MXMMA_BODY {
+    const uint8_t* x = first + row + step * kStep * sizeof(Lane);
+    Bits own = {};
+    MXMMA_UNROLL
+    for (int v = 0; v < kStep / kCount; ++v)
+      own = Larger(own, Load<Bits>(x + v * sizeof own) & kMagnitude);
+    largest = Larger(largest, own);
+    if (++step == steps) step = 0, row += row_bytes;
+  });
+  Lane peak = 0;
+  for (int line = 0; line < patch.lines; ++line, first += row_bytes) {
+    for (int i = steps * kStep; i < count; ++i) {
+      peak = Larger<Lane>(peak, Load<Lane>(first + i * sizeof peak) & kMagnitude);
+    }
+  }
+  const Bits lanes = largest;
+  for (int i = 0; i < kCount; ++i) peak = Larger<Lane>(peak, lanes[i]);
+  const Lane run[kRun] = {peak};
+  return Peak((Ints)decode(reinterpret_cast<const uint8_t*>(run), 0).v[0]);
+}
+
 int32_t FindPeak(const Lines& lines, const Patch& patch, Lookahead& ahead) {
+  if (!lines.is_columns && !lines.rounding.rotation && !lines.rounding.has_global_scale()) {
+    return WithWideDecoder(lines.input,
+                           [&](auto decode) { return PeakOfRows(decode, lines, patch, ahead); });
+  }
   alignas(64) float scratch[kPatchElements];
   const float* x = LoadPatch(lines, patch, scratch);
   const int steps = patch.lines * patch.length / kStep;
   Ints peaks = {};
-  ForEachStep(x, steps, ahead, [&](int, Ints largest) { peaks = Larger(peaks, largest); });
+  ForEachStep(steps, ahead,
+              [&](int step) { peaks = Larger(peaks, LargestInLanes<kStep>(x + step * kStep)); });
   // Only now do the blocks matter.
   if (lines.rounding.has_global_scale() && Any(peaks >= kInfinityBits)) {
     peaks = Ints{};
@@ -46,8 +83,9 @@ void FindLinePeaks(const Lines& lines, const Patch& patch, Lookahead& ahead, uin
   alignas(64) float scratch[kPatchElements];
   const int steps = patch.length / kStep;
   Ints by_step[kPatchSteps];
-  ForEachStep(LoadPatch(lines, patch, scratch), patch.lines * steps, ahead,
-              [&](int step, Ints largest) { by_step[step] = largest; });
+  const float* x = LoadPatch(lines, patch, scratch);
+  ForEachStep(patch.lines * steps, ahead,
+              [&](int step) { by_step[step] = LargestInLanes<kStep>(x + step * kStep); });
   for (int line = 0; line < patch.lines; ++line) {
     uint8_t* peak = peaks + 4 * (patch.line + line);
     Ints largest = Splat<Ints>(patch.start ? Load<int32_t>(peak) : 0);
@@ -81,9 +119,10 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
   const int bits = rounding.element.bits, block_shift = __builtin_ctz(rounding.run());
   const bool has_scale_bytes = !rounding.has_float_scales();
   const bool is_stochastic = lines.seeds || rounding.stream != kNoStream;
-  const auto encode = (lines.seeds     ? ChooseEncoder<Draws::kSeeded>
-                       : is_stochastic ? ChooseEncoder<Draws::kStream>
-                                       : ChooseEncoder<Draws::kNone>)(rounding);
+  const auto encode = lines.fences ? EncodeByFences
+                                   : (lines.seeds     ? ChooseEncoder<Draws::kSeeded>
+                                      : is_stochastic ? ChooseEncoder<Draws::kStream>
+                                                      : ChooseEncoder<Draws::kNone>)(rounding);
   alignas(64) float scratch[kPatchElements];
   alignas(64) uint32_t seeds[2 * kPatchSteps];
   alignas(64) uint8_t own_data[kPatchElements], own_scale[2 * kPatchSteps];
@@ -118,12 +157,13 @@ void Quantize(const Lines& lines, const Patch& patch, Lookahead& ahead) {
     group.steps = Min(kGroupSteps, (count - i) / kStep);
     group.seeds = is_stochastic ? reinterpret_cast<uint8_t*>(seeds + (i >> block_shift)) : nullptr;
     group.data = data + i / 8 * bits;
+    group.scale_bytes = scale + (i >> block_shift);
     if (!has_scale_bytes) {
       std::memcpy(group.scales, divisors + i / kStep, kGroupSteps * sizeof(float));
     } else if (rounding.has_global_scale()) {
-      ScaleTwice(rounding, lines.global_scale, group, scratch + i, scale + (i >> block_shift));
+      ScaleTwice(lines, group, scratch + i);
     } else {
-      ScaleByPowers(rounding, group, scratch + i, scale + (i >> block_shift));
+      ScaleByPowers(rounding, group, scratch + i);
     }
     encode(lines, group, ahead);
   }

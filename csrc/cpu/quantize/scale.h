@@ -101,8 +101,8 @@ void ScaleCarefully(const float* x, int exponent, int32_t limit, float* out) {
 // These two choose a group's scales. Where `EncodeGroup` could not take its values as they are,
 // such as in a block that is not finite, they leave it better ones in `scratch`.
 
-MXMMA_INLINE void ScaleByPowers(const Rounding& rounding, Group& group, float* scratch,
-                                uint8_t* scale) {
+MXMMA_INLINE void ScaleByPowers(const Rounding& rounding, Group& group, float* scratch) {
+  uint8_t* scale = group.scale_bytes;
   const int top_exponent = (Load<int32_t>(&rounding.element.largest) >> kMantissaBits) - 127;
   // Anything larger could round to 2^128.
   const int32_t limit = kInfinityBits - (kNormalBits >> rounding.element.mantissa_bits);
@@ -132,23 +132,24 @@ MXMMA_INLINE void ScaleByPowers(const Rounding& rounding, Group& group, float* s
   group.x = scratch;
 }
 
-MXMMA_INLINE void ScaleTwice(const Rounding& rounding, float global_scale, Group& group,
-                             float* scratch, uint8_t* scale) {
+MXMMA_INLINE void ScaleTwice(const Lines& lines, Group& group, float* scratch) {
+  uint8_t* scale = group.scale_bytes;
   constexpr int kNanByte = 0x7f;
+  const Rounding& rounding = lines.rounding;
   const Encoder<false> encoder(rounding.scale);
   const int blocks = 2 * group.steps;
   ScaleBytes bytes;
   Ints needs_care = {};
   for (int first = 0; first < blocks; first += kLanes) {
     const Ints largest = LargestInBlocks<kRun>(group.x + first * kRun, blocks - first);
-    const Floats wanted = (Floats)largest / global_scale * (1 / rounding.element.largest);
+    const Floats wanted = (Floats)largest / lines.global_scale * (1 / rounding.element.largest);
     const Ints code =
         rounding.rounds_scales_up ? encoder.Past(wanted, Floats{}) : encoder.Nearest(wanted);
     const Ints byte =
         Smaller(Larger(code, Splat<Ints>(1)), Splat<Ints>(rounding.scale.largest_code));
     bytes.Set(first, Select(largest < kInfinityBits, byte & (largest >= kNormalBits),
                             Splat<Ints>(kNanByte)));
-    Store(group.scales + first, encoder.Value(byte));
+    if (!lines.fences) Store(group.scales + first, encoder.Value(byte));
     needs_care |= largest >= kInfinityBits;
   }
   bytes.StoreTo(scale, blocks);
