@@ -73,7 +73,7 @@ def test_gfx950_expands_a_weight_in_0_6_vector_instructions(m, most):
     ],
 )
 def test_the_matrix_unit_binds_where_the_chip_must_expand(chip, a, b):
-    count, mix = counted(chip, a, b, 4096, 4096, 4096)
+    count, mix = counted(chip, a, b, 8192, 8192, 8192)
     assert mix["vector ALU"] + mix["accumulator move"] <= mix["matrix"] / 8
     assert count.launch.bound == "matrix unit"
 

@@ -12,7 +12,7 @@ from jax_mxmma._core.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, SIMDS_PER_UNIT, Chip
-from jax_mxmma._rocm.kernels.feeding import Feeding
+from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
 
 # These are assumed, and alike for all chips.
 # A load's latency, from where caches serve nearly all to where memory is fully loaded.
@@ -27,10 +27,12 @@ _REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal block
 # Vector instructions that decode one element, and that apply its scale, as counted in compiled
 # loops: without conversions, with those of `Chip.converts_mx`, and with those of `Chip.widens_mx`.
 _DECODING = {
-    E2M1: (2.5, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (2.7, 0.5, 0.35),
+    E2M1: (2.35, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (2.7, 0.5, 0.35),
     E5M2: (3.0, 0.5, 0.35), I8: (2.5, 2.1, 2.1), F16: (6.5, 5.5, 6.5), F32: (7.0, 6.5, 7.0),
 }  # fmt: skip
-_SCALING = {None: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
+_SCALING = {None: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (1.05, 1.5, 1.0)}
+_TO_FLOAT16 = (2.35, 1.15)  # Both together, without `Chip.converts_mx` and with it.
+_REORDERING = 3 / 8  # The part of looking FP4 up that `Feed.evens_first` saves.
 _WIDENING = 0.8  # Of a plain integer.
 _CENTRING = (2.2, 2.0, 1.4)  # Of an integer with a float scale.
 SPLITTING = 10  # Of an offset, into a zero point and a rest.
@@ -177,6 +179,16 @@ def decoding(chip: Chip, format: Format) -> float:
         return _CENTRING[column * format.is_packed]
     scale = None if format.has_float_scale else format.scale  # That multiplies the sums instead.
     return _DECODING[format.element][column] + _SCALING[scale][column]
+
+
+def feed_decoding(chip: Chip, feed: Feed) -> float:
+    """The same, on an element's way to a matrix instruction."""
+    if not feed.is_decoded:
+        return 0
+    if feed.element == F16:
+        return _TO_FLOAT16[chip.converts_mx]
+    is_quicker = feed.evens_first and feed.format.element == E2M1
+    return decoding(chip, feed.stored) - _REORDERING * is_quicker
 
 
 def roofline(problem: Matmul, chip: Chip, feeding: Feeding) -> tuple[str, float]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from jax_mxmma._core.formats import BF16, E4M3, E8M0_BIAS, E8M0_NAN
+from jax_mxmma._core.formats import BF16, E4M3, E8M0_BIAS, E8M0_NAN, F16
 from jax_mxmma._rocm.hardware.instructions import FNUZ
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Value
@@ -86,6 +86,9 @@ def _terms(
         if feed.lift:
             words = floats.to_bits(floats.from_bits(words) * 2.0**feed.lift)
         terms = decode.plain(plan.chip, format.element, words, step, steps)
+    elif feed.element == F16:
+        scales = fetch(f"{name}_scale")[0]
+        terms = [decode.to_float16(plan.chip, format, words, scales, step, steps)]
     else:
         scales, is_nan = fetch(f"{name}_scale")[0], None
         if chosen and name in chosen:
@@ -94,7 +97,16 @@ def _terms(
         elif feed.is_banded:
             is_nan = emit.less(_LARGEST_LIFTED, scales) if chosen is None else None
             scales += bands.LIFT
-        term = decode.scaled(plan.chip, format, words, scales, step, steps, may_be_nan=False)
+        term = decode.scaled(
+            plan.chip,
+            format,
+            words,
+            scales,
+            step,
+            steps,
+            may_be_nan=False,
+            evens_first=feed.evens_first,
+        )
         terms = [decode.spoiled(term, is_nan) if is_nan and step == 0 else term]
     return [Fragment(term, feed.element, feed.layout) for term in terms]
 

@@ -157,7 +157,7 @@ def _widen(machine: Machine, op: Op, packed: np.ndarray, scales: np.ndarray) -> 
     return scalars.encode(scalars.decode(codes, scalar), op.type.scalar)
 
 
-@handles("rocdl.cvt.scalef32.pk*.bf16.[fb][pf][468]", "rocdl.cvt.scalef32.pk.f32.fp4")
+@handles("rocdl.cvt.scalef32.pk*.bf16.[fb][pf][468]", "rocdl.cvt.scalef32.pk.f[13][62].fp4")
 def _widen_and_scale(machine: Machine, op: Op, packed: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Widens one run of packed elements. Only the exponent field of a scale counts."""
     scalar = machine.target.scalar(op.name.rsplit(".", 1)[1])

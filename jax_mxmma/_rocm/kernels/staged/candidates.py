@@ -28,7 +28,7 @@ _TILES = (
 )  # fmt: skip
 _WIDE_TILES = ((64, 256), (32, 256), (32, 128))
 # Up to so many rows a chip has few tiles for each unit, and the best few of these sizes are tried.
-_SOME_ROWS, _FITTED_TILES = 1024, 6
+_SOME_ROWS, _FITTED_TILES = 1024, 12
 _EDGES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _LEAST_TURNS = 4  # With fewer, a loop would mostly wait for its first tile.
 _MAX_TILE_K, _MOST_PARTS = 1024, 64
@@ -232,8 +232,7 @@ def _dividing_k(plan: StagedChoice) -> Iterator[StagedChoice]:
     """Variants whose waves also divide K, so that fewer read and decode the same elements."""
     chip, feeding, depth = plan.chip, plan.feeding, estimate.typical(plan.problem)[1]
     a, b = (
-        x.format.element.bits / 16 + (estimate.decoding(chip, x.stored) if x.is_decoded else 0)
-        for x in (feeding.a, feeding.b)
+        x.format.element.bits / 16 + estimate.feed_decoding(chip, x) for x in (feeding.a, feeding.b)
     )
     counts = (2, 3, 4) if chip.loads_to_lds or chip.loads_tensors else (1, 2)
     for waves, waves_k in itertools.product((4, 8), (1, 2, 4)):

@@ -7,7 +7,7 @@ from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import L1_LINES, LINE_BYTES, SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.estimate import bytes_read, decoding, typical
+from jax_mxmma._rocm.kernels.estimate import bytes_read, feed_decoding, typical
 from jax_mxmma._rocm.kernels.feeding import Feeding
 from jax_mxmma._rocm.kernels.staged.channels import Channel
 from jax_mxmma._rocm.kernels.staged.plan import Plan
@@ -64,7 +64,7 @@ def _ideal_launch(
     for feed, tile, existing in ((feeding.a, tile_m, rows), (feeding.b, tile_n, problem.n)):
         stored = depth * feed.layout.columns / feeding.instruction.shape[2]
         loaded += min(tile, existing) * stored * feed.format.element.bits / 8
-        vector += tile * stored / lanes * decoding(chip, feed.stored) if feed.is_decoded else 0
+        vector += tile * stored / lanes * feed_decoding(chip, feed)
     matrix = tile_m * tile_n * depth * feeding.cycles_per_product / SIMDS_PER_UNIT
     step = estimate.Step(matrix, vector / SIMDS_PER_UNIT, 0, 0, 0, loaded / LINE_BYTES, 0, 1)
     sizes = SIMDS_PER_UNIT, busy, bytes_read(problem), problem.outputs["out"].nbytes, lanes
@@ -170,7 +170,7 @@ def _vector_instructions(plan: Plan) -> float:
             stored = (
                 plan.tile_k // plan.waves_k // (2 if plan.problem.sparse and name == "b" else 1)
             )
-            count += rows[name] * stored / plan.wave_size * decoding(plan.chip, feed.stored)
+            count += rows[name] * stored / plan.wave_size * feed_decoding(plan.chip, feed)
         if feeding.is_halved:
             count += estimate.TO_FNUZ * plan.channels[name].loads * plan.channels[name].granule / 4
     if feeding.float_block:
