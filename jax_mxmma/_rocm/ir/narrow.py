@@ -6,7 +6,7 @@ import operator
 from jax_mxmma._core.formats import F32, Element
 from jax_mxmma._rocm.hardware.conversions import Conversion
 from jax_mxmma._rocm.ir import emit, floats
-from jax_mxmma._rocm.ir.decode import permute, power_of_two
+from jax_mxmma._rocm.ir.decode import permute
 from jax_mxmma._rocm.ir.emit import Int, Value
 
 # Codes are worked out in fixed point. A threshold has this many bits, which leaves the top byte.
@@ -21,7 +21,9 @@ _LARGEST_SUBNORMAL = 2.0**F32.min_exponent * (1 - 2.0**-F32.mantissa_bits)
 def convert(conversion: Conversion, element: Element, values: Value, scale: Value) -> Value:
     """The words of `values / 2**(scale - 127)`, by the chip's own instruction."""
     name, bits = f"rocdl.{conversion.op}", conversion.count * element.bits
-    scales = [power_of_two(scale)] if conversion.is_scaled else []
+    # Byte 0 gives 2^-127 both as an exponent and as a whole float, which may be what is read.
+    divisor = floats.larger(scale << F32.mantissa_bits, floats.SMALLEST_NORMAL // 2)
+    scales = [floats.from_bits(divisor)] if conversion.is_scaled else []
     words: list[Value] = []
     for index in range(values.length // conversion.count):
         sources = _deal(values, index * conversion.count, conversion)

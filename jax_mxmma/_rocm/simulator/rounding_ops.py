@@ -74,13 +74,16 @@ def _to_unsigned(machine: Machine, op: Op, codes: np.ndarray) -> np.ndarray:
 
 
 def _narrow(machine: Machine, op: Op, codes: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
-    """The bytes of the results. Only the exponent field of a scale counts."""
+    """The bytes of the results."""
     if not re.match(machine.target.narrowing, op.name.removeprefix("rocdl.cvt.")):
         raise SimulationError(f"{machine.kernel.chip} has no such conversion")
     scalar = machine.target.scalar(op.name.split(".")[-2])
     (values,) = _values(codes)
     if scale is not None:
-        values = values / scalars.decode(scalars.wrap(scale >> 23, 8), "f8E8M0FNU")
+        # AMD's emulator reads only its exponent on gfx950, and all of it on gfx1250.
+        field = scalars.wrap(scale >> 23, 8)
+        is_clear = scale == np.maximum(scale >> 23 << 23, 1 << 22)
+        values = np.where(is_clear, values / scalars.decode(field, "f8E8M0FNU"), np.nan)
     bits, narrow = scalars.width(scalar), scalars.encode(values, scalar)
     if bits < 8:  # FP8 has codes for NaN and overflow. Only gfx950's guide says these saturate.
         largest = scalars.decode(np.array([(1 << bits - 1) - 1], np.uint8), scalar)
