@@ -1,8 +1,8 @@
-"""Times the CPU kernels beside XLA and llama.cpp, and writes the tables and the plot of the manual.
+"""Times the CPU kernels beside XLA and llama.cpp, and prints tables for docs/results.md.
 
-    python benchmarks/cpu [--out FOLDER] [SECTION ...]
+    python benchmarks/cpu [SECTION ...]
 
-It needs Linux, a C++ compiler, matplotlib and the `examples` extra. llama.cpp, with its ggml, is an
+It needs Linux, a C++ compiler and the `examples` extra. llama.cpp, with its ggml, is an
 optional peer, built for this machine by
 `pip install --no-binary llama-cpp-python llama-cpp-python`. So is torch.
 """
@@ -20,6 +20,7 @@ import sections
 from jax_mxmma._backends import cpu
 
 SECTIONS = {
+    "headline": sections.headline,
     "models": sections.whole_models,
     "chain": sections.chain,
     "cores": sections.cores,
@@ -59,22 +60,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--out", type=Path, help="a folder for cpu-results.md and cpu-results.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section is called {unknown.pop()!r}; expected {', '.join(SECTIONS)}")
-    plot = arguments.out and arguments.out / "cpu-results.png"
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-    lines = ["# CPU results\n", "Written by `python benchmarks/cpu`.\n"]
-    lines.append(describe_machine())
-    print(lines[-1])
+    print(describe_machine())
     for name in arguments.sections or SECTIONS:
-        for line in SECTIONS[name](plot):
+        for line in SECTIONS[name]():
             print(line, flush=True)
-            lines.append(line)
-    if arguments.out:
-        (arguments.out / "cpu-results.md").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":

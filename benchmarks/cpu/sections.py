@@ -18,7 +18,6 @@ from attention import HEADS, SIZE, Attention
 from contenders import Calls, GradientRace, Race, Work, best_seconds, normal, size_of, time_turn
 from experts import EXPERTS, ExpertRace, K, N, stack
 from limits import MEMORY_BYTES, THREADS, arithmetic, bandwidth, memory_loops
-from matplotlib.figure import Figure
 
 import jax_mxmma as mx
 from jax_mxmma._backends import cpu
@@ -58,7 +57,22 @@ INTEGERS = (
 PAIRS = (("mxfp4", "mxfp4"), ("bfloat16", "mxfp4"), ("mxfp8", "mxfp8"))
 
 
-def whole_models(_: Path | None) -> Iterator[str]:
+def headline() -> Iterator[str]:
+    kinds = ("bfloat16", "float32>mxint8")
+    yield from _head(
+        "Beside a dense product",
+        "MXFP4 weights, N = K = 4096. The time of XLA's quickest dense product over ours.",
+        ["M", *kinds],
+    )
+    for m in (1, 16, 64, 256, 8192):
+        races = {kind: Race(Work(kind, "mxfp4", m, 4096, 4096)) for kind in kinds}
+        contenders = {kind: dict(race.ours())["ours"] for kind, race in races.items()}
+        times = best_seconds(contenders | dict(races["bfloat16"].dense()), rounds=5)
+        ours = [times.pop(kind) for kind in kinds]
+        yield _row(m, *(f"{min(times.values()) / x:.2f}" for x in ours))
+
+
+def whole_models() -> Iterator[str]:
     yield from _head(
         "Whole models",
         f"Tokens a second, with random weights and a prompt of {models.PROMPT} tokens. Both read "
@@ -84,7 +98,7 @@ def whole_models(_: Path | None) -> Iterator[str]:
             yield _row(name, phase, f"{np.median(peer[:, i]):.1f}", *cells, f"{limit:.1f}" * i)
 
 
-def chain(_: Path | None) -> Iterator[str]:
+def chain() -> Iterator[str]:
     yield from _head(
         "A chain of short products",
         "SmolLM2's 120 products at M = 1 with `mxint8`, in one `jit` with a `tanh` after each, "
@@ -97,7 +111,7 @@ def chain(_: Path | None) -> Iterator[str]:
     yield _row(*map(_ms, times.values()), f"{times['chain'] / times['long']:.2f}")
 
 
-def cores(_: Path | None) -> Iterator[str]:
+def cores() -> Iterator[str]:
     yield from _head(
         "Chains on many cores",
         "Such chains of square products, in GB/s of weights. Two processes take turns, one of "
@@ -113,7 +127,7 @@ def cores(_: Path | None) -> Iterator[str]:
             yield _row(f"{count} of {n} x {n}", *cells)
 
 
-def beside_torch(_: Path | None) -> Iterator[str]:
+def beside_torch() -> Iterator[str]:
     kinds = ("bfloat16", "float32", "float32>mxint8")
     yield from _head(
         "Beside torch",
@@ -130,7 +144,7 @@ def beside_torch(_: Path | None) -> Iterator[str]:
         yield _row(m, f"{peer:.0f}", *(f"{rates[x]:.0f} ({rates[x] / peer:.2f})" for x in kinds))
 
 
-def gradients(_: Path | None) -> Iterator[str]:
+def gradients() -> Iterator[str]:
     formats = ("mxfp4", "nvfp4", "mxfp8", "uint4_1x128")
     yield from _head(
         "An input's gradient",
@@ -146,7 +160,7 @@ def gradients(_: Path | None) -> Iterator[str]:
         yield _row(" x ".join(map(str, shape)), *cells)
 
 
-def few_rows(_: Path | None) -> Iterator[str]:
+def few_rows() -> Iterator[str]:
     kinds = ("bfloat16", "float32", "float32>mxint8")
     yield from _head(
         "A few rows against MXFP4",
@@ -161,7 +175,7 @@ def few_rows(_: Path | None) -> Iterator[str]:
         yield _row(m, *(f"{_ms(times[x])} ({peer / times[x]:.2f})" for x in kinds))
 
 
-def products(_: Path | None) -> Iterator[str]:
+def products() -> Iterator[str]:
     peers = {"float32": "XLA float32", "bfloat16": "XLA bfloat16"}
     peers |= {"scaled_dot": "`scaled_dot`", "ggml": "ggml"}
     yield from _head(
@@ -180,7 +194,7 @@ def products(_: Path | None) -> Iterator[str]:
         yield _row(work, _ms(ours), *ratios, share, f"{work.operations / ours / 1e9:.0f}")
 
 
-def fp8(_: Path | None) -> Iterator[str]:
+def fp8() -> Iterator[str]:
     yield from _head(
         "FP8 with float32 scales",
         "The format of the weights heads each column. Times are multiples of MXFP8's.",
@@ -195,7 +209,7 @@ def fp8(_: Path | None) -> Iterator[str]:
             yield _row(label, _ms(times["mxfp8"]), *ratios)
 
 
-def integers(_: Path | None) -> Iterator[str]:
+def integers() -> Iterator[str]:
     yield from _head(
         "Integer weights",
         "N = K = 4096. The 4-bit formats' times are multiples of MXFP4's, and `int8_row`'s of "
@@ -213,7 +227,7 @@ def integers(_: Path | None) -> Iterator[str]:
             yield _row(isa, a, m, _ms(times["mxfp4"]), *(f"{x:.2f}" for x in ratios))
 
 
-def quantize(_: Path | None) -> Iterator[str]:
+def quantize() -> Iterator[str]:
     yield from _head(
         "Quantising",
         "4096 x 4096 float32 values. The bytes counted are the input's, once, and the results'. "
@@ -243,7 +257,7 @@ def quantize(_: Path | None) -> Iterator[str]:
         yield _row(*case, _ms(seconds), f"{rate / 1e9:.1f}", _share(rate, times["memory"]))
 
 
-def experts(_: Path | None) -> Iterator[str]:
+def experts() -> Iterator[str]:
     columns = {"grouped": "`grouped_matmul`", "gathered": "`gather_matmul`", "dense": "dense"}
     peers = {"memory": "reading", "ragged_dot": "`ragged_dot`", "ggml": "ggml"}
     yield from _head(
@@ -271,7 +285,7 @@ def experts(_: Path | None) -> Iterator[str]:
             yield _row(label, kind, *(_ms(x) if x else "" for x in cells))
 
 
-def attention(_: Path | None) -> Iterator[str]:
+def attention() -> Iterator[str]:
     yield from _head(
         "Attention over a cache",
         f"One token, {HEADS} heads of {SIZE} in a cache of `[batch, position, head, size]`, under "
@@ -297,7 +311,7 @@ def attention(_: Path | None) -> Iterator[str]:
             yield _row(positions, groups, name, _ms(times[name]), *ratios, megabytes)
 
 
-def threads(_: Path | None) -> Iterator[str]:
+def threads() -> Iterator[str]:
     yield from _head(
         "Threads",
         "Two processes take turns, one of them held to a single core; these are medians. The "
@@ -315,26 +329,13 @@ def threads(_: Path | None) -> Iterator[str]:
             yield _row(work, *times, *(f"{ratio:.2f}" for ratio in ratios))
 
 
-def rows(plot: Path | None) -> Iterator[str]:
+def rows() -> Iterator[str]:
     yield from _head("From 1 to 4096 rows", f"N = K = 2880. {_BESIDE}", ["M", *_PAIR_COLUMNS])
-    sweep = []
     for m in ROWS:
-        sweep.append([_against_scaled_dot(Work(*pair, m, 2880, 2880)) for pair in PAIRS])
-        yield _row(m, *map(_beside, sweep[-1]))
-    if plot:
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
-        axes = figure.subplots()
-        for i, (pair, times) in enumerate(zip(PAIRS, zip(*sweep, strict=True), strict=True)):
-            for name, style in (("ours", "o-"), ("scaled_dot", "--")):
-                label = f"{' x '.join(pair)}, {name.replace('ours', 'jax_mxmma')}"
-                axes.loglog(ROWS, [t[name] * 1e3 for t in times], f"C{i}{style}", label=label, ms=3)
-        axes.set(xlabel="M, with N = K = 2880", ylabel="milliseconds")
-        axes.legend(fontsize="small")
-        figure.savefig(plot, dpi=110)
-        yield f"\n![Time against M]({plot.name})"
+        yield _row(m, *(_beside(_against_scaled_dot(Work(*x, m, 2880, 2880))) for x in PAIRS))
 
 
-def layers(_: Path | None) -> Iterator[str]:
+def layers() -> Iterator[str]:
     yield from _head("Real layers", _BESIDE, ["layer, N x K", "M", *_PAIR_COLUMNS])
     for name, (n, k) in LAYERS.items():
         for m in (1, 32, 512):
@@ -342,7 +343,7 @@ def layers(_: Path | None) -> Iterator[str]:
             yield _row(f"{name}, {n} x {k}", m, *map(_beside, times))
 
 
-def memory(_: Path | None) -> Iterator[str]:
+def memory() -> Iterator[str]:
     yield from _head(
         "Ten times the weights",
         "MXFP4, M = 64, K = 8192. The peak is the growth in resident memory, the result included.",
