@@ -1,5 +1,7 @@
 #include "cpu/handlers.h"
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
 
@@ -42,10 +44,25 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::RemainingArgs, ffi::Rem
   return site;
 }
 
+// XLA maps a large result afresh for each call, and faulting it in by small pages can take as long
+// as computing it. Only pages that the kernel will write whole are asked for.
+void AskForHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kPage - 1) & -kPage, end = (start + bytes) & -kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 ffi::Error Execute(ffi::ThreadPool pool, CallSite* site, ffi::RemainingArgs operands,
                    ffi::RemainingRets results, ffi::Dictionary) {
   return Attempt([&] {
-    site->execute({Checked(Locate(site->listed, operands, results))}, pool.num_threads());
+    const Addresses at = {Checked(Locate(site->listed, operands, results))};
+    for (size_t i = 0; i < at.all.size(); ++i) {
+      if (site->listed[i].is_output) AskForHugePages(at.all[i], site->listed[i].bytes);
+    }
+    site->execute(at, pool.num_threads());
   });
 }
 
