@@ -1,6 +1,6 @@
 // The route for a few rows of `a` against weights that decode straight to their scaled values: wide
-// floats; 4-bit ones, whose table is chosen by the scale; and integers under wide scales. K lies
-// across the lanes.
+// floats; 4-bit ones, whose table is chosen by the scale; integers under wide scales; and some
+// 8-bit MX ones. K lies across the lanes.
 
 #pragma once
 
@@ -31,6 +31,7 @@ struct DirectFewRows {
   static constexpr int kStrip = kIsTall ? 32 : 4;
   static constexpr int kStepBytes = kStep * Decoder::kBits / 8;
   static constexpr bool kIsAffine = kIsAffineDecoder<Decoder>;
+  static constexpr bool kHasScaleBytes = Decoder::kBits <= 8 && !kIsAffine;
   // The loop takes this many steps at a time.
   static constexpr int kSpan = CeilDiv(kGroup, kStep);
   // A look-up cannot apply a wide scale. With few rows it then costs less on a group's sums.
@@ -55,7 +56,8 @@ struct DirectFewRows {
   }
 
   // `run` counts from the start of the span.
-  static MXMMA_INLINE Run Decode(const Format& format, const uint8_t* data, const Scales& scales,
+  template <typename Reader>
+  static MXMMA_INLINE Run Decode(const Reader& format, const uint8_t* data, const Scales& scales,
                                  int64_t span, int run) {
     data += (span * kSpan + run / 2) * kStepBytes;
     if constexpr (kIsAffine) {
@@ -63,10 +65,23 @@ struct DirectFewRows {
       return Decoder(format)(data, run % 2, scales.template At<kTerms>(span));
     } else if constexpr (kHasNibbles) {
       return NibbleDecoder(format, scales[kGroup == kRun ? 2 * span + run : span])(data, run);
+    } else if constexpr (kHasScaleBytes) {
+      Run values = format.decode(data, run);
+      for (Floats& x : values.v)
+        x *= Splat<Floats>(format.scales[scales[span]]) * format.decode.factor;
+      return values;
     } else {
       return Decoder(format)(data, run);
     }
   }
+
+  // A decoder of bytes takes too long to make for each run.
+  struct ByteReader {
+    ByteReader(const Format& format) : decode(format), scales(format.scales) {}
+
+    Decoder decode;
+    const float* scales;
+  };
 
   using Quad = Vector<float, 4>;
 
@@ -91,7 +106,8 @@ struct DirectFewRows {
     // With registers to spare, columns share each load of `a`. GCC repeats it unless volatile.
     constexpr int kSharing = kIsWide ? kColumns : 1;
     using Input = std::conditional_t<kIsWide, const volatile Floats, const Floats>;
-    const Format& format = *b.format;
+    const std::conditional_t<kHasScaleBytes && !kHasNibbles, ByteReader, const Format&> format =
+        *b.format;
     // The same place in the next strip, unless that is too far off to stay in cache.
     const bool fetches_strips = kIsTall && b.row_bytes <= kAhead;
     const int64_t ahead = fetches_strips ? kStrip * b.row_bytes : kAhead / 4;
@@ -110,7 +126,7 @@ struct DirectFewRows {
         const uint8_t* bytes = b.scales + column * b.scale_row_bytes;
         if constexpr (kIsAffine) {
           scales[c].template Read<Decoder::kHasZero>(*reader, bytes, k);
-        } else if (kHasNibbles) {
+        } else if (kHasScaleBytes) {
           scales[c] = b.scale_row_bytes ? bytes : kFirstScale;
           Prefetch(bytes, scales_ahead);
         }

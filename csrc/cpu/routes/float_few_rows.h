@@ -222,6 +222,13 @@ Route ChooseFloatFewRows(const Product& product) {
       if constexpr (Decoder::kBits != 6) {
         if (product.sparse) return FloatFewRows<Decoder, 0>::For(product);
       }
+      if constexpr (Decoder::kBits == 8) {
+        // In short rows, such as a cache's keys, the cost is in starting and ending each sum.
+        // With AVX-512's registers, three rows or more gain at any length.
+        if (product.b.block == kStep && (product.k <= 128 || (product.m > 2 && kLanes == 16))) {
+          return DirectFewRows<Decoder, kStep, true>::kRoute;
+        }
+      }
       if constexpr (Decoder::kBits > 8) {
         return ChooseDirectFewRows<Decoder>(product);
       } else {
