@@ -68,6 +68,8 @@ def arrays(m: int, n: int, k: int, format: str) -> Iterator[Case]:
     yield Case("dequantize, axis=0", (mx.dequantize, quantize(w, axis=0)), widened)
     to_half = functools.partial(mx.dequantize, dtype=jnp.bfloat16)
     yield Case("dequantize, to bfloat16", (to_half, q), (narrowed, w))
+    layer = (lambda q, i: mx.dequantize(q[i]), quantize(jnp.stack([w, w])), jnp.int32(1))
+    yield Case("dequantize, q[i]", layer, widened)
     yield Case("zeros", (lambda: mx.zeros((n, k), format),), (lambda: jnp.zeros((n, k)),))
     yield Case("concatenate", (mx.concatenate, [q, rows]), (jnp.concatenate, [w, rows]))
     yield both("q[ids]", lambda x, ids: x[ids], ids)

@@ -241,8 +241,10 @@ def _quantize(
 def _dequantize(q: MXArray, dtype: np.dtype[Any]) -> jax.Array:
     def run(q: MXArray) -> jax.Array:
         format, k = format_of(q), q.shape[q.axis]
-        data = packing.pad_last(q.data_bits, format.columns(round_up(k, format.run)))
-        values = decoding.values(parts_of(q) | {"data": data}, format)[..., :k]
+        # A loop that also sliced or gathered the parts would not be vectorised.
+        parts = jax.tree.map(decoding.in_one_loop, parts_of(q))
+        data = packing.pad_last(parts["data"], format.columns(round_up(k, format.run)))
+        values = decoding.values(parts | {"data": data}, format)[..., :k]
         if jnp.finfo(dtype).maxexp >= jnp.finfo(q.dtype).maxexp and dtype.itemsize < 4:
             # No input lay beyond this type's range, so only rounding can have led there.
             limit, size = float(jnp.finfo(dtype).max), jnp.abs(values)
