@@ -11,7 +11,12 @@ import sys
 import tempfile
 import time
 
-SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16", "fp8_row": "FP8_DYNAMIC", "int8_row": "W8A8"}
+SCHEMES = {
+    "nvfp4": "NVFP4A16",
+    "mxfp4": "MXFP4A16",
+    "fp8_row": "FP8_DYNAMIC",
+    "int4_1x128": "W4A16",
+}
 PEER = """
 import sys, llmcompressor
 llmcompressor.model_free_ptq(*sys.argv[1:], ignore=["lm_head", "re:.*embed.*"], device="cpu")

@@ -66,9 +66,14 @@ def _matrix(
 
     panels, errors = zip(*pool.map(search, range(0, flat.size, rows * width)), strict=True)
     leaves = _joined(np.concatenate, panels)
-    # This drops the padding, and repeats a global scale for each row.
-    leaves = {x.name: np.resize(leaves[x.name], (n, x.columns(k))) for x in format.parts}
+    leaves = {x.name: _resized(leaves[x.name], (n, x.columns(k))) for x in format.parts}
     return changed(panels[0], leaves), [*errors]
+
+
+def _resized(leaf: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Drops the padding with no copy, or repeats a global scale for each row."""
+    size = math.prod(shape)
+    return leaf.ravel()[:size].reshape(shape) if leaf.size >= size else np.resize(leaf, shape)
 
 
 def _search(x: jax.Array, bound: jax.Array | None, format: Format) -> tuple[MXArray, jax.Array]:
