@@ -178,7 +178,7 @@ CASES = {
     "matmul_a_format_nvfp4_one_row": generating("nvfp4"),
     "matmul_xla": Case(0, partial(matmul, implementation="xla"), stored("mxfp8", "mxfp4")),
     "matmul_gradients": Case(
-        3, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
+        5, step(matmul, a_format="mxfp8", b_format="mxfp4"), lambda t: (t.x, t.w, t.g)
     ),
     "quantize_mxfp8_rows": quantizing("mxfp8", 1),
     "quantize_mxfp8_columns": quantizing("mxfp8", 0),
