@@ -250,3 +250,35 @@ def test_a_function_with_no_gradient_warns_and_gets_gptq(rng):
 def test_a_result_that_cannot_guide_is_refused(rng, finish, message):
     with pytest.raises(ValueError, match=message):
         guided(lambda p, x: finish(x @ p["w"]), {"w": normal(rng, K, N)}, [normal(rng, T, K)])
+
+
+@pytest.mark.parametrize("size", [3e3, 1e30])
+def test_one_huge_token_does_not_spoil_the_rest(rng, size):
+    w, (x, ordinary) = normal(rng, N, K) / 8, np.float32(rng.normal(size=(2, 512, K)))
+    x[::128, [5, 47]] = size
+    g = np.float32(rng.normal(size=(512, N)))
+    q, _ = guided(lambda w, x: jnp.sum(x @ w.T * g), w, [x])
+    nearest, error = (
+        np.linalg.norm(ordinary @ (expanded(each) - w).T) for each in (mx.quantize(w, "mxfp4"), q)
+    )
+    assert error < 1.1 * nearest
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
+def test_the_scale_of_the_loss_changes_nothing(rng, scale):
+    w, x, g = normal(rng, N, K), correlated(rng, T, K), correlated(rng, T, N)
+    first, second = (
+        guided(lambda w, b: jnp.sum(b[0] @ w.T * b[1]), w, [(x, g * s)])[0] for s in (1, scale)
+    )
+    np.testing.assert_array_equal(first.data, second.data)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_model_gets_the_same_weights(rng, axis_type):
+    w, x = normal(rng, N, K) / 8, correlated(rng, T, K)
+    expected, _ = guided(lambda w, x: x @ w.T, w, [x])
+    with jax.set_mesh(jax.make_mesh((2, 2), ("t", "n"), (axis_type,) * 2)):
+        w, x = jax.device_put((w, x), (P("n"), P("t")))
+        q, report = guided(lambda w, x: x @ w.T, w, [x])
+    assert report[""].method == "guided"
+    np.testing.assert_array_equal(q.data, expected.data)
