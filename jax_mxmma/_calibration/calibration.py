@@ -65,7 +65,8 @@ def quantize_model(
         by error weighted with each input's mean square. `gptq` also makes up for each
         rounding error in the elements still to be rounded; its statistics go in a temporary file.
         `guided` also follows gradients, to put the errors where `fn`'s result feels them least.
-        That result must be one array: logits along its last axis, or a scalar loss.
+        That result must be one array: logits along its last axis, or a scalar loss. Batches
+        should be as long as real inputs.
       a_format: as in `quantized`. The report's errors include it. For `nvfp4` and `fp8_tensor` it
         also gathers the report's `input_scales`, with which servers round inputs.
       where: with a `Recipe`, that which `quantized` had in training.
