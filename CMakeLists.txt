@@ -5,6 +5,9 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
                 OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h PATHS "${jaxlib_dir}/include" NO_DEFAULT_PATH REQUIRED)
@@ -44,20 +47,12 @@ string(REGEX REPLACE "version = \"(.*)\"" "\\1" version "${version}")
 set_source_files_properties(csrc/release.cc PROPERTIES COMPILE_DEFINITIONS
                             "MXMMA_RELEASE=\"${version}+${digest}\"")
 
-if(SKBUILD_SABI_COMPONENT)
-  set(abi USE_SABI ${SKBUILD_SABI_VERSION})
-endif()
-Python_add_library(_native MODULE ${abi} WITH_SOABI ${sources})
-set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# With nanobind's runtime in a package of its own, one stable-ABI wheel serves Python 3.11 too.
+nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend ${sources})
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-# Some compilers guard the kernels' stacks by default, which costs time. Vectors cross no library
-# boundary, so how they are passed is of no interest.
-target_compile_options(_native PRIVATE -fno-stack-protector -Wno-psabi)
-if(NOT APPLE)
-  target_compile_options(_native PRIVATE -ffunction-sections -fdata-sections)
-  target_link_options(_native PRIVATE LINKER:--gc-sections)
-endif()
+# Vectors cross no library boundary, so how they are passed is of no interest.
+target_compile_options(_native PRIVATE -Wno-psabi)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jax_mxmma)
 # NVRTC compiles these when a call is lowered.

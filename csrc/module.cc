@@ -1,71 +1,58 @@
 // The extension module only hands out handlers. Python registers them.
-//
-// It keeps to Python's stable ABI, so that one wheel serves every version. Py_BuildValue's `N`
-// takes over a reference, and passes on the error of a null one.
 
-#include <Python.h>
+#include <nanobind/nanobind.h>
 
 #include "buffers.h"
 #include "cpu/dispatch.h"
 #include "cpu/handlers.h"
 #include "gpu/handler.h"
 
+namespace nb = nanobind;
+
 namespace {
 
-template <class T>
-PyObject* Capsule(T* pointer) {
-  return PyCapsule_New((void*)pointer, nullptr, nullptr);
+nb::capsule Capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
 }
 
-PyObject* CpuStages(XLA_FFI_Handler* instantiate) {
-  return Py_BuildValue("{sNsN}", "instantiate", Capsule(instantiate), "execute",
-                       Capsule(MxmmaCpuExecute));
+nb::dict CpuStages(XLA_FFI_Handler* instantiate) {
+  nb::dict stages;
+  stages["instantiate"] = Capsule(instantiate);
+  stages["execute"] = Capsule(MxmmaCpuExecute);
+  return stages;
 }
 
-PyObject* GpuStagesAndState(const mxmma::gpu::HandlerParts& handler) {
-  return Py_BuildValue("({sNsNsN}{sNsN})", "instantiate", Capsule(handler.instantiate),
-                       "initialize", Capsule(handler.initialize), "execute",
-                       Capsule(handler.execute), "type_id", Capsule(handler.type_id), "type_info",
-                       Capsule(handler.type_info));
+nb::tuple GpuStagesAndState(const mxmma::gpu::HandlerParts& handler) {
+  nb::dict stages, state;
+  stages["instantiate"] = Capsule(handler.instantiate);
+  stages["initialize"] = Capsule(handler.initialize);
+  stages["execute"] = Capsule(handler.execute);
+  state["type_id"] = nb::capsule(handler.type_id);
+  state["type_info"] = nb::capsule(handler.type_info);
+  return nb::make_tuple(stages, state);
 }
-
-PyObject* CpuHandlers(PyObject*, PyObject*) {
-  return Py_BuildValue("{sNsNsN}", "matmul", CpuStages(MxmmaCpuMatmul), "peaks",
-                       CpuStages(MxmmaCpuPeaks), "quantize", CpuStages(MxmmaCpuQuantize));
-}
-
-PyObject* CpuInstructionSets(PyObject*, PyObject*) {
-  const auto& sets = mxmma::cpu::InstructionSets();
-  PyObject* names = PyList_New(sets.size());
-  for (size_t i = 0; names && i < sets.size(); ++i) {
-    PyObject* name = PyUnicode_FromString(sets[i]->name);
-    if (!name || PyList_SetItem(names, i, name)) Py_CLEAR(names);
-  }
-  return names;
-}
-
-PyObject* GpuHandlers(PyObject*, PyObject*) {
-  return Py_BuildValue("{sNsN}", "rocm", GpuStagesAndState(mxmma::gpu::RocmHandler()), "cuda",
-                       GpuStagesAndState(mxmma::gpu::CudaHandler()));
-}
-
-PyObject* AmdRevision(PyObject*, PyObject* arguments) {
-  int device;
-  if (!PyArg_ParseTuple(arguments, "i", &device)) return nullptr;
-  return PyLong_FromLong(mxmma::gpu::AmdRevision(device));
-}
-
-PyMethodDef methods[] = {{"cpu_handlers", CpuHandlers, METH_NOARGS},
-                         {"cpu_instruction_sets", CpuInstructionSets, METH_NOARGS},
-                         {"gpu_handlers", GpuHandlers, METH_NOARGS},
-                         {"amd_revision", AmdRevision, METH_VARARGS},
-                         {}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, methods};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__native() {
-  PyObject* module = PyModule_Create(&definition);
-  if (module && PyModule_AddStringConstant(module, "release", mxmma::kRelease)) Py_CLEAR(module);
-  return module;
+NB_MODULE(_native, module) {
+  module.attr("release") = nb::str(mxmma::kRelease);
+  module.def("cpu_handlers", [] {
+    nb::dict handlers;
+    handlers["matmul"] = CpuStages(MxmmaCpuMatmul);
+    handlers["peaks"] = CpuStages(MxmmaCpuPeaks);
+    handlers["quantize"] = CpuStages(MxmmaCpuQuantize);
+    return handlers;
+  });
+  module.def("cpu_instruction_sets", [] {
+    nb::list names;
+    for (const auto* set : mxmma::cpu::InstructionSets()) names.append(set->name);
+    return names;
+  });
+  module.def("gpu_handlers", [] {
+    nb::dict handlers;
+    handlers["rocm"] = GpuStagesAndState(mxmma::gpu::RocmHandler());
+    handlers["cuda"] = GpuStagesAndState(mxmma::gpu::CudaHandler());
+    return handlers;
+  });
+  module.def("amd_revision", &mxmma::gpu::AmdRevision);
 }

@@ -1,10 +1,10 @@
 // The integer route for one row of floats against 4-bit weights.
 //
 // Each block of the row becomes integers of 24 bits under a power of two, whose three bytes go
-// through the byte dot products. That loses the last bits of a block's small elements, which matters
-// only where the weights pass over its large ones. So each sum comes with a bound on what it lost,
-// and one on its terms' magnitudes. If those do not prove it accurate, what was lost is multiplied in
-// the same way. If there is still doubt, the sum becomes NaN, and so suspect.
+// through the byte dot products. That loses the last bits of a block's small elements, which
+// matters only where the weights pass over its large ones. So each sum comes with a bound on what
+// it lost, and one on its terms' magnitudes. If those do not prove it accurate, what was lost is
+// multiplied in the same way. If there is still doubt, the sum becomes NaN, and so suspect.
 
 #pragma once
 
