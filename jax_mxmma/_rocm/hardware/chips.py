@@ -97,7 +97,7 @@ CHIPS = {
             wide_read_basis=(1, 2, 20), lds_bytes_per_cycle=128,
             has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT, has_maximum=False,
             read_once_policies=_CDNA_READ_ONCE, has_fnuz=True, converted_fp8=2,
-            fit=Fit(3.48, 0.55, 0.6),
+            fit=Fit(3.26, 0.57, 0.51),
         ),
         Chip(
             "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,
@@ -106,7 +106,7 @@ CHIPS = {
             wide_read_basis=(1, 2, 12, 20), buffer_flags=_DWORD_FORMAT,
             has_accumulation_registers=True, loads_to_lds=True, converts_mx=True,
             read_once_policies=_CDNA_READ_ONCE, converted_fp8=2,
-            fit=Fit(3.99, 0.62, 0.67),
+            fit=Fit(4.02, 0.61, 0.67),
         ),
         # Half a gfx1201. Its clock and bandwidth are the RX 9060 XT's.
         dataclasses.replace(
