@@ -52,9 +52,18 @@ def test_links_exist():
             assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
 
 
-def test_api_page_names_everything_public():
+@pytest.mark.flax
+def test_api_page_is_that_of_the_docstrings():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jax_mxmma.__all__ if f"`{name}`" not in text] == []
+    written = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
+    assert text == written, "run python docs/write_api.py"
+    assert [name for name in jax_mxmma.__all__ if f"### `{name}`" not in text] == []
+
+
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) <= 14_000
 
 
 def run_example(name, monkeypatch, *arguments):

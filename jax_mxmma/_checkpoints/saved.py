@@ -1,4 +1,4 @@
-"""Our own layout, specified in docs/checkpoints.md. Every version of it must stay readable."""
+"""Our own layout, as in docs/internals/checkpoint-layouts.md. Every version must stay readable."""
 
 import functools
 import json

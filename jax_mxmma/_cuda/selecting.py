@@ -19,7 +19,7 @@ from jax_mxmma._gpu.kernel import Kernel
 
 TUNED = tuned.Tables(nvrtc.version, str)
 
-# These count the rows that meet one matrix. docs/nvidia-kernels.md has the times behind them.
+# These count the rows that meet one matrix. docs/internals/nvidia-kernels.md gives the reasons.
 _FEW_IN_A_GROUP = 4
 # Up to here, reading the weights once for each 64 rows is quicker than expanding them.
 _SOME_ROWS, _SOME_IN_A_GROUP = 128, 1024
