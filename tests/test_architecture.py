@@ -1,4 +1,4 @@
-"""The layers are as docs/internals/architecture.md says, and problems and backends keep their contract."""
+"""The layers follow docs/internals/architecture.md; problems and backends keep their contract."""
 
 import ast
 import collections
