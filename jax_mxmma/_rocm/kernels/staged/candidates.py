@@ -224,8 +224,18 @@ def _plans(
         found = [x for x in layouts if (x is usual and tile.is_safe) or _has_room(x)]
         found += [x for each in found for x in _deeper(each, config) if _is_modest(x, each)]
     if tile.is_fitted:
-        found += [x for x in _dividing_k(usual) if x not in found and _is_compact(x)]
-    return found
+        found += [
+            x
+            for x in _dividing_k(usual)
+            if x not in found and _is_compact(x) and _is_in_one_bank(x)
+        ]
+    is_usual_size = (tile.m, tile.n) in _TILES + _WIDE_TILES or not tile.is_fitted
+    return found if tile.is_safe or is_usual_size else [x for x in found if _is_in_one_bank(x)]
+
+
+def _is_in_one_bank(plan: Plan) -> bool:
+    """Past gfx1250's first bank of registers, LLVM spills from the loops of fitted plans."""
+    return not plan.chip.loads_tensors or costs.registers(plan) <= _MOST_REGISTERS
 
 
 def _dividing_k(plan: StagedChoice) -> Iterator[StagedChoice]:
