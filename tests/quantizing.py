@@ -13,8 +13,6 @@ from jax_mxmma._backends.xla import quantizing
 from jax_mxmma._core.formats import INTEGER_FORMATS, SCALED_FORMATS, WIDE_FLOATS
 from jax_mxmma._core.rounding import SCALE_RULES, Peaks, Quantize, Rotation, Rounding
 from jax_mxmma._rocm.hardware.chips import find_chip
-from jax_mxmma._rocm.kernels.quantizer.kernel import generate
-from jax_mxmma._rocm.simulator import simulate
 
 CHIPS = ("gfx950", "gfx1250", "gfx942", "gfx1201")
 SHAPES = [
@@ -132,6 +130,8 @@ def on_xla(problem, inputs):
 
 
 def simulated(kernel, inputs):
+    from jax_mxmma._rocm.simulator import simulate  # The Arm tests have no `rocm` extra.
+
     return simulate(kernel, inputs).outputs
 
 
@@ -141,6 +141,8 @@ def on_chip(problem, inputs, chip, run=simulated):
         given = {name: inputs[name] for name in first.inputs}
         lower = rocm_rounding.lowerings(lambda: find_chip(chip), run)[Peaks].function
         inputs = inputs | {name: np.array(x) for name, x in lower(first, given, None).items()}
+    from jax_mxmma._rocm.kernels.quantizer.kernel import generate
+
     return run(generate(problem, chip), inputs)
 
 
