@@ -2,7 +2,7 @@
 
 It needs no GPU, and compiles nothing unless --compile is given. Nothing here is a measurement.
 Each case is held against its roofline, the longer of its products at the matrix unit's peak and
-its bytes at memory's, plus one launch. No fitted constant enters the roofline.
+its bytes at memory's, plus one launch.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS, Fit
+from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.feeding import rank_feedings
 
@@ -52,18 +52,16 @@ class Case:
     pair: str
     layer: str
     tokens: int
-    at_peaks: bool = False
 
     def __post_init__(self):
         problem = make_problem(self.pair, self.tokens, *LAYERS[self.layer])
         chip, start = CHIPS[self.chip], time.process_time()
-        chip = dataclasses.replace(chip, fit=Fit()) if self.at_peaks else chip
         self.choice = selecting.by_estimate(problem, chip)
         self.seconds_to_choose = time.process_time() - start
         self.microseconds = self.choice.microseconds
         fastest = rank_feedings(problem, chip, KernelConfig())[0]
         _, least = estimate.roofline(problem, chip, fastest)
-        self.share = (least + Fit().launch_microseconds) / self.microseconds
+        self.share = (least + estimate.LAUNCH_MICROSECONDS) / self.microseconds
 
 
 def make_problem(pair, tokens, n, k, experts=0, chosen=1):
@@ -134,9 +132,8 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, metavar="M")
     parser.add_argument("--worst", type=positive, default=20, help="how many cases to list")
     parser.add_argument("--compile", action="store_true", help="count those in compiled kernels")
-    parser.add_argument("--peaks", action="store_true", help="use no fitted constants")
     arguments = parser.parse_args()
-    axes = arguments.chips, arguments.formats, LAYERS, arguments.tokens, [arguments.peaks]
+    axes = arguments.chips, arguments.formats, LAYERS, arguments.tokens
     cases = list(itertools.starmap(Case, itertools.product(*axes)))
     summarise(cases)
     list_worst(cases, arguments.worst, arguments.compile)

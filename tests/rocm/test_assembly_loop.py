@@ -145,4 +145,4 @@ def test_e5m2_never_reaches_the_fnuz_instructions_of_gfx942(sparse):
     text = compiled("gfx942", "float8_e4m3fn", "float8_e5m2", (16, 16, 64), sparse=sparse)
     mnemonics = {each.mnemonic for each in assembly.instructions(text)}
     assert any(re.match(r"v_s?mfmac?_f32_.*_bf16", mnemonic) for mnemonic in mnemonics)
-    assert not any(re.search("mfma.*fp8|bf8", mnemonic) for mnemonic in mnemonics)
+    assert not any(re.search("fp8|bf8", mnemonic) for mnemonic in mnemonics)

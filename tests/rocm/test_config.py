@@ -30,7 +30,7 @@ def test_a_configuration_reads_back_from_both_of_its_printed_forms():
 @pytest.mark.parametrize(
     "field, value",
     [
-        ("tile_m", 40),
+        ("tile_m", 48),
         ("tile_n", 8),
         ("tile_k", 2048),
         ("tile_m", 64.0),

@@ -11,12 +11,12 @@ from simulated import every_pair, generate, make_problem
 
 from jax_mxmma._rocm.analysis import assembly, counting, traffic
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS, Fit
+from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.kernels.staged.candidates import list_plans
 
-CHIP = dataclasses.replace(CHIPS["gfx950"], fit=Fit())
+CHIP = CHIPS["gfx950"]
 IDLE = estimate.Step(1, 0, 0, 0, 0, 0, loaded_bytes=0, bytes_in_flight=1)
 
 
@@ -40,12 +40,6 @@ def launch(workgroups=256, resident=1, memory_bytes=0, **needs):
 def test_each_resource_can_bind_for_a_millisecond(needs, bound):
     assert launch(**needs).bound == bound
     assert launch(**needs).microseconds == pytest.approx(1002.5)
-
-
-def test_fitted_constants_slow_what_they_name():
-    chip = dataclasses.replace(CHIP, fit=Fit(4, pace=0.5, memory=0.8))
-    for needs, time in (({"lines": 1200}, 2004), ({"memory_bytes": 8e9}, 1254)):
-        assert dataclasses.replace(launch(**needs), chip=chip).microseconds == pytest.approx(time)
 
 
 def test_one_workgroup_too_many_doubles_the_time_unless_it_only_waits():

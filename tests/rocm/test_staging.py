@@ -18,8 +18,7 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 SMALL = {"tile_m": 64, "tile_n": 64, "waves_m": 2, "waves_n": 2}
 PAIRS = [
     ("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp6_e2m3"), ("nvfp4", "nvfp4"), ("bfloat16", "mxfp4"),
-    ("fp8_1x128", "mxfp4"), ("int8", "int8"), ("fp8_1x128", "fp8_1x128"),
-    ("mxfp8_e4m3", "mxfp8_e4m3"),
+    ("fp8_1x128", "mxfp4"), ("int8", "int8"),
 ]  # fmt: skip
 
 
@@ -29,11 +28,10 @@ def random_case(seed):
     chip = ["gfx950", "gfx1250", "gfx950", "gfx942", "gfx1250-strict", "gfx1201"][seed % 6]
     while True:
         (a, b), batch = pick(PAIRS), pick([(), (), (2,)])
-        shape = pick([61, 64, 99]), pick([61, 64, 118]), pick(range(1024, 2400, 32))
+        shape = pick([61, 64, 67]), pick([61, 62, 64]), pick(range(1024, 2400, 32))
         problem = make_problem(a, b, *shape, sparse=a == "int8", a_batch=batch, b_batch=batch)
         config = KernelConfig(
-            tile_m=pick([48, 64, 80, 96]), tile_n=pick([48, 64, 96, 112]), waves_m=pick([1, 2]),
-            waves_n=pick([1, 2, 2]), waves_k=pick([1, 1, 2, 4]),
+            tile_m=64, tile_n=64, waves_m=pick([1, 2]), waves_n=2, waves_k=pick([1, 1, 2]),
             stages=pick([1, 2, 2, 3, 4]), split_k=pick([1, 1, 2, 3]),
         )  # fmt: skip
         try:

@@ -16,15 +16,6 @@ SPAN_LIMIT = 1 << 31
 
 
 @dataclasses.dataclass(frozen=True)
-class Fit:
-    """How a chip's kernels fall short of its peaks. `benchmarks/fit.py` finds these."""
-
-    launch_microseconds: float = 2.5  # The wait for its first loads included.
-    pace: float = 1  # The share of its peak rate that everything but memory reaches.
-    memory: float = 1  # The share that memory reaches.
-
-
-@dataclasses.dataclass(frozen=True)
 class Chip:
     name: str
     family: str  # Names its rows in the instruction table.
@@ -50,8 +41,8 @@ class Chip:
     converts_mx: bool = False  # Whether one instruction scales FP4, FP6 or FP8 to bfloat16.
     widens_mx: bool = False  # Whether one makes bfloat16 of 8 or 16, and one multiplies 2 of those.
     has_fnuz: bool = False  # Whether its FP8 is the FNUZ kind.
-    # How many float32 one makes of FP8. LLVM cannot assemble its own text for gfx12's pairs.
-    converted_fp8: int = 1
+    # Whether one makes two float32 of FP8. LLVM cannot assemble its own text for that of gfx12.
+    converts_fp8_pairs: bool = False
     has_maximum: bool = True  # Whether it has IEEE's maximum of floats, which NaN wins.
     # The cache policy for data that is read once: by loads of parts of lines, and of whole ones.
     read_once_policies: tuple[int, int] = (5, 1)  # RT_NT and NT.
@@ -60,7 +51,6 @@ class Chip:
     lds_bytes_per_cycle: int = 256
     l2_bytes_per_cycle: int = 64  # To one unit.
     has_separate_matrix_unit: bool = True  # Whether vector instructions run beside it.
-    fit: Fit = Fit()
 
     def with_units(self, units: int) -> "Chip":
         """This chip with fewer units, as in a smaller GPU or one partition of a GPU."""
@@ -78,14 +68,13 @@ _GFX1201 = Chip(
     lds_bytes=64 * KIB, unit_lds_bytes=128 * KIB, lds_banks=32, largest_tile=128 * 128,
     buffer_flags=_DWORD_FORMAT | _CHECK_RAW_OFFSET,
     simd_lanes=32, has_separate_matrix_unit=False,
-    fit=Fit(2.63, 0.75, 0.84),
 )  # fmt: skip
 _GFX1250 = Chip(
     "gfx1250", "cdna5", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=23.3,
     wave_sizes=(32,), registers=1024, simd_register_bytes=128 * KIB, simd_waves=16,
     lds_bytes=320 * KIB, unit_lds_bytes=320 * KIB, lds_banks=64, largest_tile=128 * 256,
     simd_lanes=32, lds_bytes_per_cycle=512, l2_bytes_per_cycle=128, loads_tensors=True,
-    widens_mx=True, fit=Fit(3.06, 0.64, 0.46),
+    widens_mx=True,
 )  # fmt: skip
 CHIPS = {
     chip.name: chip
@@ -96,8 +85,7 @@ CHIPS = {
             lds_bytes=64 * KIB, unit_lds_bytes=64 * KIB, lds_banks=32, largest_tile=128 * 256,
             wide_read_basis=(1, 2, 20), lds_bytes_per_cycle=128,
             has_accumulation_registers=True, buffer_flags=_DWORD_FORMAT, has_maximum=False,
-            read_once_policies=_CDNA_READ_ONCE, has_fnuz=True, converted_fp8=2,
-            fit=Fit(3.26, 0.57, 0.51),
+            read_once_policies=_CDNA_READ_ONCE, has_fnuz=True, converts_fp8_pairs=True,
         ),
         Chip(
             "gfx950", "cdna4", units=256, dies=8, clock_ghz=2.4, memory_tb_per_s=8.0,
@@ -105,8 +93,7 @@ CHIPS = {
             lds_bytes=160 * KIB, unit_lds_bytes=160 * KIB, lds_banks=64, largest_tile=256 * 256,
             wide_read_basis=(1, 2, 12, 20), buffer_flags=_DWORD_FORMAT,
             has_accumulation_registers=True, loads_to_lds=True, converts_mx=True,
-            read_once_policies=_CDNA_READ_ONCE, converted_fp8=2,
-            fit=Fit(4.02, 0.61, 0.67),
+            read_once_policies=_CDNA_READ_ONCE, converts_fp8_pairs=True,
         ),
         # Half a gfx1201. Its clock and bandwidth are the RX 9060 XT's.
         dataclasses.replace(
@@ -116,8 +103,7 @@ CHIPS = {
         _GFX1250,
         # Its first silicon, A0, as ROCm names it.
         dataclasses.replace(
-            _GFX1250, name="gfx1250-strict", family="cdna5-strict", widens_mx=False,
-            converted_fp8=0,
+            _GFX1250, name="gfx1250-strict", family="cdna5-strict", widens_mx=False
         ),
     )
 }  # fmt: skip

@@ -137,14 +137,11 @@ def load_tensor(
         [0] * 4, [0] * 4, [0] * 8,
     ]  # fmt: skip
     operands = [emit.from_elements([emit.constant(word) for word in group]) for group in groups]
-    # LLVM counts the load among the vector instructions that must follow a matrix one. It is none,
-    # so a real one goes with it, and nothing may come between the two.
-    keep_order()
+    emit.op("rocdl.tensor.load.to.lds", None, *operands)
+    # LLVM counts the load among the vector instructions that must follow a matrix one. It is none.
     emit.op(
         "llvm.inline_asm", None, asm_string='"v_nop"', constraints='""', has_side_effects="unit"
     )
-    emit.op("rocdl.tensor.load.to.lds", None, *operands)
-    keep_order()
 
 
 def wait_for_tensors(in_flight: int) -> None:

@@ -1,7 +1,7 @@
 """The product that follows an expansion.
 
 A workgroup with a marked row cannot use the expanded operands. It multiplies the stored ones
-instead, in small tiles that need few registers and little code.
+instead, band by band, in small tiles that need few registers and little code.
 """
 
 import dataclasses

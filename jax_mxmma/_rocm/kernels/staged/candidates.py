@@ -18,7 +18,7 @@ from jax_mxmma._rocm.hardware.chips import MAX_THREADS, SIMDS_PER_UNIT, Chip, fi
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.feeding import Feeding, rank_feedings
 from jax_mxmma._rocm.kernels.staged import costs
-from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS, Plan, ceil2
+from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS, Plan
 
 _THREADS = 256
 _ONE_TILE = 64  # Up to so many rows share a tile if they can, so that each weight is read once.
@@ -27,15 +27,9 @@ _TILES = (
     (32, 64), (64, 32), (32, 32),
 )  # fmt: skip
 _WIDE_TILES = ((64, 256), (32, 256), (32, 128))
-# Up to so many rows a chip has few tiles for each unit, and the best few of these sizes are tried.
-_SOME_ROWS, _FITTED_TILES = 1024, 12
-_EDGES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
-_LEAST_TURNS = 4  # With fewer, a loop would mostly wait for its first tile.
 _MAX_TILE_K, _MOST_PARTS = 1024, 64
 # What a plan may take, well short of spilling, unless it is the usual one of a safe tile.
 _MOST_REGISTERS, _LONGEST_LOOP = 200, 1200
-_LONGEST_COMPACT = 3000
-_TIE = 1.02
 _MOST_WITH_FNUZ = 270  # These loops take about 40 fewer than `costs.registers` says.
 
 
@@ -43,7 +37,6 @@ class Tile(NamedTuple):
     m: int
     n: int
     is_safe: bool  # Whether its usual plan is known not to spill, whatever the types.
-    is_fitted: bool = False  # Whether it suits the shape, so that more plans are worth a try.
 
 
 class StagedChoice(Plan):
@@ -80,17 +73,7 @@ def make_plan(
 
 @functools.lru_cache(maxsize=256)
 def _best(problem: Matmul, chip: Chip, config: KernelConfig) -> StagedChoice:
-    """Of plans that the estimate cannot tell apart, the one that uses most units and least LDS."""
-    plans = list_plans(problem, chip, config)
-    first = next(plans)
-    limit = _TIE * first.microseconds
-    tied = [first, *itertools.takewhile(lambda x: x.microseconds <= limit, plans)]
-    return min(tied, key=lambda x: _preference(x.launch))
-
-
-def _preference(launch: estimate.Launch) -> tuple[int, float]:
-    idle = max(0, launch.chip.units - launch.workgroups)
-    return idle, launch.workgroups * launch.steps * launch.step.lds_cycles
+    return next(list_plans(problem, chip, config))
 
 
 def list_plans(
@@ -152,35 +135,13 @@ def _tiles(problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig) 
 
     def fit(tile_m: int, tile_n: int) -> tuple[int, int]:
         return (
-            config.tile_m or max(m * (config.waves_m or 1), min(tile_m, ceil2(rows))),
-            config.tile_n or max(n * (config.waves_n or 1), min(tile_n, ceil2(problem.n))),
+            config.tile_m or max(m * (config.waves_m or 1), min(tile_m, _ceil2(rows))),
+            config.tile_n or max(n * (config.waves_n or 1), min(tile_n, _ceil2(problem.n))),
         )
 
     safe = dict.fromkeys(fit(*size) for size in _TILES if math.prod(size) <= largest)
-    fitted = _fitted_sizes(problem, chip, feeding, config)
-    sizes = [*fitted, *(fit(*size) for size in _TILES + _WIDE_TILES)]
-    others = dict.fromkeys(size for size in sizes if size not in safe)
-    return [Tile(m, n, (m, n) in safe, (m, n) in fitted) for m, n in others | safe]
-
-
-def _fitted_sizes(
-    problem: Matmul, chip: Chip, feeding: Feeding, config: KernelConfig
-) -> list[tuple[int, int]]:
-    """The tiles that deal a product of middling size most evenly to the chip's units."""
-    rows, depth = estimate.typical(problem)
-    is_free = dataclasses.replace(config, few_rows=None, expand=None) == KernelConfig()
-    is_plain = not (problem.sparse or problem.clamp or isinstance(problem, RaggedContraction))
-    is_light = all(
-        x.terms == 1 and x.format.element.bits != 6 and not x.stored.zero
-        for x in (feeding.a, feeding.b)
-    )
-    if not (is_free and is_plain and is_light and 16 < rows <= _SOME_ROWS and depth >= 512):
-        return []
-    heights = [m for m in _EDGES if m < rows + 16 and (m >= rows or rows > _ONE_TILE)]
-    largest = chip.largest_tile // (2 if feeding.decodings or feeding.float_block else 1)
-    sizes = [(m, n) for m in heights for n in _EDGES if n < problem.n + 16 and m * n <= largest]
-    rough = functools.partial(costs.rough_microseconds, problem, chip, feeding)
-    return heapq.nsmallest(_FITTED_TILES, sizes, key=lambda size: rough(*size))
+    others = dict.fromkeys(fit(*size) for size in _TILES + _WIDE_TILES if fit(*size) not in safe)
+    return [Tile(*size, size in safe) for size in others | safe]
 
 
 def _fill(
@@ -192,16 +153,15 @@ def _fill(
     waves = max(1, _THREADS // feeding.instruction.wave_size // waves_k)
     # Waves take about square parts, but leave no two to decode the same weights.
     is_split = tile_m >= max(2 * m, tile_n // 2) and not feeding.a.is_decoded < feeding.b.is_decoded
-    waves_m = max(1 + is_split, waves * n // ceil2(tile_n))
-    waves_m = config.waves_m or math.gcd(waves_m, max(1, tile_m // m))
-    waves_n = config.waves_n or math.gcd(max(1, waves // waves_m), max(1, tile_n // n))
+    waves_m = config.waves_m or max(1, min(tile_m // m, max(1 + is_split, waves * n // tile_n)))
+    waves_n = config.waves_n or max(1, min(waves // waves_m, tile_n // n))
     # A row of the wider operand is a 128-byte cache line; of the weights, if they dominate. But no
     # swizzle keeps longer rows of FP6 clear of bank conflicts.
     bits = max(feeding.a.element.bits, feeding.b.element.bits)
     if tile_m == 16 and not feeding.a.is_decoded and feeding.a.element.bits != 6:
         bits = problem.b.element.bits
     _, depth = estimate.typical(problem)
-    line = min(1024 // ceil2(bits), ceil2(depth))
+    line = min(1024 // _ceil2(bits), _ceil2(depth))
     tile_k = config.tile_k or max(line, feeding.smallest_tile_k * waves_k)
     split_k = min(config.split_k or 1, -(-problem.k // tile_k))
     plan = StagedChoice(
@@ -218,51 +178,11 @@ def _plans(
 ) -> list[StagedChoice]:
     """The usual plan with this tile, and variants with other waves or more of K in flight."""
     usual = _fill(problem, chip, feeding, config, tile.m, tile.n)
-    found = []
-    if not _obstacle(usual):
-        layouts = [usual, *_with_other_waves(usual, config)]
-        found = [x for x in layouts if (x is usual and tile.is_safe) or _has_room(x)]
-        found += [x for each in found for x in _deeper(each, config) if _is_modest(x, each)]
-    if tile.is_fitted:
-        found += [
-            x
-            for x in _dividing_k(usual)
-            if x not in found and _is_compact(x) and _is_in_one_bank(x)
-        ]
-    is_usual_size = (tile.m, tile.n) in _TILES + _WIDE_TILES or not tile.is_fitted
-    return found if tile.is_safe or is_usual_size else [x for x in found if _is_in_one_bank(x)]
-
-
-def _is_in_one_bank(plan: Plan) -> bool:
-    """Past gfx1250's first bank of registers, LLVM spills from the loops of fitted plans."""
-    return not plan.chip.loads_tensors or costs.registers(plan) <= _MOST_REGISTERS
-
-
-def _dividing_k(plan: StagedChoice) -> Iterator[StagedChoice]:
-    """Variants whose waves also divide K, so that fewer read and decode the same elements."""
-    chip, feeding, depth = plan.chip, plan.feeding, estimate.typical(plan.problem)[1]
-    a, b = (
-        x.format.element.bits / 16 + estimate.feed_decoding(chip, x) for x in (feeding.a, feeding.b)
-    )
-    counts = (2, 3, 4) if chip.loads_to_lds or chip.loads_tensors else (1, 2)
-    for waves, waves_k in itertools.product((4, 8), (1, 2, 4)):
-        across = waves // waves_k
-        grids = [(m, across // m) for m in (1, 2, 4, 8) if m <= across]
-        grids = [(m, n) for m, n in grids if plan.tile_m % (16 * m) == plan.tile_n % (16 * n) == 0]
-        if not grids:
-            continue
-        m, n = min(grids, key=lambda x: a * plan.tile_m / x[0] + b * plan.tile_n / x[1])
-        least = max(plan.tile_k, feeding.smallest_tile_k * waves_k)
-        for tile_k, stages in itertools.product((least, 2 * least), counts):
-            if tile_k <= _MAX_TILE_K and depth >= max(_LEAST_TURNS, stages + 1) * tile_k:
-                yield dataclasses.replace(
-                    plan, waves_m=m, waves_n=n, waves_k=waves_k, tile_k=tile_k, stages=stages
-                )
-
-
-def _is_compact(plan: Plan) -> bool:
-    """Whether the plan has room, and a loop that compiles quickly."""
-    return _has_room(plan) and plan.stages * costs.step(plan).instructions <= _LONGEST_COMPACT
+    if _obstacle(usual):
+        return []
+    layouts = [usual, *_with_other_waves(usual, config)]
+    found = [x for x in layouts if (x is usual and tile.is_safe) or _has_room(x)]
+    return found + [x for each in found for x in _deeper(each, config) if _is_modest(x, each)]
 
 
 def _with_other_waves(plan: StagedChoice, config: KernelConfig) -> Iterator[StagedChoice]:
@@ -342,7 +262,7 @@ def _splits(plan: Plan, config: KernelConfig) -> list[int]:
     if config.split_k or plan.clamp or is_ragged or plan.workgroups >= units:
         return [plan.split_k]
     # A part of fewer than 512 elements would spend longer on its partial sums.
-    most = min(plan.problem.k // 512, steps // plan.waves_k, _MOST_PARTS)
+    most = min(plan.problem.k // 512, steps, _MOST_PARTS)
     counts = {max(1, min(most, int(each * units / plan.workgroups))) for each in (0, 0.5, 1, 2, 4)}
     # Fewer parts may be no longer.
     return sorted({-(-steps // -(-steps // count)) for count in counts})
@@ -367,11 +287,9 @@ def _obstacle(plan: Plan) -> str | None:
     if plan.tile_k < (least := plan.feeding.smallest_tile_k * plan.waves_k):
         shared = f" with waves_k={plan.waves_k}" * (plan.waves_k > 1)
         return f"tile_k is {plan.tile_k}, and {name} needs {least} or more{shared}"
-    n, m, _ = instruction.shape
-    if plan.tile_m % (plan.waves_m * m) or plan.tile_n % (plan.waves_n * n):
+    if 0 in plan.fragments:
         part = f"{plan.tile_m // plan.waves_m}x{plan.tile_n // plan.waves_n}"
-        size = "less than one" if 0 in plan.fragments else "no whole number of"
-        return f"a wave's part of the tile is {part}, {size} {name}"
+        return f"a wave's part of the tile is {part}, less than one {name}"
     if plan.threads > MAX_THREADS:
         return f"a workgroup has {plan.threads} threads, over the limit of {MAX_THREADS}"
     if plan.accumulator_registers > plan.lane_registers // 2:
@@ -385,3 +303,7 @@ def _obstacle(plan: Plan) -> str | None:
     spans = [rows[x.operand] * problem.inputs[x.input].row_bytes for x in plan.channels.values()]
     spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
     return plan.out_of_reach(*spans, (plan.tiles[0] - 1) * plan.tile_m + 1, problem.m)
+
+
+def _ceil2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 
 from jax_mxmma._core.formats import F32, Part, buffer_name
 from jax_mxmma._core.grouped import RaggedContraction
@@ -55,7 +54,7 @@ class Plan(TiledPlan):
     def fragments_per_store(self) -> int:
         """How many neighbouring fragments along N pool their runs, so a lane stores 16 bytes."""
         run_bits = self.feeding.instruction.result.run * self.out.bits
-        return math.gcd(self.fragments[1], max(1, 128 // run_bits))
+        return min(self.fragments[1], max(1, 128 // run_bits))
 
     @property
     def loads_to_lds(self) -> bool:
@@ -91,7 +90,8 @@ class Plan(TiledPlan):
 
     def _as_tensors(self, channels: dict[str, Channel]) -> dict[str, Channel] | None:
         """The channels with the elements left to the data mover, or None if it cannot serve."""
-        if not self.chip.loads_tensors or self.stages < 2:
+        # Decoding needs the registers in which that loop holds a whole tile's fragments.
+        if not self.chip.loads_tensors or self.stages < 2 or self.feeding.decodings:
             return None
         moved = {name: channels[name].as_tensor(self.chip, self.waves) for name in self.feeds}
         tensors = channels | {name: channel for name, channel in moved.items() if channel}
@@ -137,8 +137,6 @@ class Plan(TiledPlan):
         ) -> None:
             input = buffer_name(tile.operand, parts[0].name) if parts else tile.name
             rows, whole = tile.shape[-2], self.problem.inputs[input]
-            if tile.name not in self.feeds:  # Places in a ring of scales are found by XOR.
-                rows = ceil2(rows)
             alignment = whole.row_bytes & -whole.row_bytes
             last = whole.row_bytes % tile.row_bytes  # A row's bytes in the ragged tile.
             if isinstance(self.problem, RaggedContraction):  # A group starts at any block.
@@ -203,10 +201,6 @@ class Plan(TiledPlan):
                 tiles[name] = SharedTile(start, channel.pitch, flips)
             start += channel.slots * channel.stage_bytes
         return tiles
-
-
-def ceil2(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 def _lds_bytes(channels: dict[str, Channel]) -> int:
