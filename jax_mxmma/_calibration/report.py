@@ -50,9 +50,10 @@ class ModelReport(TreeReport):
       input_scales: the tensors that `export` takes beside the weights, for an `a_format`.
     """
 
+    result_error = kl_divergence = math.nan
+
     def __init__(self) -> None:
         self.left_alone: dict[str, str] = {}
-        self.result_error = self.kl_divergence = math.nan
         self.input_scales: dict[str, np.ndarray] = {}
 
     def __repr__(self) -> str:

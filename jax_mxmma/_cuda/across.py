@@ -56,11 +56,12 @@ def quick_terms(problem: TransposedMatmul) -> int:
 def candidates(problem: TransposedMatmul, chip: NvidiaChip) -> list[Streaming]:
     """The plans, the likeliest first."""
     tokens = few_rows.tokens_in_a_block(problem)
-    if tokens > _TOKENS_OF_EIGHT_WARPS and _products(problem) > 1:
-        tokens = ceil_div(tokens, 2)  # Or too few warps would divide N.
+    if (products := _products(problem)) > 1:
+        # Eight warps must then divide N, and each further term takes registers.
+        tokens = ceil_div(tokens, ceil_div(tokens, 32 if products == 2 else 24))
     plans = []
     for columns in _widths(problem, tokens):
-        run = 16 if tokens <= 16 and columns > 64 else 8
+        run = 16 if tokens <= 16 and columns > 64 and products < 4 else 8
         wanted = min(max(_IN_FLIGHT // _stage_bytes(problem, columns), 3), _MOST_SLOTS)
         slots = min(wanted, (chip.shared_bytes - 256) // _slot_bytes(problem, tokens, columns))
         if slots > 1:

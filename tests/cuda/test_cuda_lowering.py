@@ -51,6 +51,11 @@ def lowered(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def branches_on_data(text):
+    """JAX 0.10 also lowers a choice by platform to a `case`, but its index is a constant."""
+    return "stablehlo.while" in text or "(tensor<i1>) -> tensor<i32>" in text
+
+
 def steps(text):
     """Our kernels and XLA's products, in order."""
     return [x or "dot" for x in re.findall(r'name = "mxmma_(\w+)"|stablehlo\.dot_general', text)]
@@ -94,7 +99,7 @@ def test_routes(monkeypatch, chip, a, b, m, expected):
     with announced if "dot" in expected else contextlib.nullcontext():
         text = lowered(lambda a, b: product(a, b, implementation="native"), *operands)
     assert steps(text) == expected.split()
-    assert "stablehlo.while" not in text and "stablehlo.case" not in text
+    assert not branches_on_data(text)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ def test_routes_of_a_gradient(b, m, expected):
 
     text = lowered(gradient, abstract("bfloat16", m, 8192), abstract(b, 8192, 8192))
     assert steps(text) == expected.split()
-    assert "stablehlo.while" not in text and "stablehlo.case" not in text
+    assert not branches_on_data(text)
 
 
 def test_rows_are_rounded_to_int8_by_design_in_plain_operations():
@@ -249,3 +254,8 @@ def test_info_and_kernel_know_the_chip(capsys, tmp_path):
     assert "'tile_m=3'; expected parts of one of these:\n  many_rows," in capsys.readouterr().err
     assert main(["kernel", "--chip", "sm_80", "--shape", "64,64", "--columns", "nvfp4"]) == 0
     assert "mxmma_quantize" in capsys.readouterr().out
+
+
+def test_a_branch_on_data_is_seen():
+    branch = jax.jit(lambda x: jax.lax.cond(x > 0, abs, jax.lax.sin, x))
+    assert branches_on_data(branch.lower(1.0).as_text())

@@ -118,7 +118,7 @@ def test_quantising_and_expanding_the_end_of_a_matrix_above_four_gib(rng, column
             arrays[name][-128:, -size:] for name, size in (("columns", 32), ("columns_scale", 1))
         )
         np.testing.assert_array_equal(decode(MXFP8.name, *ends)[:, -1], np.float64(corner))
-    kernel = expansion.expand(MXFP8, arrays["rows"].shape, CHIP)
+    kernel = expansion.expand(MXFP8, arrays["rows"].shape, CHIP, has_global=False, interleaved=1)
     arrays = untouched(kernel) | {"x": arrays["rows"], "x_scale": arrays["rows_scale"]}
     run_last_blocks(kernel, arrays, 1)
     np.testing.assert_array_equal(arrays["values"][-1, -128:], corner)

@@ -28,8 +28,12 @@ PAIR = """%old = arith.constant 0x11223344 : i32
         : (i32, f32, f32, f32) -> i32"""
 
 
-def test_a_pair_saturates_into_one_byte_and_only_the_scales_exponent_counts():
-    assert run("gfx950", PAIR, a=5, b=-100, scale=3.9).view(np.uint32) == 0x11F43344
+def test_a_pair_saturates_into_one_byte():
+    assert run("gfx950", PAIR, a=5, b=-100, scale=2.0).view(np.uint32) == 0x11F43344
+
+
+def test_a_scale_that_chips_read_differently_spoils_the_result():
+    assert run("gfx950", PAIR, a=5, b=-100, scale=3.9).view(np.uint32) != 0x11F43344
 
 
 def test_another_chips_conversion_is_a_fault():
