@@ -114,7 +114,11 @@ def test_an_access_beyond_lds(chip):
 
 @BOTH_PIPELINES
 def test_a_descriptor_that_reaches_past_its_buffer(chip, monkeypatch):
-    tamper(monkeypatch, staged.kernel, "Rows", lambda *x: [*x[:2], CONFIG.tile_m, *x[3:]])
+    def whole(buffer, rows, *others):
+        size = CONFIG.tile_m * rows.pitch
+        return [buffer, dataclasses.replace(rows, count=CONFIG.tile_m, size=size), *others]
+
+    tamper(monkeypatch, staged.kernel, "Rows", whole)
     with pytest.raises(SimulationError, match=r"out-of-range .* of [ab], which has"):
         run(chip)
 
