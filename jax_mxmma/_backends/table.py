@@ -15,10 +15,10 @@ from jax_mxmma._rocm.hardware.chips import CHIPS as AMD_CHIPS
 _AMD = functools.partial(Backend, "the AMD kernels", warns=True, heeds_config=True)
 _NVIDIA = functools.partial(Backend, "the NVIDIA kernels", warns=True)
 _PLAIN = functools.partial(Backend, "plain JAX operations", "xla")
-_CPU = heeding({**cpu.PRODUCTS, Quantize: cpu_rounding.run, Peaks: cpu_rounding.run}, "runs")
+_CPU_ROUNDING = heeding({Quantize: cpu_rounding.run, Peaks: cpu_rounding.run}, "runs")
 
 BACKENDS = (
-    Backend("the CPU kernels", "native", "cpu", _CPU | heeding(cpu.PRODUCTS, "a_source")),
+    Backend("the CPU kernels", "native", "cpu", heeding(cpu.PRODUCTS, "a_source") | _CPU_ROUNDING),
     _AMD("native", "rocm", rocm.LOWERINGS),
     _NVIDIA("native", "cuda", cuda.LOWERINGS),
     *(_PLAIN(platform, grouped.lowerings(matrix_units.DENSE)) for platform in ("cuda", "tpu")),
