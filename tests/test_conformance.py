@@ -110,13 +110,29 @@ def test_opposite_extremes_cancel_block_by_block(backend, rng, m, formats):
         random_operand(rng, formats[0], (m, 192)),
         random_operand(rng, formats[1], (9, 192)),
     )
-    # The "xla" path keeps a spread of 2^110 within a row, wherever that lies.
-    exponents = np.array(
-        [2, 30, 60, 5, 45, 17] if backend.name == "xla" else [2, 252, 127, 5, 200, 60]
-    )
+    exponents = np.array([2, 252, 127, 5, 200, 60])
     a_scale = (exponents + rng.integers(-2, 3, (m, 6))).astype(np.uint8)
     b_scale = (254 - exponents + rng.integers(-2, 3, (9, 6))).astype(np.uint8)
     assert np.isfinite(backend.check(formats[0], (a, a_scale), formats[1], (b, b_scale))).all()
+
+
+@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.extremes
+def test_a_plain_row_may_span_all_of_float32(backend, rng, m):
+    exponents = np.array([120, -120, 0, -60, 70, -100])
+    a = (rng.uniform(-2, 2, (m, 192)) * 2.0 ** exponents.repeat(32)).astype(np.float32)
+    a = np.where(abs(a) < 2.0**-124, 0, a)
+    b, _ = random_operand(rng, "mxfp4", (9, 192))
+    b_scale = (127 - exponents + rng.integers(-2, 3, (9, 6))).astype(np.uint8)
+    assert np.isfinite(backend.check("float32", (a, None), "mxfp4", (b, b_scale))).all()
+
+
+@pytest.mark.extremes
+def test_infinity_meets_the_least_of_a_deep_row(backend):
+    a, b = np.ones((1, 64), np.float32), np.full((2, 32), 0x22, np.uint8)
+    a[0, 40], b[1] = np.inf, 0xAA
+    out = backend.check("float32", (a, None), "mxfp4", (b, np.uint8([[240, 3]] * 2)))
+    assert out.tolist() == [[np.inf, -np.inf]]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, md.bfloat16])

@@ -52,10 +52,10 @@ def test_every_float_is_multiplied_as_bfloat16(format, other):
 
 @pytest.mark.parametrize(("format", "products"), [("nvfp4", 1), ("mxfp8_e4m3", 2)])
 def test_a_large_product_has_no_loop(format, products):
-    """The second product is in the branch for extreme scales."""
+    """The second product is in the branch for extreme scales, which has a loop over bands."""
     operands = abstract("bfloat16", 8192, 8192), abstract(format, 8192, 8192)
     text = lowered(lambda x, w: x @ w.T, *operands, platform="tpu")
-    assert "while" not in text and text.count("dot_general") == products
+    assert text.count("dot_general") == products == 1 + text.count("stablehlo.while")
 
 
 def pulled_back(product):

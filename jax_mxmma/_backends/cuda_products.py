@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_mxmma._backends.backend import Arrays, announce_plain, interleave
 from jax_mxmma._backends.xla import grouped, matrix_units, products, scaling, segments
-from jax_mxmma._backends.xla.matrix_units import Expanded
+from jax_mxmma._backends.xla.matrix_units import Terms
 from jax_mxmma._core.formats import Format, parts_among
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.problem import LeftToXlaError
@@ -78,7 +78,7 @@ class CudaProducts:
             return self.launch(kernel, buffers)["out"]
         # Each row's terms become neighbouring rows. The kernel applies any global scale.
         unscaled = {name: x for name, x in buffers.items() if name != "a_global_scale"}
-        terms = self._expand(problem, unscaled, "a", problem.a).terms
+        terms = self._expand(problem, unscaled, "a", problem.a)
         parts = _scales_to_epilogue(problem, buffers)[1]
         parts["a"] = jnp.stack(terms, -2).reshape(given.inputs["a"].shape)
         if len(terms) == 1:
@@ -90,11 +90,11 @@ class CudaProducts:
             matrix_units.add_terms([*jnp.unstack(sums, axis=-2)]), problem, buffers
         )
 
-    def _expand(self, problem: Matmul, buffers: Arrays, name: str, format: Format) -> Expanded:
+    def _expand(self, problem: Matmul, buffers: Arrays, name: str, format: Format) -> Terms:
         if format.has_row_scale:
             # The epilogue has the scale. Without it, the first term is all that there is.
             ones = {f"{name}_scale": jnp.ones_like(buffers[f"{name}_scale"], format.parts[1].dtype)}
-            return Expanded(matrix_units.expand(buffers | ones, name, format).terms[:1])
+            return matrix_units.expand(buffers | ones, name, format)[:1]
         if not expansion.can_expand(format):
             return matrix_units.expand(buffers, name, format)
         buffers, turns = (
@@ -105,7 +105,7 @@ class CudaProducts:
         kernel = expansion.expand(
             format, parts["x"].shape, self.chip(), "_global_scale" in kinds, turns
         )
-        return Expanded([self.launch(kernel, parts)["values"]])
+        return [self.launch(kernel, parts)["values"]]
 
 
 def _require_work(problem: Matmul) -> None:

@@ -8,14 +8,13 @@ precision is asked for.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._backends.xla import decoding, grouped, packing, products, scaling
+from jax_mxmma._backends.xla import bands, decoding, grouped, packing, products, scaling
 from jax_mxmma._core.formats import (
     BF16,
     E8M0_BIAS,
@@ -41,17 +40,9 @@ _TERM_BITS = 7
 _INTEGER_CHAIN = 1 << 16
 
 
-class Expanded(NamedTuple):
-    """An operand is the sum of `terms[i] * 2**(-7 * i)`, times `2**shift` if there is one.
-
-    If there is none, the terms hold their share of a global scale.
-    """
-
-    terms: list[jax.Array]
-    shift: jax.Array | None = None
-
-
-Expand = Callable[[Arrays, str, Format], Expanded]
+# An operand is the sum of `terms[i] * 2**(-7 * i)`. They hold its share of a global scale.
+Terms = list[jax.Array]
+Expand = Callable[[Arrays, str, Format], Terms]
 # A higher precision, which a caller may have made the default, would add nothing to bfloat16.
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
 
@@ -61,7 +52,8 @@ def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
         return {"out": products.by_panels(problem, buffers, PANEL_ELEMENTS, _integer_sums(problem))}
     formats = {"a": problem.a, "b": problem.b}
     doubts = [_has_extreme_scale(buffers, *x) for x in formats.items() if x[1].has_wide_range]
-    as_they_are, shifted = (functools.partial(multiply, problem, x) for x in (expand, _shifted))
+    as_they_are = functools.partial(multiply, problem, expand)
+    shifted = functools.partial(_multiply_shifted, problem)
     if not doubts:
         return {"out": as_they_are(buffers)}
     return {"out": lax.cond(jnp.stack(doubts).any(), shifted, as_they_are, buffers)}
@@ -76,23 +68,21 @@ def transposed_matmul(problem: TransposedMatmul, buffers: Arrays, config: object
 
 
 def multiply(problem: Matmul, expand: Expand, buffers: Arrays) -> jax.Array:
-    def stored(buffers: Arrays, name: str, format: Format) -> Expanded:
+    def stored(buffers: Arrays, name: str, format: Format) -> Terms:
         """Fused into the product, an expansion would be repeated for each tile of the result."""
         expanded = expand(buffers, name, format)
-        is_as_given = expanded.terms[0] is buffers[name]
+        is_as_given = expanded[0] is buffers[name]
         return expanded if is_as_given else lax.optimization_barrier(expanded)
 
     a = stored(buffers, "a", problem.a)
-    is_bare = problem.epilogue == Epilogue() and problem.out == BF16 and a.shift is None
+    is_bare = problem.epilogue == Epilogue() and problem.out == BF16
 
     def sums(panel: Arrays) -> jax.Array:
         b = stored(panel, "b", problem.b)
-        if is_bare and _may_round(problem, a.terms, b.terms):
-            return _matmul(a.terms[0], b.terms[0].mT)
-        out = _sums(a.terms, b.terms)
-        if a.shift is not None and b.shift is not None:
-            return products.unshifted(out, a.shift + b.shift.mT, panel)
-        return math.prod((_split(x)[1] for x in products.global_scales(panel)), start=out)
+        if is_bare and _may_round(problem, a, b):
+            return _matmul(a[0], b[0].mT)
+        out = _sums(a, b)
+        return math.prod((_split(x)[1] for x in bands.global_scales(panel)), start=out)
 
     return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
@@ -129,7 +119,7 @@ def _may_round(problem: Product, a: list[jax.Array], b: list[jax.Array]) -> bool
     return len(a) == len(b) == 1 and math.prod(problem.outputs["out"].shape) >= _NEVER_SPLIT
 
 
-def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
+def expand(buffers: Arrays, name: str, format: Format) -> Terms:
     """An operand's terms. They are right unless it has an extreme scale."""
     parts = parts_among(buffers, name, format)
     if format.scale:
@@ -142,8 +132,8 @@ def expand(buffers: Arrays, name: str, format: Format) -> Expanded:
     if (index := buffers.get(f"{name}_index")) is not None:
         values = decoding.densify(values, index)
     elif format.element == BF16:
-        return Expanded([buffers[name]])
-    return Expanded(terms(values, format))
+        return [buffers[name]]
+    return terms(values, format)
 
 
 def terms(values: jax.Array, format: Format) -> list[jax.Array]:
@@ -183,9 +173,12 @@ def _split(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     return packing.power_of_two(exponent), scale * packing.power_of_two(-exponent)
 
 
-def _shifted(buffers: Arrays, name: str, format: Format) -> Expanded:
-    rows, shift = products.shifted_rows(buffers, name, format)
-    return Expanded(terms(rows, format), shift)
+def _multiply_shifted(problem: Matmul, buffers: Arrays) -> jax.Array:
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        return _sums(*lax.optimization_barrier((terms(a, problem.a), terms(b, problem.b))))
+
+    sums = bands.multiplier(problem, buffers, product)
+    return products.by_panels(problem, buffers, PANEL_ELEMENTS, sums)
 
 
 def _has_extreme_scale(buffers: Arrays, name: str, format: Format) -> jax.Array:

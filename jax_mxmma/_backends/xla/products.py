@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jax_mxmma._backends.backend import Arrays
-from jax_mxmma._backends.xla import decoding, packing, segments
-from jax_mxmma._core.formats import Format, parts_among
+from jax_mxmma._backends.xla import bands, decoding, packing, segments
+from jax_mxmma._core.formats import parts_among
 from jax_mxmma._core.grouped import Stacked
 from jax_mxmma._core.problem import Problem
 from jax_mxmma._core.products import (
@@ -24,8 +24,6 @@ from jax_mxmma._core.products import (
 PANEL_ELEMENTS, _MIN_PANEL_ROWS = 1 << 22, 128
 # Up to this many partial sums are made side by side, which spares a GPU a launch for each.
 _PARTIAL_SUMS = 1 << 19
-# Each row is shifted to peak at 2^50: sums of products stay finite, with most room below.
-_ROW_PEAK = 50
 # No float sum takes more terms than this before it is set aside, and no more than eight of those
 # are added at a time. For K = 8192 that is at most 142 roundings, which is under 1e-5.
 _CHAIN, _FAN_IN = 128, 8
@@ -35,18 +33,14 @@ LARGEST_SHARE = 40
 
 
 def matmul(problem: Matmul, buffers: Arrays, config: object = None) -> Arrays:
-    is_scaled = problem.a.scale or problem.b.scale or global_scales(buffers)
-    if is_scaled:
-        a, a_shift = shifted_rows(buffers, "a", problem.a)
+    if problem.a.scale or problem.b.scale or bands.global_scales(buffers):
+        sums = bands.multiplier(problem, buffers, _long_product)
     else:
         a = packing.decode(buffers["a"], problem.a.element)
 
-    def sums(panel: Arrays) -> jax.Array:
-        if is_scaled:
-            b, b_shift = shifted_rows(panel, "b", problem.b)
-            return unshifted(_long_product(a, b), a_shift + b_shift.mT, panel)
-        b = packing.decode(panel["b"], problem.b.element)
-        return _long_product(a, decoding.densify(b, panel["b_index"]) if problem.sparse else b)
+        def sums(panel: Arrays) -> jax.Array:
+            b = packing.decode(panel["b"], problem.b.element)
+            return _long_product(a, decoding.densify(b, panel["b_index"]) if problem.sparse else b)
 
     return {"out": by_panels(problem, buffers, PANEL_ELEMENTS, sums)}
 
@@ -101,20 +95,6 @@ def across_panels(
     return fold_panels(add_panel, out, problem, elements).astype(problem.out.dtype)
 
 
-def global_scales(buffers: Arrays) -> list[jax.Array]:
-    """The operands' global scales, if they have any, laid out as the result is."""
-    scales = ((x, buffers.get(f"{x}_global_scale")) for x in "ab")
-    return [(y.mT if x == "b" else y).view(jnp.float32) for x, y in scales if y is not None]
-
-
-def unshifted(sums: jax.Array, shift: jax.Array, buffers: Arrays) -> jax.Array:
-    """`sums * 2**shift` times the global scales, whose exponents join the shift first."""
-    for scale in global_scales(buffers):
-        exponent = (packing.magnitude_bits(scale) >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
-        sums, shift = sums * packing.ldexp(scale, -exponent), shift + exponent
-    return packing.ldexp(sums, shift)
-
-
 def finish(sums: jax.Array, problem: Matmul, buffers: Arrays) -> jax.Array:
     """Bias and rounding, here and wherever a kernel has only a part of each scaled sum."""
     if (bias := buffers.get("bias")) is not None:
@@ -152,26 +132,6 @@ def _long_product(a: jax.Array, b: jax.Array) -> jax.Array:
     else:
         total = lax.fori_loop(0, count, add_part, jnp.zeros(shape, a.dtype))
     return total + _long_product(a[..., -rest:], b[..., -rest:]) if rest else total
-
-
-def shifted_rows(buffers: Arrays, name: str, format: Format) -> tuple[jax.Array, jax.Array]:
-    """An operand as `rows * 2**shift`, so that extreme scales cancel outside the float sum."""
-    parts = parts_among(buffers, name, format)
-    if format.element.bits <= 8 and not format.has_wide_range:
-        rows = decoding.values(parts, format)
-        return rows, jnp.zeros((1,) * rows.ndim, jnp.int32)
-    if format.scale:
-        blocks, exponents = decoding.factor_blocks(parts, format)
-    else:
-        blocks = decoding.values(parts, format)[..., None, :]
-        exponents = jnp.int32(0)
-    largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
-    peaks = (largest >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS + exponents
-    # A block of zeros has no say, whatever its scale.
-    shift = jnp.max(jnp.where(largest > 0, peaks, -512), -2, keepdims=True) - _ROW_PEAK
-    shift = shift if format.scale else jnp.maximum(shift, -127)
-    factor = packing.power_of_two(jnp.clip(exponents - shift, -127, 127))
-    return packing.merge_last(blocks * factor), shift[..., 0]
 
 
 def panel_of(problem: Problem, buffers: Arrays, start: jax.Array | int, rows: int) -> Arrays:
