@@ -88,7 +88,7 @@ def main():
         swept = itertools.product(sweep.PAIRS, sweep.TOKENS, sweep.LAYERS.values())
         layers = [layer_case(*case) for case in sample(swept, arguments.layers, rng)]
         for problem in [edge_case(*case) for case in largest + others] + layers:
-            choice = selecting.by_estimate(problem, chip)
+            choice = selecting.by_default(problem, chip)
             faults, *figures = examine(choice)
             results.append(figures)
             if faults:

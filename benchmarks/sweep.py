@@ -2,7 +2,7 @@
 
 It needs no GPU, and compiles nothing unless --compile is given. Nothing here is a measurement.
 Each case is held against its roofline, the longer of its products at the matrix unit's peak and
-its bytes at memory's, plus one launch.
+its bytes at memory's, plus one launch. No fitted constant enters the roofline.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.hardware.chips import CHIPS, Fit
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.feeding import rank_feedings
 
@@ -52,16 +52,28 @@ class Case:
     pair: str
     layer: str
     tokens: int
+    at_peaks: bool = False
+    is_compiled: bool = False
 
     def __post_init__(self):
         problem = make_problem(self.pair, self.tokens, *LAYERS[self.layer])
         chip, start = CHIPS[self.chip], time.process_time()
         self.choice = selecting.by_estimate(problem, chip)
         self.seconds_to_choose = time.process_time() - start
-        self.microseconds = self.choice.microseconds
+        if self.is_compiled:
+            self.choice = selecting.by_default(problem, chip)
+        if self.at_peaks:  # The plan stays the one that users get.
+            peaks = dataclasses.replace(chip, fit=Fit())
+            self.choice = selecting.by_estimate(problem, peaks, self.choice.config)
+        self.launch, self.microseconds = self.choice.product.launch, self.choice.microseconds
+        if self.is_compiled:
+            from jax_mxmma._rocm.analysis import counting  # It needs the `rocm` extra.
+
+            count = counting.count(self.choice)
+            self.launch, self.microseconds = count.launch, count.microseconds
         fastest = rank_feedings(problem, chip, KernelConfig())[0]
         _, least = estimate.roofline(problem, chip, fastest)
-        self.share = (least + estimate.LAUNCH_MICROSECONDS) / self.microseconds
+        self.share = (least + Fit().launch_microseconds) / self.microseconds
 
 
 def make_problem(pair, tokens, n, k, experts=0, chosen=1):
@@ -91,23 +103,12 @@ def summarise(cases):
         row(chip, pair.replace("_e4m3", "").replace(",", ", "), *cells)
 
 
-def list_worst(cases, count, compiles):
-    counted = ["counted us", "bound by", "spills", "bank conflicts"] * compiles
-    table("share", "chip", "`a`, `b`", "layer", "M", "route", "us", "bound by", "fill", *counted)
+def list_worst(cases, count):
+    table("share", "chip", "`a`, `b`", "layer", "M", "route", "us", "bound by", "fill")
     for case in sorted(cases, key=lambda case: case.share)[:count]:
-        launch = case.choice.product.launch
         cells = [f"{case.share:.0%}", case.chip, case.pair, case.layer, case.tokens]
-        cells += [case.choice.route, f"{case.microseconds:.1f}", launch.bound]
-        row(*cells, f"{launch.fill:.0%}", *(compiled(case.choice) if compiles else ()))
-
-
-def compiled(choice):
-    from jax_mxmma._rocm.analysis import assembly, counting  # They need the `rocm` extra.
-    from jax_mxmma._rocm.toolchain.compiler import compile_kernel
-
-    count = counting.count(choice)
-    used = assembly.resources(compile_kernel(choice.kernel()).assembly)
-    return f"{count.microseconds:.1f}", count.launch.bound, used.spills, count.bank_conflicts
+        cells += [case.choice.route, f"{case.microseconds:.1f}", case.launch.bound]
+        row(*cells, f"{case.launch.fill:.0%}")
 
 
 def pair(text):
@@ -131,12 +132,13 @@ def main():
     parser.add_argument("--formats", nargs="+", type=pair, default=PAIRS, metavar="A,B")
     parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS, metavar="M")
     parser.add_argument("--worst", type=positive, default=20, help="how many cases to list")
-    parser.add_argument("--compile", action="store_true", help="count those in compiled kernels")
+    parser.add_argument("--compile", action="store_true", help="count in the compiled loops")
+    parser.add_argument("--peaks", action="store_true", help="use no fitted constants")
     arguments = parser.parse_args()
-    axes = arguments.chips, arguments.formats, LAYERS, arguments.tokens
-    cases = list(itertools.starmap(Case, itertools.product(*axes)))
+    axes = itertools.product(arguments.chips, arguments.formats, LAYERS, arguments.tokens)
+    cases = [Case(*case, arguments.peaks, arguments.compile) for case in axes]
     summarise(cases)
-    list_worst(cases, arguments.worst, arguments.compile)
+    list_worst(cases, arguments.worst)
     times = [1e3 * case.seconds_to_choose for case in cases]
     print(
         f"\n{len(cases)} cases. Choosing took a median of {statistics.median(times):.0f} ms, "

@@ -9,10 +9,10 @@ from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
 
 _MNEMONICS = {row.mnemonic for rows in INSTRUCTIONS.values() for row in rows}
 _POWERS_OF_TWO = {
-    "tile_m": (16, 512), "tile_n": (16, 512), "tile_k": (32, 1024),
-    "waves_m": (1, 16), "waves_n": (1, 16), "wave_size": (32, 64),
+    "tile_k": (32, 1024), "waves_m": (1, 16), "waves_n": (1, 16), "wave_size": (32, 64),
     "fold": (1, 4), "columns": (4, 128),
 }  # fmt: skip
+_TILES = range(16, 513, 16)
 _COUNTS = {"stages": (1, 4), "split_k": (1, 1024), "waves_k": (1, 16)}
 # The operands that each value of `expand` stands for.
 EXPANDED = {"neither": "", "a": "a", "b": "b", "both": "ab"}
@@ -26,10 +26,11 @@ class KernelConfig:
       instruction: The matrix instruction's mnemonic, such as `v_mfma_scale_f32_32x32x64_f8f6f4`.
         It also sets the accumulator's type.
       wave_size: 32 or 64 lanes, where the chip has both.
-      tile_m, tile_n: The part of the result that one workgroup computes. Powers of two.
+      tile_m, tile_n: The part of the result that one workgroup computes. Multiples of 16.
       tile_k: How much of K it stages in LDS at a time. A power of two.
       waves_m, waves_n: How its waves divide that part. Powers of two.
-      stages: How many tiles its LDS holds, from 1 to 4.
+      stages: How many tiles it holds, from 1 to 4. They are in LDS, except that with 3 or 4 a chip
+        with no loads straight to LDS keeps all but one in registers.
       split_k: How many workgroups share each sum, at most one for each tile along K. Their
         partial sums are added in a fixed order.
       clamp: Whether integer sums saturate instead of wrapping, after each instruction.
@@ -70,6 +71,9 @@ class KernelConfig:
             elif name == "expand":
                 is_valid = isinstance(value, str) and value in EXPANDED
                 expected = either([repr(each) for each in EXPANDED])
+            elif name in ("tile_m", "tile_n"):
+                is_valid = type(value) is int and value in _TILES
+                expected = f"an int that is a multiple of {_TILES.step}, up to {_TILES[-1]}"
             elif limits := (_POWERS_OF_TWO | _COUNTS).get(name):
                 is_valid = type(value) is int and limits[0] <= value <= limits[1]
                 is_valid = is_valid and (name in _COUNTS or value.bit_count() == 1)

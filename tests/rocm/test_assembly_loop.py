@@ -8,7 +8,8 @@ from simulated import generate, make_problem
 
 from jax_mxmma._core.formats import BF16, F32
 from jax_mxmma._rocm.analysis import assembly
-from jax_mxmma._rocm.kernels.staged.candidates import make_plan
+from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The tiles along M are no multiple of the four that run together.
@@ -18,6 +19,12 @@ CUBE = (8192, 8192, 8192)
 
 def compiled(chip, a, b, shape, **fields):
     return compile_kernel(generate(make_problem(a, b, *shape, **fields), chip)).assembly
+
+
+def by_default(chip, a, b, shape, **fields):
+    """What a call gets, on whichever route."""
+    choice = selecting.select(make_problem(a, b, *shape, **fields), chip)
+    return compile_kernel(choice.kernel()).assembly
 
 
 def assert_no_spills(text):
@@ -57,13 +64,18 @@ def test_the_main_loop_on_gfx950_is_as_tight_as_assembly(format, shape, limit):
         assert events[arrived - 1] == events[freed:arrived].count("load") > 0
 
 
-def test_gfx1250_waits_for_no_tensor_but_the_next_tiles():
-    plan = make_plan(make_problem("mxfp4", "mxfp4", *CUBE, BF16), "gfx1250")
-    loop = assembly.main_loop(compiled("gfx1250", "mxfp4", "mxfp4", CUBE, out=BF16))
+@pytest.mark.parametrize(
+    "stages, turn",
+    [(2, ["barrier", "load", "load", 2, "barrier"]), (3, [2, "barrier", "load", "load"])],
+)
+def test_gfx1250_waits_for_no_tensor_but_the_next_tiles(stages, turn):
+    config = KernelConfig(tile_m=256, tile_n=256, stages=stages)
+    kernel = generate(make_problem("mxfp4", "mxfp4", *CUBE, BF16), "gfx1250", config)
+    loop = assembly.main_loop(compile_kernel(kernel).assembly)
     events = synchronisation(
         "\n".join(each.text for each in loop), "tensor_load", r"tensorcnt 0x(\d)\b", "barrier_wait"
     )
-    assert events == ["barrier", "load", "load", 2 * (plan.stages - 1), "barrier"] * plan.stages
+    assert events == turn * stages
 
 
 def synchronisation(text, load, wait, barrier):
@@ -121,7 +133,7 @@ def test_results_are_stored_16_bytes_a_lane(out):
     ],
 )
 def test_large_kernels_load_16_bytes_a_lane_ahead_of_need_and_do_not_spill(chip, a, b, sparse):
-    text = compiled(chip, a, b, RAGGED, sparse=sparse)
+    text = by_default(chip, a, b, RAGGED, sparse=sparse)
     assert_no_spills(text)
     loop = assembly.main_loop(text)
     loads = [each.mnemonic for each in loop if each.kind.startswith("load")]
@@ -145,4 +157,4 @@ def test_e5m2_never_reaches_the_fnuz_instructions_of_gfx942(sparse):
     text = compiled("gfx942", "float8_e4m3fn", "float8_e5m2", (16, 16, 64), sparse=sparse)
     mnemonics = {each.mnemonic for each in assembly.instructions(text)}
     assert any(re.match(r"v_s?mfmac?_f32_.*_bf16", mnemonic) for mnemonic in mnemonics)
-    assert not any(re.search("fp8|bf8", mnemonic) for mnemonic in mnemonics)
+    assert not any(re.search("mfma.*fp8|bf8", mnemonic) for mnemonic in mnemonics)

@@ -30,7 +30,7 @@ def test_a_configuration_reads_back_from_both_of_its_printed_forms():
 @pytest.mark.parametrize(
     "field, value",
     [
-        ("tile_m", 48),
+        ("tile_m", 40),
         ("tile_n", 8),
         ("tile_k", 2048),
         ("tile_m", 64.0),
@@ -110,7 +110,7 @@ def test_shapes_past_the_limits_are_refused(shape, reason):
     [
         ("gfx950", "mxfp8_e5m2", "mxfp6_e2m3", "v_mfma_scale_f32_16x16x128_f8f6f4"),
         ("gfx950", "float8_e4m3fn", "float8_e4m3fn", "v_mfma_scale_f32_16x16x128_f8f6f4"),
-        ("gfx950", "nvfp4", "nvfp4", "v_mfma_f32_16x16x32_bf16"),
+        ("gfx950", "nvfp4", "nvfp4", "v_mfma_f32_16x16x32_f16"),
         ("gfx950", "float32", "float32", "v_mfma_f32_16x16x4_f32"),
         ("gfx950", "fp8_1x128", "mxfp4", "v_mfma_scale_f32_16x16x128_f8f6f4"),
         ("gfx942", "float8_e4m3fn", "float8_e4m3fn", "v_mfma_f32_16x16x32_fp8_fp8"),

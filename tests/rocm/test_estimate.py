@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 from simulated import every_pair, generate, make_problem
 
+from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.analysis import assembly, counting, traffic
 from jax_mxmma._rocm.config import KernelConfig
-from jax_mxmma._rocm.hardware.chips import CHIPS
+from jax_mxmma._rocm.hardware.chips import CHIPS, Fit
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.kernels.staged.candidates import list_plans
+from jax_mxmma._rocm.toolchain import linker
 
-CHIP = CHIPS["gfx950"]
+CHIP = dataclasses.replace(CHIPS["gfx950"], fit=Fit())
 IDLE = estimate.Step(1, 0, 0, 0, 0, 0, loaded_bytes=0, bytes_in_flight=1)
 
 
@@ -40,6 +42,12 @@ def launch(workgroups=256, resident=1, memory_bytes=0, **needs):
 def test_each_resource_can_bind_for_a_millisecond(needs, bound):
     assert launch(**needs).bound == bound
     assert launch(**needs).microseconds == pytest.approx(1002.5)
+
+
+def test_fitted_constants_slow_what_they_name():
+    chip = dataclasses.replace(CHIP, fit=Fit(4, pace=0.5, memory=0.8))
+    for needs, time in (({"lines": 1200}, 2004), ({"memory_bytes": 8e9}, 1254)):
+        assert dataclasses.replace(launch(**needs), chip=chip).microseconds == pytest.approx(time)
 
 
 def test_one_workgroup_too_many_doubles_the_time_unless_it_only_waits():
@@ -86,6 +94,12 @@ def test_lines_are_counted_from_addresses_and_an_l1(k, tile_k, lines):
     assert counted.lines["b"] == lines * 64 * counted.products / (tile_k // 8)
 
 
+def test_a_loop_whose_later_trips_load_nothing_is_counted():
+    config = KernelConfig(tile_m=64, tile_n=32, tile_k=256, stages=1, split_k=9)
+    problem = make_problem("bfloat16", "mxfp4", 63, 63, 8224)
+    assert traffic.count(generate(problem, "gfx1201", config)).loaded_bytes > 0
+
+
 def test_leaving_trips_out_finds_no_race_in_a_ring_of_scales():
     problem = make_problem("mxfp8_e4m3", "mxfp6_e2m3", 64, 128, 2880)
     config = KernelConfig(tile_m=64, tile_n=128, waves_m=2, waves_n=2, stages=4, split_k=1)
@@ -123,6 +137,30 @@ def test_leaving_tiles_unmade_never_changes_the_ranking():
         for plan, time in zip(plans, times, strict=True):
             tile = plan.feeding, plan.tile_m, plan.tile_n
             assert costs.least_microseconds(problem, plan.chip, *tile) <= time + 1e-9
+
+
+def test_a_plan_that_spills_gives_way_to_the_next_that_needs_less(monkeypatch):
+    problem, tried = make_problem("mxfp8_e4m3", "mxfp4", 333, 7001, 4096), []
+
+    def spills(choice):
+        tried.append(choice)
+        return len(tried) < 3
+
+    monkeypatch.setattr(selecting, "_spills", spills)
+    chosen = selecting.by_default.__wrapped__(problem, CHIP)
+    first, second, third = tried
+    assert first == selecting.by_estimate(problem, CHIP) and chosen == third
+    assert third.microseconds >= second.microseconds
+    assert all(third.pressure < x.pressure or third.stages < x.stages for x in (first, second))
+
+
+def test_a_plan_is_chosen_without_a_linker(monkeypatch):
+    def refuse():
+        raise UnsupportedError("no linker")
+
+    monkeypatch.setattr(linker, "find_linker", refuse)
+    problem = make_problem("mxfp4", "mxfp4", 334, 7002, 4096)
+    assert selecting.select(problem, CHIP) == selecting.by_estimate(problem, CHIP)
 
 
 def test_every_candidate_is_what_its_configuration_selects():

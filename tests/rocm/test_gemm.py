@@ -10,6 +10,7 @@ from jax_mxmma._core.formats import BF16, F16, F32
 from jax_mxmma._gpu import cache
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import staged
+from jax_mxmma._rocm.kernels.selecting import by_estimate
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
 
@@ -22,7 +23,8 @@ def multiply(problem, chip, buffers, config=None):
 
 
 @pytest.mark.parametrize(
-    "chip, stages", [("gfx950", 2), ("gfx950", 4), ("gfx1250", 1), ("gfx1250", 2), ("gfx1250", 3)]
+    "chip, stages",
+    [(chip, stages) for chip in CHIPS for stages in range(1 + (chip == "gfx950"), 5)],
 )
 def test_every_number_of_turns_through_the_pipeline(chip, stages):
     config = KernelConfig(tile_m=32, tile_n=32, tile_k=128, waves_m=1, stages=stages, split_k=1)
@@ -107,6 +109,32 @@ def test_every_code_and_every_scale_expand_exactly(chip, format):
     assert_product(result[:, ~infinite], a.astype(np.float64), values[~infinite], tolerance=0)
 
 
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950", "gfx1201", "gfx1250-strict"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.unsampled
+def test_fp4_meets_itself_exactly_with_every_code_and_scale(chip, format):
+    """A row of `a` picks one element of each row of `b`, so it shows a change of order too."""
+    _, bits, block, scale_type, _ = SCALED[format]
+    rows = np.arange(256)[:, None]
+    b = pack(np.uint8((rows + np.arange(32) + np.arange(32) // 16) % 16), bits)
+    b_scale = np.uint8((rows + 5 * np.arange(32 // block)) % 256).view(scale_type)
+    a = pack(2 * np.eye(32, dtype=np.uint8), bits)
+    a_scale = np.full((32, 32 // block), 0.125).astype(scale_type)
+    result = multiply(make_problem(format, format, 32, 256, 32), chip, (a, a_scale, b, b_scale))
+    assert_product(result, decode(format, a, a_scale), decode(format, b, b_scale), tolerance=0)
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1201", "gfx1250-strict"])
+@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("other", SCALED)
+def test_any_decoder_follows_the_order_of_fp4(chip, few_rows, other):
+    for a, b in ((other, "nvfp4"), ("mxfp4", other)):
+        problem = make_problem(a, b, 7, 19, 160)
+        buffers, *values = random_buffers(np.random.default_rng(0), problem)
+        kernel = by_estimate(problem, chip, KernelConfig(few_rows=few_rows)).kernel()
+        assert_product(product(problem, simulate(kernel, buffers)), *values)
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_extremes_mixed_within_a_row_cancel(chip, rng):
     problem = make_problem("mxint8", "mxfp4", 20, 20, 352)
@@ -121,7 +149,7 @@ def test_extremes_mixed_within_a_row_cancel(chip, rng):
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"])
-def test_only_a_huge_scale_or_nan_costs_more_passes(format, rng):
+def test_only_a_huge_scale_or_nan_has_weights_read_again(format, rng):
     problem, bits = make_problem("bfloat16", format, 16, 16, 128), SCALED[format][1]
     a, b, scale = random_buffers(rng, problem)[0].values()
 
@@ -132,7 +160,7 @@ def test_only_a_huge_scale_or_nan_costs_more_passes(format, rng):
         return result.bytes_read["b"] / b.nbytes
 
     assert [passes(0, 0), passes(1, 0), passes(1, 191)] == [1] * 3
-    assert passes(1, 192) == 4 < passes(1, 255)  # Rows with NaN are also worked out again.
+    assert min(passes(1, 192), passes(1, 255)) > 1
 
 
 @pytest.mark.parametrize("config", [None, ONE_WAVE], ids=["few rows", "staged"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from reference import assert_product, decode, named, random_buffers
 from simulated import check_product, choose, generate, make_problem, product
-from test_assembly_loop import RAGGED, assert_no_spills, compiled
+from test_assembly_loop import RAGGED, assert_no_spills, by_default
 from test_gemm import CHIPS, multiply
 
 from jax_mxmma.__main__ import main
@@ -102,7 +102,7 @@ def test_every_code_keeps_its_value_in_every_byte_on_gfx942():
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_scales_cost_two_operations_for_each_sum_and_block(chip):
-    text = compiled(chip, FP8, FP8, RAGGED)
+    text = by_default(chip, FP8, FP8, RAGGED)
     assert_no_spills(text)
     loop = assembly.main_loop(text)
     (mnemonic,) = {each.mnemonic for each in loop if each.kind == "matrix"}
@@ -126,4 +126,4 @@ def test_the_kernel_command_builds_what_a_call_would(tmp_path):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_weight_only_kernels_do_not_spill(chip):
-    assert_no_spills(compiled(chip, "bfloat16", FP8, RAGGED))
+    assert_no_spills(by_default(chip, "bfloat16", FP8, RAGGED))

@@ -11,6 +11,7 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatm
 from jax_mxmma._core.products import Epilogue, Matmul
 from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
+from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.simulator import simulate
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
@@ -29,7 +30,7 @@ def experts(a, b, rows):
 
 
 def compiled(problem, chip):
-    text = compile_kernel(generate(problem, chip)).assembly
+    text = compile_kernel(selecting.select(problem, chip).kernel()).assembly
     resources = assembly.resources(text)
     assert (resources.spills, resources.scratch_bytes) == (0, 0), problem
     return assembly.mix(assembly.main_loop(text))
@@ -47,20 +48,22 @@ def test_the_main_loop_on_gfx950_is_the_dense_one(formats):
 def test_no_kernel_spills(chip, sweep):
     pairs = [("bfloat16", "mxfp4"), ("mxfp8_e4m3", "mxfp4"), ("nvfp4", "nvfp4"), ("mxfp4",) * 2]
     for pair in pairs if sweep else [pairs[CHIPS.index(chip)]]:
-        for rows in (64, 2048, 32768) if sweep else (32768,):
+        for rows in (1024, 2048, 32768) if sweep else (32768,):
             for kind in ("ragged", "contraction"):
                 assert compiled(experts(*pair, rows)[kind], chip)["matrix"]
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("formats", [("mxfp4", "mxfp6_e3m2"), ("nvfp4", "bfloat16")])
-def test_a_contraction_sums_only_its_span(rng, chip, formats):
+@pytest.mark.parametrize("stages", [None, 3, 4])
+def test_a_contraction_sums_only_its_span(rng, chip, formats, stages):
     ends = np.cumsum([1, 0, 4, 9, 1, 23]) * 32
     spans = np.int32([ends - np.diff(ends, prepend=0), ends]).T.copy()
     (a, a_scale), b = (random_operand(rng, name, (19, 1280)) for name in formats)
     a_scale.view(np.uint8)[:, 0] = a_scale.view(np.uint8)[:, -1] = 255
     problem = RaggedContraction(*map(FORMATS.get, formats), F32, 19, 19, 1280, groups=6)
-    result = simulate(generate(problem, chip), named(a, a_scale, *b) | {"spans": spans})
+    kernel = generate(problem, chip, KernelConfig(stages=stages))
+    result = simulate(kernel, named(a, a_scale, *b) | {"spans": spans})
     values = decode(formats[0], a, a_scale), decode(formats[1], *b)
     for out, (start, end) in zip(result.outputs["out"], spans, strict=True):
         assert_product(out, *(x[:, start:end] for x in values))

@@ -63,7 +63,12 @@ def test_a_tensor_load_is_not_taken_for_part_of_a_gap():
     kernel = generate(make_problem("fp8_1x128", "fp8_1x128", 61, 64, 928), "gfx1250", config)
     assembly = compile_kernel(kernel).assembly
     assert not hazards.find(assembly, "gfx1250")
-    assert hazards.find(assembly.replace("ASMSTART\n\tv_nop", ""), "gfx1250")
+    # Since the last matrix instruction, each load has had a no-op that LLVM did not count.
+    events = re.findall(r"ASMSTART\s+(v_nop)|\t(tensor_load|v_wmma)", assembly)
+    text = " ".join(map("".join, events))
+    assert text.count("v_nop tensor_load") == text.count("tensor_load") > 4
+    load, writer = "tensor_load_to_lds s[0:3], s[4:11]", "v_mov_b32 v9, 0"
+    assert hazards.find("\n\t".join(["", WMMA, *["v_nop"] * 3, load, writer]), "gfx1250")
 
 
 MFMA = "v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[8:11]"

@@ -18,7 +18,8 @@ from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 SMALL = {"tile_m": 64, "tile_n": 64, "waves_m": 2, "waves_n": 2}
 PAIRS = [
     ("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp6_e2m3"), ("nvfp4", "nvfp4"), ("bfloat16", "mxfp4"),
-    ("fp8_1x128", "mxfp4"), ("int8", "int8"),
+    ("fp8_1x128", "mxfp4"), ("int8", "int8"), ("fp8_1x128", "fp8_1x128"),
+    ("mxfp8_e4m3", "mxfp8_e4m3"),
 ]  # fmt: skip
 
 
@@ -28,10 +29,11 @@ def random_case(seed):
     chip = ["gfx950", "gfx1250", "gfx950", "gfx942", "gfx1250-strict", "gfx1201"][seed % 6]
     while True:
         (a, b), batch = pick(PAIRS), pick([(), (), (2,)])
-        shape = pick([61, 64, 67]), pick([61, 62, 64]), pick(range(1024, 2400, 32))
+        shape = pick([61, 64, 99]), pick([61, 64, 118]), pick(range(1024, 2400, 32))
         problem = make_problem(a, b, *shape, sparse=a == "int8", a_batch=batch, b_batch=batch)
         config = KernelConfig(
-            tile_m=64, tile_n=64, waves_m=pick([1, 2]), waves_n=2, waves_k=pick([1, 1, 2]),
+            tile_m=pick([48, 64, 80, 96]), tile_n=pick([48, 64, 96, 112]), waves_m=pick([1, 2]),
+            waves_n=pick([1, 2, 2]), waves_k=pick([1, 1, 2, 4]),
             stages=pick([1, 2, 2, 3, 4]), split_k=pick([1, 1, 2, 3]),
         )  # fmt: skip
         try:
@@ -45,6 +47,18 @@ def random_case(seed):
 def test_random_shapes_and_configurations(seed, sweep):
     for each in range(seed, 120 if sweep else 3, 3):
         check_product(*random_case(each))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_plans_for_middling_products_are_right(chip, rng, sweep):
+    """Each is tried on a few tiles, with the rows as long as they were."""
+    pick = random.Random(int(rng.integers(1 << 30))).choice
+    for _ in range(30 if sweep else 1):
+        (a, b), k = pick(PAIRS), pick([1536, 2080, 2880, 4096])
+        large = make_problem(a, b, pick(range(17, 1025)), pick(range(1000, 30000)), k)
+        config = make_plan(large, chip).config
+        small = make_problem(a, b, config.tile_m - pick([0, 3]), config.tile_n + pick([0, 5]), k)
+        assert check_product(small, chip, config).bank_conflicts == 0, config
 
 
 @pytest.mark.parametrize(
@@ -77,8 +91,8 @@ def test_a_nan_scale_stays_in_its_row_at_any_alignment(rng, chip, k, path, is_sh
     "chip, fields, span, path",
     [
         ("gfx950", {"tile_m": 256, "tile_n": 256, "stages": 2}, 4, "direct"),
-        ("gfx950", {"tile_m": 128, "tile_n": 256, "stages": 3}, 2, "direct"),
-        ("gfx1250", {"tile_m": 256, "tile_n": 256, "stages": 2}, 4, "tensor"),
+        ("gfx950", {"tile_m": 128, "tile_n": 256, "stages": 3}, 1, "direct"),
+        ("gfx1250", {"tile_m": 256, "tile_n": 256, "stages": 2}, 8, "tensor"),
         ("gfx1250", {"tile_m": 512, "tile_n": 64, "stages": 4}, 2, "registers"),
     ],
 )

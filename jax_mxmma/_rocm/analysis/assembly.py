@@ -110,7 +110,8 @@ def least_overlap(loop: list[Line]) -> int:
     """The fewest matrix instructions between a load from global memory and the wait for it."""
     run = loop * 3
     products = np.cumsum([instruction.kind == "matrix" for instruction in run])
-    return int(min(products[wait] - products[load] for load, wait in _loads_and_waits(run)))
+    between = (products[wait] - products[load] for load, wait in _loads_and_waits(run))
+    return int(min(between, default=products[-1]))
 
 
 def round_trips(loop: list[Line]) -> float:

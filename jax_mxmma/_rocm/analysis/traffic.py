@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_mxmma._core.formats import E8M0_BIAS
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.hardware.chips import L1_LINES, LINE_BYTES
+from jax_mxmma._rocm.hardware.chips import CHIPS, LINE_BYTES
 from jax_mxmma._rocm.simulator.machine import Machine
 from jax_mxmma._rocm.simulator.memory import GlobalMemory, Lanes, Pointer, Transfer
 from jax_mxmma._rocm.simulator.program import Block, Program, parse
@@ -18,6 +17,7 @@ from jax_mxmma._rocm.simulator.program import Block, Program, parse
 _MATRIX_OP = re.compile("mfma|wmma|swmmac")
 # The first trip fills L1, and the loads of the last may find nothing left to fetch.
 _TRIPS = 4
+_MODERATE = 0x3F  # As the bytes of a scale of any type.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,9 @@ def count(kernel: Kernel, neighbours: int = 1, rows: int = 0) -> Traffic:
     """
     stretches = _trace(kernel, rows)
     trips = [stretch for stretch in stretches if stretch.is_trip]
-    counted = trips[1:-1] if len(trips) == _TRIPS else stretches
+    # Loads run ahead, so in a short loop those of the middle may be past the end.
+    has_middle = len(trips) == _TRIPS and all(x.loaded_bytes for x in trips[1:-1])
+    counted = trips[1:-1] if has_middle else stretches
     recent: collections.OrderedDict[tuple[str, int], None] = collections.OrderedDict()
     fetched: collections.Counter[str] = collections.Counter()
     for stretch in stretches:
@@ -49,12 +51,12 @@ def count(kernel: Kernel, neighbours: int = 1, rows: int = 0) -> Traffic:
                 fetched[buffer] += is_counted and (buffer, number) not in recent
                 recent[buffer, number] = None
                 recent.move_to_end((buffer, number))
-                if len(recent) > L1_LINES // neighbours:
+                if len(recent) > CHIPS[kernel.chip].l1_lines // neighbours:
                     recent.popitem(last=False)
     return Traffic(
         products=sum(stretch.products for stretch in counted),
         lines=fetched,
-        loaded_bytes=sum(size * at.size for stretch in counted for _, size, at in stretch.loads),
+        loaded_bytes=sum(stretch.loaded_bytes for stretch in counted),
         bank_conflicts=sum(stretch.bank_conflicts for stretch in counted),
         all_bank_conflicts=sum(stretch.bank_conflicts for stretch in stretches),
     )
@@ -74,6 +76,10 @@ class _Stretch:
     products: int = 0
     bank_conflicts: int = 0
     is_trip: bool = False
+
+    @property
+    def loaded_bytes(self) -> int:
+        return sum(size * at.size for _, size, at in self.loads)
 
 
 def _trace(kernel: Kernel, rows: int) -> list[_Stretch]:
@@ -97,7 +103,7 @@ def _pattern(buffer: str, rows: int) -> np.ndarray:
     """Moderate scales, which take one pass, and a first workgroup that has work."""
     if buffer == "ends":
         return np.array([rows], np.int32)
-    return np.array([E8M0_BIAS * buffer.endswith("_scale")], np.uint8)
+    return np.array([_MODERATE * buffer.endswith("_scale")], np.uint8)
 
 
 class _Repeating(GlobalMemory):

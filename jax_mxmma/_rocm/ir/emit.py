@@ -289,8 +289,12 @@ def kernel_module(
     lds_bytes: int,
     accumulation_registers: int,
     body: Callable[[dict[str, Value]], None],
+    simd_waves: int = 1,
 ) -> str:
-    """The verified text of a `gpu.module`, with one kernel that takes pointers."""
+    """The verified text of a `gpu.module`, with one kernel that takes pointers.
+
+    It leaves registers for `simd_waves` on a SIMD.
+    """
     signature = ", ".join(f"%arg{index}: {GLOBAL}" for index in range(len(arguments)))
     # The first turns off LLVM's SLP vectoriser, which drags products across scheduling barriers.
     # Without the rest, a kernel with swmmac asks for hidden arguments, and HIP makes it a heap.
@@ -298,6 +302,8 @@ def kernel_module(
     passthrough = ", ".join(['"noimplicitfloat"', *(f'"amdgpu-no-{each}"' for each in hidden)])
     if accumulation_registers:
         passthrough += f', ["amdgpu-agpr-alloc", "{accumulation_registers}"]'
+    if simd_waves > 1:
+        passthrough += f', ["amdgpu-waves-per-eu", "{simd_waves}"]'
     attributes = (
         f"known_block_size = array<i32: {threads}, 1, 1>, llvm.passthrough = [{passthrough}]"
     )

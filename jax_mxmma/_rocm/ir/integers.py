@@ -31,7 +31,7 @@ def to_bfloat16(
             each.append(_byte(source[word], zero, at))
             continue
         codes = source[word] >> at % 2 * 4 & _NIBBLES
-        if chip.converts_fp8_pairs and zero:
+        if chip.converted_fp8 == 2 and zero:
             each.append(_small_byte(chip, codes, zero, at // 2))
         else:  # Or LLVM masks each byte again.
             each.append(_byte(emit.opaque(codes), zero, at // 2))

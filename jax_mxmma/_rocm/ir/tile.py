@@ -137,11 +137,14 @@ def load_tensor(
         [0] * 4, [0] * 4, [0] * 8,
     ]  # fmt: skip
     operands = [emit.from_elements([emit.constant(word) for word in group]) for group in groups]
-    emit.op("rocdl.tensor.load.to.lds", None, *operands)
-    # LLVM counts the load among the vector instructions that must follow a matrix one. It is none.
+    # LLVM counts the load among the vector instructions that must follow a matrix one. It is none,
+    # so a real one goes with it, and nothing may come between the two.
+    keep_order()
     emit.op(
         "llvm.inline_asm", None, asm_string='"v_nop"', constraints='""', has_side_effects="unit"
     )
+    emit.op("rocdl.tensor.load.to.lds", None, *operands)
+    keep_order()
 
 
 def wait_for_tensors(in_flight: int) -> None:
@@ -162,9 +165,9 @@ def keep_order() -> None:
     emit.op("rocdl.sched.barrier", None, mask="#rocdl<sched_group_mask none>")
 
 
-def vacate(count: int) -> None:
-    """What outlives this point gets none of the first `count` vector registers."""
-    clobbers = ",".join(f"~{{v{index}}}" for index in range(count))
+def vacate(registers: range) -> None:
+    """What outlives this point gets none of these vector registers."""
+    clobbers = ",".join(f"~{{v{index}}}" for index in registers)
     asm = {"asm_string": '""', "constraints": f'"{clobbers}"', "has_side_effects": "unit"}
     emit.op("llvm.inline_asm", None, **asm)
     keep_order()
@@ -188,7 +191,7 @@ def addresses(
     row, byte = access.layout.row(lane) + first_row, access.lane_byte(lane)
     places = [tile.address(row, byte + at, flip) for at in access.piece_bytes(step)]
     # Or LLVM adds the tile's start to each read's offset, and needs a register when that overflows.
-    return [emit.shared(emit.opaque(at) if flip == 0 else at) for at in places]
+    return [emit.shared(emit.fenced(at) if flip == 0 else at) for at in places]
 
 
 def zeros(instruction: Instruction) -> Fragment:

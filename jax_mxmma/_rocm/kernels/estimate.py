@@ -1,7 +1,7 @@
 """Estimates the time of a launch from what one step of its loop needs of each resource.
 
 The chooser fills in a `Step` from a plan, and the `kernel` command from the compiled kernel. Rates
-are peak ones. Nothing here has been fitted to a measurement.
+are peak ones, times the factors in the chip's `Fit`.
 """
 
 import dataclasses
@@ -12,10 +12,9 @@ from jax_mxmma._core.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._rocm.hardware.chips import LINE_BYTES, SIMDS_PER_UNIT, Chip
-from jax_mxmma._rocm.kernels.feeding import Feeding
+from jax_mxmma._rocm.kernels.feeding import Feed, Feeding
 
 # These are assumed, and alike for all chips.
-LAUNCH_MICROSECONDS = 2.5  # The wait for its first loads included.
 # A load's latency, from where caches serve nearly all to where memory is fully loaded.
 _CACHED_MICROSECONDS, _LOADED_MICROSECONDS = 0.3, 1.0
 _BARRIER_CYCLES = 64
@@ -28,14 +27,16 @@ _REGISTER_BLOCKS = 64  # A SIMD hands out its registers in this many equal block
 # Vector instructions that decode one element, and that apply its scale, as counted in compiled
 # loops: without conversions, with those of `Chip.converts_mx`, and with those of `Chip.widens_mx`.
 _DECODING = {
-    E2M1: (2.5, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (5.2, 0.5, 0.35),
+    E2M1: (2.35, 0.5, 0.3), E2M3: (5.0, 0.2, 0.25), E3M2: (5.0, 0.2, 0.25), E4M3: (2.7, 0.5, 0.35),
     E5M2: (3.0, 0.5, 0.35), I8: (2.5, 2.1, 2.1), F16: (6.5, 5.5, 6.5), F32: (7.0, 6.5, 7.0),
 }  # fmt: skip
-_SCALING = {None: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (0.9, 1.5, 1.0)}
+_SCALING = {None: (0, 0, 0), E8M0: (0.15, 0.07, 0.6), E4M3: (1.05, 1.5, 1.0)}
+_TO_FLOAT16 = (2.35, 1.15)  # Both together, without `Chip.converts_mx` and with it.
+_REORDERING = 3 / 8  # The part of looking FP4 up that `Feed.evens_first` saves.
 _WIDENING = 0.8  # Of a plain integer.
 _CENTRING = (2.2, 2.0, 1.4)  # Of an integer with a float scale.
 SPLITTING = 10  # Of an offset, into a zero point and a rest.
-TO_FNUZ = 8  # For a word.
+TO_FNUZ = 5  # For a word.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,20 +111,21 @@ class Launch:
         refills = (self.share - self.together) / self.together**2
         unit_stores = self.stored_bytes / self.workgroups * self.share / chip.l2_bytes_per_cycle
         stores = max(unit_stores, self.stored_bytes / _memory_bytes_per_cycle(chip))
-        waiting = LAUNCH_MICROSECONDS + refills * _CACHED_MICROSECONDS
-        return waiting + (self.steps * loop + stores) / (1e3 * chip.clock_ghz)
+        waiting = chip.fit.launch_microseconds + refills * _CACHED_MICROSECONDS / chip.fit.pace
+        return waiting + (self.steps * loop + stores) / _cycles_per_microsecond(chip)
 
     def _cycles(self, workgroups: int) -> dict[str, float]:
         chip, step = self.chip, self.step
         simd_waves = -(-workgroups * self.waves // SIMDS_PER_UNIT)
         vector_cycles = (self.wave_size or chip.wave_sizes[0]) / chip.simd_lanes
         memory_bytes = self.memory_bytes / (self.share * self.steps)
+        l2_rate = min(chip.l2_bytes_per_cycle, chip.l2_share / self.fill)
         cycles = {
             "matrix unit": simd_waves * step.matrix_cycles,
             "vector unit": simd_waves * step.vector_instructions * vector_cycles,
             "issue": step.instructions * chip.wave_sizes[0] / chip.simd_lanes,
             "LDS": workgroups * step.lds_cycles,
-            "L2": workgroups * step.lines * LINE_BYTES / chip.l2_bytes_per_cycle,
+            "L2": workgroups * step.lines * LINE_BYTES / l2_rate,
             "memory": workgroups * memory_bytes / _memory_bytes_per_cycle(chip),
         }
         load = cycles["memory"] / max(cycles.values())
@@ -144,7 +146,7 @@ def pass_microseconds(chip: Chip, moved_bytes: float, wave_instructions: float =
     memory = moved_bytes / _memory_bytes_per_cycle(chip)
     vector = wave_instructions * chip.wave_sizes[0] / chip.simd_lanes / SIMDS_PER_UNIT / chip.units
     cycles = float((memory**_NORM + vector**_NORM) ** (1 / _NORM))
-    return LAUNCH_MICROSECONDS + cycles / (1e3 * chip.clock_ghz)
+    return chip.fit.launch_microseconds + cycles / _cycles_per_microsecond(chip)
 
 
 def load_cycles(chip: Chip) -> float:
@@ -178,6 +180,16 @@ def decoding(chip: Chip, format: Format) -> float:
         return _CENTRING[column * format.is_packed]
     scale = None if format.has_float_scale else format.scale  # That multiplies the sums instead.
     return _DECODING[format.element][column] + _SCALING[scale][column]
+
+
+def feed_decoding(chip: Chip, feed: Feed) -> float:
+    """The same, on an element's way to a matrix instruction."""
+    if not feed.is_decoded:
+        return 0
+    if feed.element == F16:
+        return _TO_FLOAT16[chip.converts_mx]
+    is_quicker = feed.evens_first and feed.format.element == E2M1
+    return decoding(chip, feed.stored) - _REORDERING * is_quicker
 
 
 def roofline(problem: Matmul, chip: Chip, feeding: Feeding) -> tuple[str, float]:
@@ -214,5 +226,9 @@ def bytes_read(problem: Matmul) -> float:
     return sum(x.nbytes * (used if x.operand == "b" else 1) for x in problem.inputs.values())
 
 
+def _cycles_per_microsecond(chip: Chip) -> float:
+    return 1e3 * chip.clock_ghz * chip.fit.pace
+
+
 def _memory_bytes_per_cycle(chip: Chip) -> float:
-    return 1e3 * chip.memory_tb_per_s / chip.clock_ghz
+    return 1e6 * chip.memory_tb_per_s * chip.fit.memory / _cycles_per_microsecond(chip)

@@ -10,8 +10,10 @@ import math
 
 from jax_mxmma._core.formats import (
     BF16,
+    E2M1,
     E4M3,
     E8M0,
+    F16,
     F32,
     I8,
     I32,
@@ -56,6 +58,7 @@ class Feed:
     element: Element
     input: Input
     is_decoded: bool
+    evens_first: bool = False  # Whether decoding reorders each eight elements, as the other's does.
 
     @property
     def layout(self) -> Layout:
@@ -140,7 +143,7 @@ class Feeding:
     def decodings(self) -> int:
         return self.a.is_decoded + self.b.is_decoded
 
-    @property
+    @functools.cached_property
     def cycles_per_product(self) -> float:
         """What one SIMD spends in matrix instructions for each `a[m, k] * b[n, k]`."""
         instruction = self.instruction
@@ -153,7 +156,7 @@ class Feeding:
         """Less is better. Unscaled instructions win a tie, as they read no scales."""
         return self.decodings, self.cycles_per_product, self.instruction.block
 
-    @property
+    @functools.cached_property
     def merged_steps(self) -> int:
         """How many instructions along K have to take turns in memory for every read to be wide.
 
@@ -170,7 +173,7 @@ class Feeding:
         """As many of those as stay under one float scale."""
         return min(self.merged_steps, self.block_steps or self.merged_steps)
 
-    @property
+    @functools.cached_property
     def smallest_tile_k(self) -> int:
         """A row of a tile is whole reads, whole 16-byte loads of data and whole words of scales."""
         sizes = [self.instruction.shape[2] * self.merged_in_block]
@@ -188,7 +191,7 @@ def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Fee
     if wave_size not in chip.wave_sizes:
         raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
     rows = [row for row in INSTRUCTIONS[chip.family] if row.wave_size == wave_size]
-    feedings = [feeding for row in rows if (feeding := _find_feeding(row, problem))]
+    feedings = [feeding for row in rows if (feeding := _find_feeding(row, problem, chip))]
     product = f"{problem.a.name} by {'sparse ' * problem.sparse}{problem.b.name} on {chip.name}"
     if config.instruction:
         chosen = [x for x in feedings if x.instruction.mnemonic == config.instruction]
@@ -201,7 +204,7 @@ def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Fee
     return sorted(chosen, key=lambda feeding: feeding.merit)
 
 
-def _find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
+def _find_feeding(instruction: Instruction, problem: Matmul, chip: Chip) -> Feeding | None:
     if instruction.is_sparse != problem.sparse:
         return None
     accumulator = instruction.accumulator
@@ -209,9 +212,20 @@ def _find_feeding(instruction: Instruction, problem: Matmul) -> Feeding | None:
         return None
     if accumulator.bits < 32 and (problem.a.has_float_scale or problem.b.has_float_scale):
         return None
-    a = _feed(instruction, instruction.b, problem.a)
-    b = _feed(instruction, instruction.a, problem.b)
-    return Feeding(instruction, a, b) if a and b else None
+    target = I8 if accumulator == I32 else BF16
+    fit_halves = all((x.element, x.scale) == (E2M1, E4M3) for x in (problem.a, problem.b))
+    if fit_halves and accumulator == F32 and F16 in instruction.a.layouts:
+        target = F16  # One instruction scales two of those.
+    a = _feed(instruction, instruction.b, problem.a, target)
+    b = _feed(instruction, instruction.a, problem.b, target)
+    if not (a and b):
+        return None
+    # FP4 is looked up quicker in the order of its nibbles, which any other decoder can follow.
+    looks_up = E2M1 in (problem.a.element, problem.b.element) and target == BF16
+    has_decoders = all(x.is_decoded and x.format.scale for x in (a, b))
+    if looks_up and has_decoders and not (chip.converts_mx or chip.widens_mx):
+        a, b = (dataclasses.replace(x, evens_first=True) for x in (a, b))
+    return Feeding(instruction, a, b)
 
 
 def _has_integer_sums(problem: Matmul) -> bool:
@@ -236,7 +250,8 @@ def _check_integers(problem: Matmul) -> None:
         raise UnsupportedError(f"a is {a} and b is {b}, but an integer format has no global scale")
 
 
-def _feed(instruction: Instruction, input: Input, stored: Format) -> Feed | None:
+def _feed(instruction: Instruction, input: Input, stored: Format, target: Element) -> Feed | None:
+    """`target` is the type that it is decoded to, if the instruction cannot take it as it is."""
     format = PLAIN_FORMATS[stored.element.dtype.name] if stored.has_float_scale else stored
     if instruction.scale:
         # A plain operand gets scales of one.
@@ -246,5 +261,4 @@ def _feed(instruction: Instruction, input: Input, stored: Format) -> Feed | None
     element = FNUZ if format.element == E4M3 and FNUZ in input.layouts else format.element
     if same_scales and element in input.layouts:
         return Feed(stored, format, element, input, is_decoded=False)
-    target = I8 if instruction.accumulator == I32 else BF16
     return Feed(stored, format, target, input, is_decoded=True) if target in input.layouts else None

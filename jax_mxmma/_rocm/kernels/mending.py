@@ -24,14 +24,14 @@ _SMALL_SUM, _LARGE_SCALE = 2.0**-110, 2.0**10
 def can_doubt(plan: TiledPlan) -> bool:
     """Whether any input could make a sum wrong."""
     feeding, other = plan.feeding, _beside_the_scale(plan)
-    # A later term of a value may be zero, and so are the blocks that a pass leaves out.
+    # A later term of a value may be zero.
     meets_zeros = any(
-        (x.terms > 1 or x.is_banded) and y.stored.element in (*WIDE_FLOATS, E5M2)
+        x.terms > 1 and y.stored.element in (*WIDE_FLOATS, E5M2)
         for x, y in ((feeding.a, feeding.b), (feeding.b, feeding.a))
     )
-    has_factors = feeding.a.factors or feeding.b.factors
+    has_scales = any(x.factors or x.is_banded for x in plan.feeds.values())
     is_wide = other and (other.has_wide_range or other.element in (F32, BF16))
-    return bool(feeding.lift or meets_zeros or has_factors or is_wide)
+    return bool(feeding.lift or meets_zeros or has_scales or is_wide)
 
 
 def in_doubt(plan: TiledPlan, sums: Value, scales: Sequence[Value]) -> Value:

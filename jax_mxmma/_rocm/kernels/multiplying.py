@@ -1,12 +1,16 @@
 """One step along K of one fragment of the result, from the words that a lane has read."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
-from jax_mxmma._core.formats import BF16, E8M0_BIAS
+from jax_mxmma._core.formats import BF16, E4M3, E8M0_BIAS, E8M0_NAN, F16
+from jax_mxmma._rocm.hardware.instructions import FNUZ
 from jax_mxmma._rocm.ir import bands, decode, emit, floats, integers, tile
 from jax_mxmma._rocm.ir.emit import Value
 from jax_mxmma._rocm.ir.tile import Fragment
 from jax_mxmma._rocm.kernels.tiled import TiledPlan
+
+_LARGEST_LIFTED = E8M0_BIAS + 64  # Any element times this scale, lifted, is a bfloat16.
 
 # A lane's words of one input, which of their steps is wanted, and how many they hold.
 Fetched = tuple[Value, int, int]
@@ -17,11 +21,14 @@ def add_product(
     plan: TiledPlan,
     sums: Value,
     fetch: Fetch,
-    chosen: dict[str, Value],
+    chosen: dict[str, Value] | None,
     reuse: tuple[bool, bool] = (False, False),
 ) -> Value:
-    """`chosen` has each operand's band of scales, and is empty in the first pass."""
-    return _add(plan, sums, _terms(plan, "b", fetch, chosen.get("b")), fetch, chosen, reuse)
+    """`chosen` has each operand's band of scales, and is empty in the first pass.
+
+    It is None if no pass follows. A block whose scale is too large then gives NaN, to be mended.
+    """
+    return _add(plan, sums, _terms(plan, "b", fetch, chosen), fetch, chosen, reuse)
 
 
 def add_elements(plan: TiledPlan, sums: Value, fetch: Fetch) -> Value:
@@ -44,12 +51,12 @@ def _add(
     sums: Value,
     b_terms: list[Fragment],
     fetch: Fetch,
-    chosen: dict[str, Value],
+    chosen: dict[str, Value] | None,
     reuse: tuple[bool, bool],
 ) -> Value:
     instruction = plan.feeding.instruction
     for b in b_terms:
-        for a in _terms(plan, "a", fetch, chosen.get("a")):
+        for a in _terms(plan, "a", fetch, chosen):
             c = Fragment(sums, instruction.accumulator, instruction.result)
             product = tile.Mma(instruction, *((a, b) if plan.is_transposed else (b, a)), c)
             if instruction.scale:
@@ -62,9 +69,14 @@ def _add(
     return sums
 
 
-def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list[Fragment]:
+def _terms(
+    plan: TiledPlan, name: str, fetch: Fetch, chosen: dict[str, Value] | None
+) -> list[Fragment]:
     """The instruction's operand, as a sum of fragments."""
     feed, (words, step, steps) = plan.feeds[name], fetch(name)
+    format = feed.format
+    if feed.is_decoded and format.element == E4M3 and plan.chip.has_fnuz:
+        words, format = decode.to_fnuz(words), dataclasses.replace(format, element=FNUZ)
     if not feed.is_decoded:
         terms = [emit.part(words, step, steps)]
     elif feed.format.is_plain_integer and feed.element == BF16:
@@ -73,15 +85,29 @@ def _terms(plan: TiledPlan, name: str, fetch: Fetch, band: Value | None) -> list
     elif not feed.format.scale:
         if feed.lift:
             words = floats.to_bits(floats.from_bits(words) * 2.0**feed.lift)
-        terms = decode.plain(plan.chip, feed.format.element, words, step, steps)
-    else:
+        terms = decode.plain(plan.chip, format.element, words, step, steps)
+    elif feed.element == F16:
         scales = fetch(f"{name}_scale")[0]
-        if band:
-            words, scales = bands.keep(band, words, scales)
+        terms = [decode.to_float16(plan.chip, format, words, scales, step, steps)]
+    else:
+        scales, is_nan = fetch(f"{name}_scale")[0], None
+        if chosen and name in chosen:
+            words, scales = bands.keep(chosen[name], words, scales)
+            is_nan = emit.equal(scales, E8M0_NAN)
         elif feed.is_banded:
+            is_nan = emit.less(_LARGEST_LIFTED, scales) if chosen is None else None
             scales += bands.LIFT
-        block = plan.chip, feed.format, words, scales
-        terms = [decode.scaled(*block, step, steps, may_be_nan=band is not None)]
+        term = decode.scaled(
+            plan.chip,
+            format,
+            words,
+            scales,
+            step,
+            steps,
+            may_be_nan=False,
+            evens_first=feed.evens_first,
+        )
+        terms = [decode.spoiled(term, is_nan) if is_nan and step == 0 else term]
     return [Fragment(term, feed.element, feed.layout) for term in terms]
 
 

@@ -137,9 +137,12 @@ def _permute(
     return scalars.regroup(np.take_along_axis(choices, picks, axis=-1), 8, 32)
 
 
-@handles("rocdl.cvt.pk.f32.fp8")
-def _widen_pair(machine: Machine, op: Op, word: np.ndarray) -> np.ndarray:
-    codes = scalars.regroup(word, 32, 8)[..., 2 * int(op.attributes["wordSel"]) :][..., :2]
+@handles("rocdl.cvt.pk.f32.fp8", "rocdl.cvt.f32.fp8")
+def _widen_bytes(machine: Machine, op: Op, word: np.ndarray) -> np.ndarray:
+    if machine.target.is_first_silicon:
+        raise SimulationError(f"{machine.kernel.chip} has no such conversion")
+    (which,), count = op.attributes.values(), op.type.count
+    codes = scalars.regroup(word, 32, 8)[..., count * int(which) :][..., :count]
     return scalars.encode(scalars.decode(codes, machine.target.scalar("fp8")), "f32")
 
 
@@ -154,7 +157,7 @@ def _widen(machine: Machine, op: Op, packed: np.ndarray, scales: np.ndarray) -> 
     return scalars.encode(scalars.decode(codes, scalar), op.type.scalar)
 
 
-@handles("rocdl.cvt.scalef32.pk*.bf16.[fb][pf][468]", "rocdl.cvt.scalef32.pk.f32.fp4")
+@handles("rocdl.cvt.scalef32.pk*.bf16.[fb][pf][468]", "rocdl.cvt.scalef32.pk.f[13][62].fp4")
 def _widen_and_scale(machine: Machine, op: Op, packed: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Widens one run of packed elements. Only the exponent field of a scale counts."""
     scalar = machine.target.scalar(op.name.rsplit(".", 1)[1])

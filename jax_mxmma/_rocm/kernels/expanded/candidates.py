@@ -21,7 +21,7 @@ from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 WORKSPACE_BYTES = 512 << 20
 _ADDRESSING = 2  # Vector instructions for an element, besides those that expand it.
-_LARGEST_TILE, _BANDED_TILE = 256, 64
+_LARGEST_TILE = 256
 # A workspace is not worth a smaller gain, which the estimate could not tell from none.
 _LEAST_GAIN = 1.1
 
@@ -83,7 +83,7 @@ def list_plans(problem: Matmul, chip: Chip, limit: float = math.inf) -> list[Exp
     if estimate.typical(problem)[0] <= EDGE:  # So few rows keep to one launch.
         return []
     found, feeding = [], staged.make_plan(problem, chip).feeding
-    product = estimate.LAUNCH_MICROSECONDS + estimate.roofline(problem, chip, feeding)[1]
+    product = chip.fit.launch_microseconds + estimate.roofline(problem, chip, feeding)[1]
     for operands in filter(None, EXPANDED.values()):
         rows = sum(math.prod(problem.inputs[name].shape[:-1]) for name in operands)
         if product + estimate.pass_microseconds(chip, 2 * rows * problem.k) < limit:
@@ -142,8 +142,8 @@ def _banded_plan(problem: Matmul, dense: Plan) -> Plan:
     feeding = rank_feedings(problem, dense.chip, KernelConfig(wave_size=dense.wave_size))[0]
     config = KernelConfig(
         wave_size=dense.wave_size,
-        tile_m=min(dense.tile_m, max(_BANDED_TILE, 16 * dense.waves_m)),
-        tile_n=min(dense.tile_n, max(_BANDED_TILE, 16 * dense.waves_n)),
+        tile_m=16 * dense.waves_m,
+        tile_n=16 * dense.waves_n,
         tile_k=feeding.smallest_tile_k * dense.waves_k,
         waves_m=dense.waves_m,
         waves_n=dense.waves_n,

@@ -1,7 +1,7 @@
 """The product that follows an expansion.
 
 A workgroup with a marked row cannot use the expanded operands. It multiplies the stored ones
-instead, band by band, in small tiles that need few registers and little code.
+instead, in small tiles that need few registers and little code.
 """
 
 import dataclasses
@@ -36,7 +36,8 @@ def generate(whole: ExpandedPlan) -> Kernel:
         lds_bytes = max(each.lds_bytes for each in (plan, whole.banded) if each)
         sizes = plan.threads, lds_bytes, plan.reserved_registers
         names = [x.name for x in (*inputs, output)]
-        return emit.kernel_module(name, names, *sizes, functools.partial(_kernel, whole)).encode()
+        body = functools.partial(_kernel, whole)
+        return emit.kernel_module(name, names, *sizes, body, plan.simd_waves).encode()
 
     mlir = cache.read_or_make(cache.make_key(toolchain_version(), whole), build)
     launch = plan.wave_size, (plan.workgroups, 1, 1), plan.threads

@@ -234,8 +234,7 @@ def _vector_instructions(plan: FewRowsPlan) -> float:
     feeding, count = plan.feeding, 0.0
     for name, feed in plan.feeds.items():
         elements = plan.fragments[name] * plan.steps * feed.layout.count
-        if feed.is_decoded:
-            count += elements * estimate.decoding(plan.chip, feed.stored)
+        count += elements * estimate.feed_decoding(plan.chip, feed)
         count += elements * estimate.TO_FNUZ / 4 * feeding.is_halved
     sums = math.prod(plan.fragments.values()) * feeding.instruction.result.count
     if feeding.b.stored.has_offset:

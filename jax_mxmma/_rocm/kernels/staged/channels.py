@@ -74,7 +74,7 @@ class Channel:
         return min(self.rows, self.part_rows) * self.pitch
 
     def row_place(self, row: Any) -> Any:
-        """Where a row's first factor lies. Places add, if the rows share no bit."""
+        """Where a row's first factor lies."""
         if self.part_rows >= self.rows:
             return row * self.pitch
         return row // self.part_rows * self.stage_bytes + row % self.part_rows * self.pitch
@@ -92,7 +92,7 @@ class Channel:
     def as_tensor(self, chip: Chip, waves: int) -> "Channel | None":
         """This channel by the data mover, which cannot swizzle. None if padding is not enough."""
         # Each wave's share, and each fragment, has to start right after a gap.
-        rows = min(self.rows // waves, self.access.layout.lanes)
+        rows = math.gcd(self.rows // waves, self.access.layout.lanes)
         padding = choose_padding(chip, self.access, self.row_bytes, rows)
         if not padding:
             return None

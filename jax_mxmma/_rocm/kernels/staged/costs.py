@@ -1,12 +1,13 @@
 """What a staged kernel will need of each resource, worked out without building it."""
 
+import dataclasses
 import math
 
 from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.products import Matmul
-from jax_mxmma._rocm.hardware.chips import L1_LINES, LINE_BYTES, SIMDS_PER_UNIT, Chip
+from jax_mxmma._rocm.hardware.chips import LINE_BYTES, SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.kernels import estimate
-from jax_mxmma._rocm.kernels.estimate import bytes_read, decoding, typical
+from jax_mxmma._rocm.kernels.estimate import bytes_read, feed_decoding, typical
 from jax_mxmma._rocm.kernels.feeding import Feeding
 from jax_mxmma._rocm.kernels.staged.channels import Channel
 from jax_mxmma._rocm.kernels.staged.plan import Plan
@@ -30,19 +31,44 @@ def microseconds(plan: Plan, split_k: int) -> float:
 def least_microseconds(
     problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
 ) -> float:
-    """A bound on the estimate of any plan with this tile, from all of K as one ideal step."""
+    """A bound on the estimate of any plan with this tile."""
+    whole = _ideal_launch(problem, chip, feeding, tile_m, tile_n)
+    return _split_or_whole(problem, whole, 2, chip.units)
+
+
+def rough_microseconds(
+    problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
+) -> float:
+    """The time of an ideal loop with this tile."""
+    whole = _ideal_launch(problem, chip, feeding, tile_m, tile_n)
+    parts = max(2, chip.units // whole.workgroups)
+    return _split_or_whole(problem, whole, parts, parts * whole.workgroups)
+
+
+def _split_or_whole(problem: Matmul, whole: estimate.Launch, parts: int, workgroups: int) -> float:
+    """The time of `whole`, or of so many partial sums from so many workgroups if that is less."""
+    if whole.workgroups >= whole.chip.units:
+        return whole.microseconds
+    stored, steps = 4 * parts * math.prod(problem.out_shape), whole.workgroups / workgroups
+    split = dataclasses.replace(whole, steps=steps, workgroups=workgroups, stored_bytes=stored)
+    adding = estimate.pass_microseconds(whole.chip, stored)
+    return min(whole.microseconds, split.microseconds + adding)
+
+
+def _ideal_launch(
+    problem: Matmul, chip: Chip, feeding: Feeding, tile_m: int, tile_n: int
+) -> estimate.Launch:
+    """All of K as one step, in which each element is loaded and decoded once."""
     (rows, depth), busy = typical(problem), _busy(problem, tile_m, tile_n)
     lanes, loaded, vector = feeding.instruction.wave_size, 0.0, 0.0
     for feed, tile, existing in ((feeding.a, tile_m, rows), (feeding.b, tile_n, problem.n)):
         stored = depth * feed.layout.columns / feeding.instruction.shape[2]
         loaded += min(tile, existing) * stored * feed.format.element.bits / 8
-        vector += tile * stored / lanes * decoding(chip, feed.stored) if feed.is_decoded else 0
+        vector += tile * stored / lanes * feed_decoding(chip, feed)
     matrix = tile_m * tile_n * depth * feeding.cycles_per_product / SIMDS_PER_UNIT
     step = estimate.Step(matrix, vector / SIMDS_PER_UNIT, 0, 0, 0, loaded / LINE_BYTES, 0, 1)
     sizes = SIMDS_PER_UNIT, busy, bytes_read(problem), problem.outputs["out"].nbytes, lanes
-    whole = estimate.Launch(chip, step, 1, busy, *sizes).microseconds
-    spread = estimate.Launch(chip, step, busy / chip.units, chip.units, *sizes).microseconds
-    return min(whole, spread + estimate.LAUNCH_MICROSECONDS)
+    return estimate.Launch(chip, step, 1, busy, *sizes)
 
 
 def launch(plan: Plan, split_k: int) -> estimate.Launch:
@@ -80,22 +106,32 @@ def step(plan: Plan, neighbours: int = 1) -> estimate.Step:
         matrix_cycles=volume * feeding.cycles_per_product / waves,
         vector_instructions=vector,
         instructions=products + vector + moves + _SCALAR_INSTRUCTIONS,
-        barriers=2 if plan.loads_to_lds or plan.stages == 1 else 1,
+        barriers=plan.barriers,
         lds_cycles=reading + writing,
         lines=_lines(plan, neighbours),
         loaded_bytes=loaded,
-        bytes_in_flight=loaded * (plan.stages - 1 if plan.loads_to_lds else 1),
-        exposed_cycles=writing if plan.stages == 1 else 0,
+        bytes_in_flight=loaded * plan.lookahead,
+        exposed_cycles=writing * (plan.stages == 1) + _adding_cycles(plan),
     )
+
+
+def _adding_cycles(plan: Plan) -> float:
+    """A tile's share of the time in which waves that divide K add up their sums through LDS."""
+    moved = 2 * 4 * (plan.waves_k - 1) * plan.tile_m * plan.tile_n
+    tiles = -(-typical(plan.problem)[1] // (plan.tile_k * plan.split_k))
+    return moved / plan.chip.lds_bytes_per_cycle / tiles
 
 
 def registers(plan: Plan) -> int:
     """About how many registers a lane needs."""
     feeding, channels = plan.feeding, plan.channels.values()
-    is_held_twice = feeding.float_block or feeding.a.is_banded or feeding.b.is_banded
-    sums = plan.accumulator_registers * (2 if is_held_twice else 1)
-    if plan.loads_to_lds:
-        operands = sum(_lane_bytes(plan, x) / 4 + x.loads for x in channels)
+    sums = plan.accumulator_registers * (2 if feeding.float_block else 1)
+    if plan.reads_ahead:
+        fragments = sum(_lane_bytes(plan, x) / 4 for x in channels)
+        carried = sum(x.loads * x.granule // 4 for x in channels if x.path == "registers")
+        operands = fragments + sum(x.loads for x in channels) + carried * (plan.trip_turns - 1)
+        if plan.chip.loads_tensors:  # LLVM leaves gaps among gfx1250's long fragments.
+            operands += fragments / 3 + plan.kept_for_scales.stop / 2
     else:  # Two reads of each fragment, and the next tile on its way to LDS.
         held = [min(1, 2 * x.steps_per_read / plan.fragments[2]) for x in channels]
         operands = sum(
@@ -138,7 +174,7 @@ def _vector_instructions(plan: Plan) -> float:
             stored = (
                 plan.tile_k // plan.waves_k // (2 if plan.problem.sparse and name == "b" else 1)
             )
-            count += rows[name] * stored / plan.wave_size * decoding(plan.chip, feed.stored)
+            count += rows[name] * stored / plan.wave_size * feed_decoding(plan.chip, feed)
         if feeding.is_halved:
             count += estimate.TO_FNUZ * plan.channels[name].loads * plan.channels[name].granule / 4
     if feeding.float_block:
@@ -159,4 +195,4 @@ def _lines(plan: Plan, neighbours: int) -> float:
         spanned = 1 + (size - math.gcd(pitch, size, LINE_BYTES)) / LINE_BYTES
         touched += rows * min(spanned, pitch / LINE_BYTES)
         new += rows * size / LINE_BYTES
-    return new if touched <= L1_LINES // neighbours else touched
+    return new if touched <= plan.chip.l1_lines // neighbours else touched

@@ -21,6 +21,7 @@ from jax_mxmma._rocm.kernels.staged.loaders import (
     ThreadLoader,
 )
 from jax_mxmma._rocm.kernels.staged.plan import Plan
+from jax_mxmma._rocm.kernels.staged.span import Span
 from jax_mxmma._rocm.kernels.staged.wave import Wave
 from jax_mxmma._rocm.toolchain.compiler import toolchain_version
 
@@ -36,7 +37,7 @@ def build(plan: Plan) -> Kernel:
     body = functools.partial(_kernel, plan)
     sizes = plan.threads, plan.lds_bytes, plan.reserved_registers
     names = [buffer.name for buffer in (*plan.inputs, plan.output)]
-    return plan.with_source(emit.kernel_module(plan.name, names, *sizes, body))
+    return plan.with_source(emit.kernel_module(plan.name, names, *sizes, body, plan.simd_waves))
 
 
 def _kernel(plan: Plan, arguments: dict[str, Value]) -> None:
@@ -69,9 +70,10 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
     def multiply() -> None:
         loaders = [_loader(plan, name, arguments, place, thread) for name in plan.channels]
         wave = Wave(plan, lane, first_thread, {"a": wave_row, "b": wave_column}, share)
-        sums = _sum(wave, loaders, _span(plan, place), wave_index)
-        if plan.feeding.is_halved:
-            sums = {key: quarter * 4.0 for key, quarter in sums.items()}
+        sums = pipeline.accumulate(wave, loaders, _span(plan, place)).accumulators
+        lift = bands.LIFT * sum(feed.is_banded for feed in plan.feeds.values())
+        if power := 2 * plan.feeding.is_halved - lift:
+            sums = {key: emit.convert("extf", x, "f32") * 2.0**power for key, x in sums.items()}
         if plan.waves_k > 1:
             _add_shares(plan, sums, thread, share, store)
         else:
@@ -91,16 +93,16 @@ def compute(plan: Plan, arguments: dict[str, Value], place: Place, thread: Value
         emit.branch(place.is_live, multiply, lambda: emit.branch(has_rows, clear))
 
 
-def _span(plan: Plan, place: Place) -> pipeline.Span:
+def _span(plan: Plan, place: Place) -> Span:
     if isinstance(place.k_length, Value):
-        return pipeline.Span(plan, 0, (place.k_length - 1) // plan.tile_k + 1, False)
+        return Span(plan, 0, (place.k_length - 1) // plan.tile_k + 1, False)
     # The last parts are the longer ones, so that a spare turn finds scales of its own row.
     share, extra = divmod(plan.tiles[2], plan.split_k)
     first, end = (
         at * share + extra - emit.minimum(plan.split_k - at, extra)
         for at in (place.split, place.split + 1)
     )
-    return pipeline.Span(plan, first, end)
+    return Span(plan, first, end)
 
 
 def _loader(
@@ -139,34 +141,3 @@ def _add_shares(
     emit.branch(emit.less(0, share), give)
     tile.barrier()
     emit.branch(emit.equal(share, 0), take)
-
-
-def _sum(wave: Wave, loaders: list[Loader], span: pipeline.Span, wave_index: Value) -> Accumulators:
-    plan, keys = wave.plan, list(wave.start().accumulators)
-
-    def one_pass(chosen: dict[str, Value]) -> tuple[list[Value], Value]:
-        wave.bands, part = chosen, span
-        if chosen:  # Or LLVM computes every address and mask before these passes, and spills.
-            part = dataclasses.replace(
-                span, first=emit.pinned(span.first), end=emit.pinned(span.end)
-            )
-        registers = pipeline.accumulate(wave, loaders, part)
-        if chosen:
-            tile.barrier()  # The next pass overwrites what this one reads.
-        return [registers.accumulators[key] for key in keys], registers.largest_scale
-
-    banded = [name for name, feed in plan.feeds.items() if feed.is_banded]
-    sums = bands.exact_sums(banded, one_pass, functools.partial(_in_any_lane, plan, wave_index))
-    return dict(zip(keys, sums, strict=True))
-
-
-def _in_any_lane(plan: Plan, wave_index: Value, condition: Value) -> Value:
-    """Whether `condition` holds somewhere in the workgroup. Overwrites the start of LDS."""
-    lanes = emit.op("rocdl.ballot", f"i{plan.wave_size}", condition)
-    tile.barrier()
-    tile.store_shared(emit.select(emit.less(0, lanes), 1, 0), emit.shared(wave_index * 4))
-    tile.barrier()
-    waves = range(plan.waves)
-    votes = sum(tile.load_shared(emit.shared(4 * index), 4) for index in waves)
-    tile.barrier()
-    return emit.less(0, emit.uniform(emit.constant(votes)))

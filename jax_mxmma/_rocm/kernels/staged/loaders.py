@@ -136,7 +136,7 @@ class ThreadLoader(Loader):
     def pieces(self) -> int:
         """How many values `load` gives."""
         channel = self.channel
-        return channel.loads * (1 if channel.is_shifted else channel.granule // channel.piece_bytes)
+        return 1 if channel.is_shifted else channel.granule // channel.piece_bytes
 
     def load_to_lds(self, load: int, source: Source, stage: int, first_thread: Value) -> None:
         # Loads share a target register, and differ in the instruction's offset. That moves the
@@ -149,30 +149,26 @@ class ThreadLoader(Loader):
         buffer, offset, start = self._address(source, pointer, self._size + _REACH, offset)
         buffer.load_to_lds(self.channel.granule, offset, start, target, near)
 
-    def load(self, source: Source) -> list[Value]:
-        """Starts this thread's loads of a tile. Nothing waits for them until `store`."""
-        channel, pieces = self.channel, []
-        for offset, _ in self._sources:
-            if channel.is_shifted:
-                pieces += [self._words.load(8, (offset + self._lead & -4) + self._skip(source), 0)]
-                continue
-            buffer, offset, start = self._address(source, self._pointer, self._size, offset)
-            for at in range(0, channel.granule, channel.piece_bytes):
-                piece = buffer.load(channel.piece_bytes, offset + at, start)
-                is_narrow = channel.piece_bytes < 4
-                pieces += [emit.fenced(emit.convert("extui", piece, "i32")) if is_narrow else piece]
+    def load(self, load: int, source: Source) -> list[Value]:
+        """Starts one of this thread's loads of a tile. Nothing waits for it until `store`."""
+        channel, offset, pieces = self.channel, self._sources[load][0], []
+        if channel.is_shifted:
+            return [self._words.load(8, (offset + self._lead & -4) + self._skip(source), 0)]
+        buffer, offset, start = self._address(source, self._pointer, self._size, offset)
+        for at in range(0, channel.granule, channel.piece_bytes):
+            piece = buffer.load(channel.piece_bytes, offset + at, start)
+            is_narrow = channel.piece_bytes < 4
+            pieces += [emit.fenced(emit.convert("extui", piece, "i32")) if is_narrow else piece]
         return pieces
 
-    def store(self, pieces: list[Value], order: Int, stage: int) -> None:
-        count, place = len(pieces) // self.channel.loads, self._place(order, stage)
-        for load, (offset, _) in enumerate(self._sources):
-            part, *others = pieces[load * count : (load + 1) * count]
-            if self.channel.is_shifted:  # The word that starts at `byte` of the two.
-                byte, (low, high) = (offset + self._lead) % 4, emit.elements(part)
-                part = decode.permute(low, high, byte * 0x01010101 + 0x03020100)
-            for index, piece in enumerate(others, 1):
-                part |= piece << 8 * self.channel.piece_bytes * index
-            self._write(part, load, place)
+    def store(self, load: int, pieces: list[Value], order: Int, stage: int) -> None:
+        part, *others = pieces
+        if self.channel.is_shifted:  # The word that starts at `byte` of the two.
+            byte, (low, high) = (self._sources[load][0] + self._lead) % 4, emit.elements(part)
+            part = decode.permute(low, high, byte * 0x01010101 + 0x03020100)
+        for index, piece in enumerate(others, 1):
+            part |= piece << 8 * self.channel.piece_bytes * index
+        self._write(part, load, self._place(order, stage))
 
     def load_ragged(self, number: Int) -> list[Value]:
         """Starts the loads of a tile in which rows may end. Zeros follow, not the next row.
@@ -222,8 +218,9 @@ class ThreadLoader(Loader):
 
     def _place(self, order: Int, stage: int) -> Int:
         channel = self.channel
-        slot = stage if channel.span == 1 else order + (channel.span - 1) & channel.slots - 1
-        return slot * channel.stage_bytes
+        if channel.span == 1:
+            return stage % channel.slots * channel.stage_bytes
+        return (order + (channel.span - 1) & channel.slots - 1) * channel.stage_bytes
 
     def _address(
         self, source: Source, pointer: Value, size: Int, offset: Value
@@ -263,21 +260,17 @@ class FactorLoader(ThreadLoader):
 
     @property
     def pieces(self) -> int:
-        return self.channel.loads * len(self._pointers)
+        return len(self._pointers)
 
-    def load(self, source: Source) -> list[Value]:
-        tile.keep_order()  # Or LLVM starts these before the last are used, and waits to move them.
-        places = [
-            self._address(source, pointer, self._size, offset)
-            for offset, _ in self._sources
-            for pointer in self._pointers
-        ]
+    def load(self, load: int, source: Source) -> list[Value]:
+        if load == 0:  # Or LLVM starts these before the last are used, and waits to move them.
+            tile.keep_order()
+        offset = self._sources[load][0]
+        places = [self._address(source, x, self._size, offset) for x in self._pointers]
         return [emit.fenced(self._word(*place)) for place in places]
 
-    def store(self, pieces: list[Value], order: Int, stage: int) -> None:
-        count, place = len(self._pointers), self._place(order, stage)
-        for load in range(self.channel.loads):
-            self._write(emit.from_elements(pieces[load * count :][:count]), load, place)
+    def store(self, load: int, pieces: list[Value], order: Int, stage: int) -> None:
+        self._write(emit.from_elements(pieces), load, self._place(order, stage))
 
     def _load_masked(
         self, buffers: list[tile.Descriptor], offset_of: Callable[[int], Value], start: Int

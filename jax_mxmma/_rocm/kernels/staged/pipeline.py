@@ -1,233 +1,173 @@
 """The loop along K, which overlaps loads from global memory with reads of LDS and products."""
 
 import collections
-import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
 from jax_mxmma._rocm.ir import emit, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
-from jax_mxmma._rocm.kernels.staged.loaders import Loader, Source, TensorLoader, ThreadLoader
-from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS, Plan
+from jax_mxmma._rocm.kernels.staged.carrier import Carrier, Held
+from jax_mxmma._rocm.kernels.staged.loaders import Loader, TensorLoader, ThreadLoader
+from jax_mxmma._rocm.kernels.staged.plan import BANK_REGISTERS
+from jax_mxmma._rocm.kernels.staged.span import Span
 from jax_mxmma._rocm.kernels.staged.wave import Read, Registers, Wave
 
 Item = TypeVar("Item")
 
 _MOST_KEPT_LOADS = 40
-
-
-@dataclasses.dataclass(frozen=True)
-class Span:
-    """The tiles along K that one workgroup sums, from `first` up to `end`.
-
-    If K is ragged the last tile goes first, so that the loop sees only whole ones. Turns beyond
-    the end get tiles of zeros, which cost no memory traffic.
-
-    Attributes:
-      is_known: false if only run time tells its length, which is not zero.
-    """
-
-    plan: Plan
-    first: Int
-    end: Int
-    is_known: bool = True
-
-    def lasts(self, turns: int) -> bool:
-        """Whether the span may take that many turns."""
-        return not self.is_known or turns <= self._turns
-
-    def trips(self, fewest_turns: int) -> tuple[Int, int]:
-        """How often to go round a loop of a turn for each stage, and the turns that are left."""
-        stages = self.plan.stages
-        if not self.is_known:
-            # In this form LLVM sees that there is a trip. A way round the loop would spill.
-            return (self.end - self.first - 1) // stages + 1, 0
-        return divmod(self._turns, stages) if self.lasts(fewest_turns) else (0, self._turns)
-
-    @property
-    def _turns(self) -> int:
-        return -(-self.plan.tiles[2] // self.plan.split_k)
-
-    @property
-    def is_ragged(self) -> bool:
-        return not self.is_known or self.plan.problem.k % self.plan.tile_k != 0
-
-    def order(self, turn: Int) -> Int:
-        return turn - int(self.is_ragged)
-
-    def at(self, turn: Int) -> Source:
-        """The whole tile for `turn`."""
-        order = self.order(turn)
-        if not self.is_known:
-            # Spare turns come early, so that all of a trip's tiles share one test.
-            trips, stages = self.trips(0)[0], self.plan.stages
-            spare = trips * stages - (self.end - self.first)
-            exists = emit.less(turn // stages, trips)
-            if isinstance(turn, int) or not self.plan.loads_to_lds:
-                exists &= emit.less(spare, turn)
-            return Source(self.first + order - spare, order, exists)
-        is_certain = isinstance(turn, int) and turn < self.plan.tiles[2] // self.plan.split_k
-        in_doubt = None if is_certain else emit.less(turn, self.end - self.first)
-        return Source(self.first + order, order, in_doubt)
-
-    def head_start(self, loader: Loader) -> list[Source]:
-        """The tiles whose loads bring the other rows of the first whole tile's span."""
-        return [Source(self.first + order, order) for order in range(1 - loader.channel.span, 0)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Carrier:
-    """Takes the tiles of several loaders through registers."""
-
-    loaders: list[ThreadLoader]
-    span: Span
-
-    def begin(self) -> list[list[Value]]:
-        """Starts the loads that the first turn needs, for `finish_beginning`."""
-        span, loads = self.span, []
-        for loader in self.loaders:
-            loads += [loader.load(source) for source in span.head_start(loader)]
-            loads += [
-                loader.load_ragged(span.end - 1) if span.is_ragged else loader.load(span.at(0))
-            ]
-        return loads
-
-    def finish_beginning(self, loads: list[list[Value]]) -> None:
-        each = iter(loads)
-        for loader in self.loaders:
-            for source in self.span.head_start(loader):
-                loader.store(next(each), source.order, 0)
-            if self.span.is_ragged:
-                loader.store_ragged(next(each))
-            else:
-                loader.store(next(each), 0, 0)
-
-    def load(self, turn: Int) -> list[Value]:
-        return [piece for loader in self.loaders for piece in loader.load(self.span.at(turn))]
-
-    def store(self, pieces: list[Value], turn: Int, stage: int) -> None:
-        for loader in self.loaders:
-            loader.store(pieces[: loader.pieces], self.span.order(turn), stage)
-            pieces = pieces[loader.pieces :]
+_KEEPING = 4  # Nearly every fragment lives for so many products.
 
 
 def accumulate(wave: Wave, loaders: Sequence[Loader], span: Span) -> Registers:
     carried = [x for x in loaders if isinstance(x, ThreadLoader) and x.channel.path == "registers"]
-    direct, carrier = [x for x in loaders if x not in carried], _Carrier(carried, span)
-    return _straight_to_lds(wave, direct, carrier) if direct else _through_registers(wave, carrier)
+    direct, carrier = [x for x in loaders if x not in carried], Carrier(carried, span)
+    if wave.plan.reads_ahead:
+        return _ReadingAhead(wave, direct, carrier).run()
+    return _in_phases(wave, carrier)
 
 
-def _straight_to_lds(wave: Wave, loaders: list[Loader], carrier: _Carrier) -> Registers:
+class _ReadingAhead:
     """Each turn's products run without a pause, and the rest is spread between them.
 
     products   |------ first third ------|----- second third -----|----- last third -----|
     LDS reads  | the rest of this tile   |                        | the next tile's start |
-    loads                                | the tile `stages` ahead, over this one         |
+    loads                                | a tile ahead, over this one                    |
     barriers                             ^ this tile is read      ^ the next has arrived
 
-    What `carrier` takes is written halfway, and loaded after the second barrier: its wait does not
-    count such loads, and would otherwise include the newest.
-    """
-    span, stages, count = carrier.span, wave.plan.stages, len(wave.products)
-    third, two_thirds = count // 3, count - count // 3
-    early = _early_reads(wave, third)
-    late = [read for read in wave.first_uses if read not in early]
-    loads = [(loader, load) for loader in loaders for load in range(loader.channel.loads)]
-    burst = 8 if wave.plan.changes_banks else 1  # Products between one group of reads and the next.
-    # Reads end early in their third, so that nothing waits for the last of them.
-    late_at = _spread(late, 0, third * 3 // 4, burst)
-    early_at = _spread(early, two_thirds, third * 3 // 4, burst)
-    has_tensors = isinstance(loaders[0], TensorLoader)
-    loads_at = _spread(loads, third, 1 if has_tensors else count - third)
-    wait = tile.wait_for_tensors if has_tensors else tile.wait_for_loads
+    If the plan has one barrier, it stands in the place of the first and does for both.
 
-    def turn(
+    If some loads go straight to LDS, what `carrier` takes is written before the last barrier and
+    loaded after it: the wait there does not count such loads, and would include the newest.
+    If none do, each of its loads starts again as soon as it is written, in the second third.
+    """
+
+    def __init__(self, wave: Wave, loaders: list[Loader], carrier: Carrier) -> None:
+        self._wave, self._loaders, self._carrier = wave, loaders, carrier
+        plan, count = wave.plan, len(wave.products)
+        self._plan, self._span, self._third = plan, carrier.span, (third := count // 3)
+        self._arrival = third if plan.barriers == 1 else count - third
+        self._early = _early_reads(wave, third)
+        late = [read for read in wave.first_uses if read not in self._early]
+        burst = 8 if plan.changes_banks else 1  # Products between one group of reads and the next.
+        # Reads end early in their third, so that nothing waits for the last of them.
+        self._late_at = _spread(late, 0, third * 3 // 4, burst)
+        self._early_at = _spread(self._early, count - third, third * 3 // 4, burst)
+        self._loads = [(loader, load) for loader in loaders for load in range(loader.channel.loads)]
+        self._has_tensors = any(isinstance(loader, TensorLoader) for loader in loaders)
+        length = count - third if plan.barriers == 2 else count - 2 * third
+        self._loads_at = _spread(self._loads, third, 1 if self._has_tensors else length)
+        halfway = min(self._arrival, -(-count // 2))
+        start, length = (halfway, 1) if loaders else (third, third * 3 // 4)
+        self._stores_at = _spread(range(len(carrier.loads)), start, length)
+
+    def run(self) -> Registers:
+        turns = self._plan.trip_turns
+        ahead = sum(map(self._span.lasts, range(1, turns + 1)))
+        registers, held = self._begin(ahead)
+
+        def flatten(registers: Registers, held: list[Held]) -> list[Value]:
+            return [*itertools.chain(*itertools.chain(*held)), *registers.flatten()]
+
+        def unflatten(state: list[Value]) -> tuple[Registers, list[Held]]:
+            values = iter(state)
+            tiles = [self._carrier.take(values) for _ in range(1, ahead)]
+            return registers.unflatten(list(values)), tiles
+
+        def body(index: Value, state: list[Value]) -> list[Value]:
+            # LLVM keeps the target of every load in a scalar register, and with many would spill.
+            first_thread, carried = self._wave.first_thread, unflatten(state)
+            if turns * len(self._loads) > _MOST_KEPT_LOADS:
+                first_thread = emit.pinned(first_thread)
+            for stage in range(turns):
+                self._turn(*carried, index * turns + stage, stage, first_thread, turns - 2)
+            return flatten(*carried)
+
+        trips, left = self._span.trips(turns + 1)
+        registers, held = unflatten(emit.repeat(trips, body, flatten(registers, held)))
+        for stage in range(left):
+            behind = ahead - stage - 2 if stage + 1 < left else None
+            self._turn(registers, held, trips * turns + stage, stage, None, behind)
+        self._wait(0)
+        if self._plan.vacates_first_bank:
+            tile.vacate(range(BANK_REGISTERS))
+        return registers
+
+    def _begin(self, ahead: int) -> tuple[Registers, list[Held]]:
+        """Starts so many tiles, and reads the start of the first."""
+        wave, span = self._wave, self._span
+        first_thread = emit.pinned(wave.first_thread)
+        stores, ragged = self._carrier.begin(), []
+        for loader in self._loaders if span.is_ragged else ():
+            if isinstance(loader, ThreadLoader):
+                ragged.append((loader, loader.load_ragged(span.end - 1)))
+            elif isinstance(loader, TensorLoader):
+                loader.load_ragged_to_lds(span.end - 1)
+        for loader, load in self._loads:
+            for source in span.head_start(loader):
+                loader.load_to_lds(load, source, 0, first_thread)
+        for stage in range(int(span.is_ragged), ahead):
+            for loader, load in self._loads:
+                loader.load_to_lds(load, span.at(stage), stage, first_thread)
+        for loader, parts in ragged:
+            loader.store_ragged(parts)
+        for store in stores:
+            store()
+        self._wait((ahead - 1) * len(self._loads))
+        held = [self._carrier.load(stage) for stage in range(1, ahead)]
+        tile.barrier()
+        registers = wave.start()
+        registers.fragments = {read: wave.read(read, span.order(0), 0) for read in self._early}
+        return registers, held
+
+    def _turn(
+        self,
         registers: Registers,
-        held: dict[int, list[Value]],
+        held: list[Held],
         number: Int,
         stage: int,
         first_thread: Value | None,
         behind: int | None,
     ) -> None:
         """A turn with `first_thread` fetches. `behind` counts tiles in flight after the next."""
-        following, started, next_stage = {}, 0, (stage + 1) % stages
+        plan, wave, span, carrier = self._plan, self._wave, self._span, self._carrier
+        next_stage, fetched = (stage + 1) % plan.trip_turns, number + plan.trip_turns
+        following, started, loaded, has_next = {}, 0, [], behind is not None
+        refills = first_thread if self._loaders else has_next
         tile.wait_for_reads()  # One wait here spares LLVM one for each fragment.
-        for position in range(count + 1):
-            for read in late_at[position]:
+        for position in range(len(wave.products) + 1):
+            for read in self._late_at[position]:
                 registers.fragments[read] = wave.read(read, span.order(number), stage)
+            if refills and position == self._third and plan.barriers == 2:
+                tile.barrier()
+            for index in self._stores_at[position] * has_next:
+                carrier.store_one(index, held[0][index], number + 1, next_stage)
+                if first_thread and not self._loaders:
+                    loaded.append(carrier.load_one(index, fetched))
+            if behind is not None and position == self._arrival:
+                self._wait(behind * len(self._loads) + started)
+                tile.barrier()
+                if first_thread and self._loaders:
+                    loaded = carrier.load(fetched)
             if first_thread:
-                if position == third:
-                    tile.barrier()
-                for loader, load in loads_at[position]:
-                    loader.load_to_lds(load, span.at(number + stages), stage, first_thread)
+                for loader, load in self._loads_at[position]:
+                    loader.load_to_lds(load, span.at(fetched), stage, first_thread)
                     started += 1
-            if behind is not None:
-                if position == count // 2:
-                    carrier.store(held.pop(next_stage), number + 1, next_stage)
-                if position == two_thirds:
-                    wait(behind * len(loads) + started)
-                    tile.barrier()
-                    if first_thread:
-                        held[stage] = carrier.load(number + stages)
-                for read in early_at[position]:
-                    following[read] = wave.read(read, span.order(number + 1), next_stage)
-            if position < count:
+            for read in self._early_at[position] * has_next:
+                following[read] = wave.read(read, span.order(number + 1), next_stage)
+            if position < len(wave.products):
+                if not self._third:  # Or a turn's one product could come before its loads.
+                    tile.keep_order()
                 wave.multiply(position, registers)
             tile.keep_order()
-        registers.fragments = following
+            if plan.kept_for_scales and position % _KEEPING == 0:
+                tile.vacate(plan.kept_for_scales)
+        registers.fragments, held[:] = following, [*held[1:], loaded]
 
-    def flatten(registers: Registers, held: dict[int, list[Value]]) -> list[Value]:
-        return [piece for stage in sorted(held) for piece in held[stage]] + registers.flatten()
-
-    def unflatten(state: list[Value]) -> tuple[Registers, dict[int, list[Value]]]:
-        values = iter(state)
-        pieces = {stage: [next(values) for _ in held[stage]] for stage in sorted(held)}
-        return registers.unflatten(list(values)), pieces
-
-    def body(index: Value, state: list[Value]) -> list[Value]:
-        # LLVM keeps the target of every load in a scalar register, and with many it would spill.
-        has_many = stages * len(loads) > _MOST_KEPT_LOADS
-        first_thread = emit.pinned(wave.first_thread) if has_many else wave.first_thread
-        carried = unflatten(state)
-        for stage in range(stages):
-            turn(*carried, index * stages + stage, stage, first_thread, stages - 2)
-        return flatten(*carried)
-
-    ahead = sum(map(span.lasts, range(1, stages + 1)))
-    first_thread = emit.pinned(wave.first_thread)
-    beginning, ragged = carrier.begin(), []
-    for loader in loaders if span.is_ragged else ():
-        if isinstance(loader, ThreadLoader):
-            ragged.append((loader, loader.load_ragged(span.end - 1)))
-        elif isinstance(loader, TensorLoader):
-            loader.load_ragged_to_lds(span.end - 1)
-    for loader, load in loads:
-        for source in span.head_start(loader):
-            loader.load_to_lds(load, source, 0, first_thread)
-    for stage in range(int(span.is_ragged), ahead):
-        for loader, load in loads:
-            loader.load_to_lds(load, span.at(stage), stage, first_thread)
-    for loader, parts in ragged:
-        loader.store_ragged(parts)
-    carrier.finish_beginning(beginning)
-    wait((ahead - 1) * len(loads))
-    held = {stage: carrier.load(stage) for stage in range(1, ahead)}
-    tile.barrier()
-    registers = wave.start()
-    for read in early:
-        value = wave.read(read, span.order(0), 0)
-        # Or LLVM carries narrow scales round the loop as they are, and widens them inside it.
-        is_narrow = wave.plan.channels[read.buffer].access.width < 4
-        registers.fragments[read] = emit.opaque(value) if is_narrow else value
-    trips, left = span.trips(stages + 1)
-    registers, held = unflatten(emit.repeat(trips, body, flatten(registers, held)))
-    for stage in range(left):
-        behind = ahead - stage - 2 if stage + 1 < left else None
-        turn(registers, held, trips * stages + stage, stage, None, behind)
-    wait(0)
-    if wave.plan.vacates_first_bank:
-        tile.vacate(BANK_REGISTERS)
-    return registers
+    def _wait(self, in_flight: int) -> None:
+        """For all but the newest of the loads that go straight to LDS."""
+        if self._loaders:
+            (tile.wait_for_tensors if self._has_tensors else tile.wait_for_loads)(in_flight)
 
 
 def _early_reads(wave: Wave, position: int) -> list[Read]:
@@ -239,7 +179,7 @@ def _early_reads(wave: Wave, position: int) -> list[Read]:
     return [x for x in wave.first_uses if x in needed or (x.buffer, x.slice) in rings]
 
 
-def _through_registers(wave: Wave, carrier: _Carrier) -> Registers:
+def _in_phases(wave: Wave, carrier: Carrier) -> Registers:
     """A tile is loaded during one turn, written to LDS in the next and multiplied in the third."""
     span, stages = carrier.span, wave.plan.stages
     per_step = len(wave.products) // wave.plan.fragments[2]
@@ -257,37 +197,37 @@ def _through_registers(wave: Wave, carrier: _Carrier) -> Registers:
                 tile.keep_order()
         registers.fragments = {}
 
-    def turn(
-        registers: Registers, parts: list[Value], number: Int, stage: int, *, fetches: bool
-    ) -> list[Value]:
+    def turn(registers: Registers, held: Held, number: Int, stage: int, *, fetches: bool) -> Held:
         if stages == 1:
             multiply(registers, number, stage)
             tile.barrier()
-        carrier.store(parts, number + 1, (stage + 1) % stages)
-        parts = carrier.load(number + 2) if fetches else []
+        carrier.store(held, number + 1, (stage + 1) % stages)
+        held = carrier.load(number + 2) if fetches else []
         tile.keep_order()  # Or LLVM sinks the loads to the end of the turn, to save registers.
         if stages > 1:
             multiply(registers, number, stage)
         tile.barrier()
-        return parts
+        return held
 
     def body(index: Value, state: list[Value]) -> list[Value]:
-        loaded, carried = state[: len(parts)], registers.unflatten(state[len(parts) :])
+        held, carried = carrier.take(values := iter(state)), registers.unflatten([*values])
         for stage in range(stages):
-            loaded = turn(carried, loaded, index * stages + stage, stage, fetches=True)
-        return loaded + carried.flatten()
+            held = turn(carried, held, index * stages + stage, stage, fetches=True)
+        return [*itertools.chain(*held), *carried.flatten()]
 
-    carrier.finish_beginning(carrier.begin())
-    parts = carrier.load(1) if span.lasts(2) else []
+    for store in carrier.begin():
+        store()
+    held = carrier.load(1) if span.lasts(2) else []
     tile.barrier()
     registers = wave.start()
     trips, left = span.trips(max(2, stages) + 1)
-    state = emit.repeat(trips, body, parts + registers.flatten())
-    parts, registers = state[: len(parts)], registers.unflatten(state[len(parts) :])
+    if trips:
+        values = iter(emit.repeat(trips, body, [*itertools.chain(*held), *registers.flatten()]))
+        held, registers = carrier.take(values), registers.unflatten([*values])
     for index in range(left):
         number, stage = trips * stages + index, index % stages
         if index + 1 < left:
-            parts = turn(registers, parts, number, stage, fetches=index + 2 < left)
+            held = turn(registers, held, number, stage, fetches=index + 2 < left)
         else:
             multiply(registers, number, stage)
     return registers

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 
 from jax_mxmma._core.formats import F32, Part, buffer_name
 from jax_mxmma._core.grouped import RaggedContraction
@@ -16,7 +17,7 @@ from jax_mxmma._rocm.kernels.tiled import TiledPlan
 
 SCALE_SELECTOR = 4  # A scaled MFMA picks its scale from the four bytes of a register.
 # How much of a row's scales or positions is loaded at a time: the first that LDS has room for.
-_SPAN_BYTES = (32, 16, 8)
+_SPAN_BYTES = (64, 32, 16, 8)
 BANK_REGISTERS = 256
 # The factors that a lane needs for each column of its sums, and not for the row that it holds.
 _BY_COLUMN = ("b_scale", "b_offset")
@@ -34,8 +35,16 @@ class Plan(TiledPlan):
     @property
     def lane_registers(self) -> int:
         """How many registers a lane can have while the whole workgroup is on one unit."""
-        lanes_per_simd = max(self.wave_size, self.threads // SIMDS_PER_UNIT)
-        return min(self.chip.registers, self.chip.simd_register_bytes // 4 // lanes_per_simd)
+        return self.registers_for(-(-self.waves // SIMDS_PER_UNIT))
+
+    def registers_for(self, simd_waves: int) -> int:
+        lanes = self.wave_size * simd_waves
+        return min(self.chip.registers, self.chip.simd_register_bytes // 4 // lanes)
+
+    @property
+    def simd_waves(self) -> int:
+        """LLVM has to leave registers for so many waves on a SIMD."""
+        return -(-self.waves // SIMDS_PER_UNIT)
 
     @property
     def accumulator_registers(self) -> int:
@@ -54,12 +63,56 @@ class Plan(TiledPlan):
     def fragments_per_store(self) -> int:
         """How many neighbouring fragments along N pool their runs, so a lane stores 16 bytes."""
         run_bits = self.feeding.instruction.result.run * self.out.bits
-        return min(self.fragments[1], max(1, 128 // run_bits))
+        return math.gcd(self.fragments[1], max(1, 128 // run_bits))
 
     @property
     def loads_to_lds(self) -> bool:
         """Whether the elements bypass the registers."""
         return self.channels["a"].path != "registers"
+
+    @property
+    def has_stages_in_registers(self) -> bool:
+        """Whether LDS holds one tile, and registers the one before it and those after it."""
+        return self.stages > 2 and not (self.chip.loads_to_lds or self.chip.loads_tensors)
+
+    @property
+    def slots(self) -> int:
+        """How many tiles LDS holds."""
+        return 1 if self.has_stages_in_registers else self.stages
+
+    @property
+    def trip_turns(self) -> int:
+        """After so many turns, each stage is where it began."""
+        return self.stages - self.has_stages_in_registers
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether a wave reads all of a tile early in its turn, so that it can be replaced."""
+        return self.loads_to_lds or self.has_stages_in_registers
+
+    @property
+    def lookahead(self) -> int:
+        """How many turns a load has to arrive in.
+
+        Where loads to LDS share a counter with loads to registers, a wait for the one kind includes
+        the last turn's of the other.
+        """
+        is_mixed = {x.path for x in self.channels.values()} >= {"direct", "registers"}
+        return self.trip_turns - 1 if self.reads_ahead and not is_mixed else 1
+
+    @property
+    def barriers(self) -> int:
+        """In a turn. A second lets a slot be filled again sooner, which pays if there are few."""
+        return 2 if self.slots <= 1 + self.loads_to_lds else 1
+
+    @property
+    def kept_for_scales(self) -> range:
+        """Registers that nothing may hold, which leaves gaps too short for a fragment.
+
+        gfx1250 takes scales only from its first bank, and LLVM would fill that with fragments.
+        """
+        is_crowded = self.accumulator_registers >= BANK_REGISTERS // 4
+        return range(7, 64 * (is_crowded and self.feeding.instruction.op == "scaled_wmma"), 8)
 
     @property
     def changes_banks(self) -> bool:
@@ -78,11 +131,12 @@ class Plan(TiledPlan):
         plain = self._as_tensors(channels := self._plain_channels()) or channels
         # Spans may not cost a unit its second workgroup.
         sums = self.accumulator_registers * (2 if self.feeding.float_block else 1)
-        has_registers = 4 * sums <= self.lane_registers
-        shares = 2 if has_registers and 2 * _lds_bytes(plain) <= self.chip.unit_lds_bytes else 1
+        may_share = self.workgroups > self.chip.units and 4 * sums <= self.lane_registers
+        shares = 2 if may_share and 2 * _lds_bytes(plain) <= self.chip.unit_lds_bytes else 1
         room = min(self.chip.lds_bytes, self.chip.unit_lds_bytes // shares)
-        # Through registers a span needs less room, as it is written later.
-        for size, path in itertools.product(_SPAN_BYTES, ("direct", "registers")):
+        # Through registers a span needs less room, as it is written later. But see `lookahead`.
+        is_deep = self.chip.loads_to_lds and self.stages > 2
+        for size, path in itertools.product(_SPAN_BYTES, ("direct", "registers")[: 2 - is_deep]):
             spanning = {name: self._spanning(name, x, size, path) for name, x in plain.items()}
             if _lds_bytes(spanning) <= room:
                 return spanning
@@ -90,8 +144,7 @@ class Plan(TiledPlan):
 
     def _as_tensors(self, channels: dict[str, Channel]) -> dict[str, Channel] | None:
         """The channels with the elements left to the data mover, or None if it cannot serve."""
-        # Decoding needs the registers in which that loop holds a whole tile's fragments.
-        if not self.chip.loads_tensors or self.stages < 2 or self.feeding.decodings:
+        if not self.chip.loads_tensors or self.stages < 2:
             return None
         moved = {name: channels[name].as_tensor(self.chip, self.waves) for name in self.feeds}
         tensors = channels | {name: channel for name, channel in moved.items() if channel}
@@ -137,6 +190,8 @@ class Plan(TiledPlan):
         ) -> None:
             input = buffer_name(tile.operand, parts[0].name) if parts else tile.name
             rows, whole = tile.shape[-2], self.problem.inputs[input]
+            if tile.name not in self.feeds:  # Places in a ring of scales are found by XOR.
+                rows = ceil2(rows)
             alignment = whole.row_bytes & -whole.row_bytes
             last = whole.row_bytes % tile.row_bytes  # A row's bytes in the ragged tile.
             if isinstance(self.problem, RaggedContraction):  # A group starts at any block.
@@ -154,7 +209,7 @@ class Plan(TiledPlan):
             channel = Channel(
                 operand=tile.operand, input=input, rows=rows, row_bytes=tile.row_bytes,
                 granule=granule, loads=loads, stage_bytes=stage_bytes, access=access,
-                steps_per_read=steps, parts=parts, slots=self.stages, alignment=alignment,
+                steps_per_read=steps, parts=parts, slots=self.slots, alignment=alignment,
                 is_shifted=is_shifted, path="registers",
             )  # fmt: skip
             if self.chip.loads_to_lds and is_aligned and not channel.is_converted:
@@ -177,7 +232,9 @@ class Plan(TiledPlan):
             layout = feed.layout.widened(steps)
             unit = self.feeding.instruction.block if has_selector else layout.run
             access = Access(layout, feed.format.element.bits, unit, merged // steps)
-            add(tiles[name], 16, access, steps)
+            # A load straight to LDS keeps its bytes together, so a narrow read needs a narrow load.
+            is_narrow = self.chip.loads_to_lds and access.width == 4
+            add(tiles[name], 4 if is_narrow else 16, access, steps)
         return channels
 
     @property
@@ -201,6 +258,10 @@ class Plan(TiledPlan):
                 tiles[name] = SharedTile(start, channel.pitch, flips)
             start += channel.slots * channel.stage_bytes
         return tiles
+
+
+def ceil2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _lds_bytes(channels: dict[str, Channel]) -> int:

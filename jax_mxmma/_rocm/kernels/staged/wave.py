@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax_mxmma._rocm.ir import emit, floats, tile
 from jax_mxmma._rocm.ir.emit import Int, Value
 from jax_mxmma._rocm.kernels.multiplying import Fetched, add_elements, add_product, joined_scales
+from jax_mxmma._rocm.kernels.staged.channels import Channel
 from jax_mxmma._rocm.kernels.staged.plan import Plan
 
 # A block's sums are scaled this many products after their last, so that nothing waits for them.
@@ -31,19 +32,18 @@ class Registers:
 
     accumulators: dict[tuple[int, int], Value]
     fragments: dict[Read, Value]
-    largest_scale: Value  # Of the E8M0 bytes that the lane has folded into elements.
     # Sums that still lack their float32 scales, by block, m and n, and those of `a` alone by block
     # and m. None outlives its tile.
     unscaled: dict[tuple[int, ...], Value] = dataclasses.field(default_factory=dict)
 
     def flatten(self) -> list[Value]:
-        return [self.largest_scale, *self.accumulators.values(), *self.fragments.values()]
+        return [*self.accumulators.values(), *self.fragments.values()]
 
     def unflatten(self, values: list[Value]) -> "Registers":
-        count = 1 + len(self.accumulators)
-        accumulators = dict(zip(self.accumulators, values[1:count], strict=True))
+        count = len(self.accumulators)
+        accumulators = dict(zip(self.accumulators, values[:count], strict=True))
         fragments = dict(zip(self.fragments, values[count:], strict=True))
-        return Registers(accumulators, fragments, values[0])
+        return Registers(accumulators, fragments)
 
 
 class Wave:
@@ -57,7 +57,6 @@ class Wave:
         self._lane, self._first_rows, self._share = lane, first_rows, share
         self.plan = plan
         self.first_thread = first_thread
-        self.bands: dict[str, Value] = {}  # Of the scales that count; none in the first pass.
         rows, columns, steps = plan.fragments
         # Back and forth along M, so that each instruction shares an operand with the last.
         self.products = [
@@ -74,7 +73,7 @@ class Wave:
 
     def start(self) -> Registers:
         zeros = tile.zeros(self.plan.feeding.instruction).value
-        return Registers({(m, n): zeros for _, m, n in self.products}, {}, emit.constant(0))
+        return Registers({(m, n): zeros for _, m, n in self.products}, {})
 
     @functools.cached_property
     def first_uses(self) -> dict[Read, int]:
@@ -92,10 +91,10 @@ class Wave:
         channel, shared = self.plan.channels[read.buffer], self.plan.shared_tiles[read.buffer]
         layout = channel.access.layout
         row = read.fragment * layout.rows
-        offset = channel.row_place(row) if channel.has_factors else shared.distance(row)
+        offset = self._factor_offset(channel, row) if channel.has_factors else shared.distance(row)
         if channel.span == 1:
             pointers = self._addresses[read.buffer, read.slice]
-            offset += stage * channel.stage_bytes
+            offset += stage % channel.slots * channel.stage_bytes
         else:
             across, down = order & channel.span - 1, order & channel.slots - channel.span
             width = channel.row_bytes
@@ -108,7 +107,10 @@ class Wave:
         # Scales have to be in the first bank of registers, where LLVM may find no room for a pair.
         is_alone = self.plan.changes_banks and read.buffer.endswith("_scale")
         pieces = [tile.load_shared(at, channel.access.width, is_alone=is_alone) for at in places]
-        return emit.concatenate(pieces) if pieces[1:] else emit.convert("extui", pieces[0], "i32")
+        if pieces[1:] or channel.access.width >= 4:
+            return emit.concatenate(pieces) if pieces[1:] else pieces[0]
+        # Or LLVM carries a narrow scale to the next turn as it is, and waits for it to widen it.
+        return emit.fenced(emit.convert("extui", pieces[0], "i32"))
 
     def multiply(self, position: int, registers: Registers) -> None:
         product = self.products[position]
@@ -128,18 +130,20 @@ class Wave:
         for earlier in filter(self._ends_block, self.products[max(0, first) : end]):
             self._add_block(earlier, registers)
 
+    def _factor_offset(self, channel: Channel, row: int) -> Int:
+        """From the wave's first row of factors to a later one. Places add if rows share no bit."""
+        first = self._first_rows[channel.operand]
+        if self.plan.fragments[channel.operand == "b"].bit_count() == 1:
+            return channel.row_place(row)
+        return channel.row_place(first + row) - channel.row_place(first)
+
     def _add_product(self, sums: Value, position: int, registers: Registers) -> Value:
         fetch = functools.partial(self._fetch, self.products[position], registers)
-        return add_product(self.plan, sums, fetch, self.bands, self._reuse(position))
+        return add_product(self.plan, sums, fetch, None, self._reuse(position))
 
     def _fetch(self, product: Multiplication, registers: Registers, buffer: str) -> Fetched:
-        plan, words = self.plan, registers.fragments[self._source(buffer, product)]
-        operand, steps = plan.channels[buffer].operand, plan.channels[buffer].steps_per_read
-        if buffer == f"{operand}_scale" and plan.feeds[operand].is_banded and not self.bands:
-            across = product.n if operand == "a" else product.m
-            if across == 0 and product.step % plan.channels[operand].steps_per_read == 0:
-                registers.largest_scale = floats.larger(registers.largest_scale, words)
-        return words, product.step % steps, steps
+        steps = self.plan.channels[buffer].steps_per_read
+        return registers.fragments[self._source(buffer, product)], product.step % steps, steps
 
     def _add_block(self, product: Multiplication, registers: Registers) -> None:
         sums, key = registers.unscaled.pop(self._block(product)), (product.m, product.n)
