@@ -20,9 +20,10 @@ import sweep
 from jax_mxmma._core.formats import F32, FORMATS, I32, INTEGER_FORMATS, SCALED_FORMATS
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import tuned
-from jax_mxmma._rocm.analysis import assembly, counting
+from jax_mxmma._rocm.analysis import counting
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # Batched, and ragged in every dimension, which takes the most registers. Largest first.

@@ -12,9 +12,9 @@ from simulated import interleaved
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS, WIDE_FLOATS
 from jax_mxmma._core.grouped import RaggedTransposedMatmul
 from jax_mxmma._core.products import Matmul, TransposedMatmul
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.kernels.across.candidates import list_plans, make_plan
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250", "gfx1250-strict"]

@@ -7,9 +7,9 @@ import pytest
 from simulated import generate, make_problem
 
 from jax_mxmma._core.formats import BF16, F32
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The tiles along M are no multiple of the four that run together.

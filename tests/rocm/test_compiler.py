@@ -9,8 +9,7 @@ import pytest
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._gpu import cache
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.analysis import assembly
-from jax_mxmma._rocm.toolchain import compiler, linker
+from jax_mxmma._rocm.toolchain import assembly, compiler, linker
 from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 
 

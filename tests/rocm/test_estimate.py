@@ -10,13 +10,13 @@ import pytest
 from simulated import every_pair, generate, make_problem
 
 from jax_mxmma._core.problem import UnsupportedError
-from jax_mxmma._rocm.analysis import assembly, counting, traffic
+from jax_mxmma._rocm.analysis import counting, traffic
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, Fit
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.staged import costs
 from jax_mxmma._rocm.kernels.staged.candidates import list_plans
-from jax_mxmma._rocm.toolchain import linker
+from jax_mxmma._rocm.toolchain import assembly, linker
 
 CHIP = dataclasses.replace(CHIPS["gfx950"], fit=Fit())
 IDLE = estimate.Step(1, 0, 0, 0, 0, 0, loaded_bytes=0, bytes_in_flight=1)

@@ -12,12 +12,12 @@ from jax_mxmma._core.formats import BF16, F16, F32, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Epilogue
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.ir import emit
 from jax_mxmma._rocm.kernels.few_rows.candidates import list_plans, make_plan
 from jax_mxmma._rocm.kernels.few_rows.kernel import generate
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import CompileError, compile_kernel
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]

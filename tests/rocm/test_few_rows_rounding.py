@@ -13,10 +13,10 @@ from jax_mxmma._core.grouped import IndexedMatmul, RaggedMatmul
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Epilogue, Matmul, Unrounded
 from jax_mxmma._core.rounding import SCALE_RULES
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.few_rows.candidates import list_plans
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 CHIPS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]

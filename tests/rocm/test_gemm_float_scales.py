@@ -11,10 +11,10 @@ from test_gemm import CHIPS, multiply
 from jax_mxmma.__main__ import main
 from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 
 FP8, E4M3 = "fp8_1x128", "float8_e4m3fn"
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from simulated import check_product, generate, make_problem, product
 
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.hardware.instructions import INSTRUCTIONS
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # In the order of the hardware's format codes, and as gfx1250's assembly names them.

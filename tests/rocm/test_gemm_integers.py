@@ -21,11 +21,11 @@ from jax_mxmma._core.formats import BF16, F32, FORMATS
 from jax_mxmma._core.grouped import RaggedMatmul
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Epilogue
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 ACTIVATIONS = ("bfloat16", "float16", "float32", "float8_e4m3fn", "int8_row", "int4_row_bf16")

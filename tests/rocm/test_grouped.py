@@ -9,10 +9,10 @@ from test_gemm_large import zeros_then
 from jax_mxmma._core.formats import BF16, F32, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul, RaggedContraction, RaggedMatmul
 from jax_mxmma._core.products import Epilogue, Matmul
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 CHIPS = ("gfx950", "gfx942", "gfx1201", "gfx1250")

@@ -16,11 +16,11 @@ from jax_mxmma.__main__ import main
 from jax_mxmma._backends import extension, rocm
 from jax_mxmma._core.formats import BF16, F16, F32, FORMATS
 from jax_mxmma._core.rounding import Peaks, Quantize, Rotation, Rounding
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.hardware import chips
 from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, Tiling
 from jax_mxmma._rocm.simulator import memory, simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 MXFP4, MXFP6, NVFP4 = (Rounding(FORMATS[name]) for name in ("mxfp4", "mxfp6_e2m3", "nvfp4"))

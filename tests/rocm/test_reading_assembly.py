@@ -1,7 +1,7 @@
 import pytest
 
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.analysis import assembly
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 # The main loop is entered in its middle, and one of its blocks lies after the program's end.

@@ -3,13 +3,13 @@ import re
 import pytest
 from simulated import choose, generate, make_problem
 
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.analysis.report import describe
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.staged import plan
 from jax_mxmma._rocm.kernels.staged.candidates import StagedChoice, list_plans, make_plan
 from jax_mxmma._rocm.kernels.staged.kernel import build
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 SMALL_TILES = KernelConfig(tile_m=32, tile_n=32, stages=2)

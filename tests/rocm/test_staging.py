@@ -8,11 +8,11 @@ from reference import assert_product, random_buffers
 from simulated import check_product, generate, make_problem, product
 
 from jax_mxmma._core.problem import UnsupportedError
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import CHIPS, chip_name
 from jax_mxmma._rocm.kernels.staged.candidates import make_plan
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 SMALL = {"tile_m": 64, "tile_n": 64, "waves_m": 2, "waves_n": 2}

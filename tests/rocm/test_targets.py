@@ -7,9 +7,10 @@ from simulated import make_problem
 
 from jax_mxmma._core.formats import BF16, FORMATS
 from jax_mxmma._core.grouped import IndexedMatmul
-from jax_mxmma._rocm.analysis import assembly, counting
+from jax_mxmma._rocm.analysis import counting
 from jax_mxmma._rocm.hardware.chips import CHIPS
 from jax_mxmma._rocm.kernels import selecting
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 pytestmark = pytest.mark.unsampled

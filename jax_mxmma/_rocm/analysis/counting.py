@@ -4,11 +4,12 @@ import dataclasses
 import math
 
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.analysis import assembly, traffic
+from jax_mxmma._rocm.analysis import traffic
 from jax_mxmma._rocm.hardware.chips import Chip
 from jax_mxmma._rocm.kernels import estimate
 from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.kernels.selecting import Choice
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 

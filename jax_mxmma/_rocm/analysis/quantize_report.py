@@ -5,10 +5,11 @@ import collections
 import numpy as np
 
 from jax_mxmma._core.rounding import Peaks, Quantize
-from jax_mxmma._rocm.analysis import assembly, report
+from jax_mxmma._rocm.analysis import report
 from jax_mxmma._rocm.kernels.quantizer.kernel import generate
 from jax_mxmma._rocm.kernels.quantizer.tiling import RUN, Tiling, make_tiling
 from jax_mxmma._rocm.simulator import simulate
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 

@@ -4,12 +4,13 @@ import math
 
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu.kernel import Kernel
-from jax_mxmma._rocm.analysis import assembly, counting
+from jax_mxmma._rocm.analysis import counting
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import KIB, SIMDS_PER_UNIT, Chip
 from jax_mxmma._rocm.kernels import estimate, selecting
 from jax_mxmma._rocm.kernels.expanded.candidates import ExpandedChoice
 from jax_mxmma._rocm.kernels.feeding import Feeding
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._core.products import Matmul
 from jax_mxmma._gpu import tuned
-from jax_mxmma._rocm.analysis import assembly
 from jax_mxmma._rocm.config import KernelConfig
 from jax_mxmma._rocm.hardware.chips import Chip, find_chip
 from jax_mxmma._rocm.kernels import estimate
@@ -19,6 +18,7 @@ from jax_mxmma._rocm.kernels.expanded import candidates as expanded
 from jax_mxmma._rocm.kernels.few_rows import candidates as few_rows
 from jax_mxmma._rocm.kernels.few_rows.plan import EDGE
 from jax_mxmma._rocm.kernels.staged import candidates as staged
+from jax_mxmma._rocm.toolchain import assembly
 from jax_mxmma._rocm.toolchain.compiler import compile_kernel, toolchain_version
 
 # A plan with its `route`, the `config` that names it, its estimated `microseconds` with every
