@@ -121,10 +121,16 @@ def test_opposite_extremes_cancel_block_by_block(backend, rng, m, formats):
 def test_a_plain_row_may_span_all_of_float32(backend, rng, m):
     exponents = np.array([120, -120, 0, -60, 70, -100])
     a = (rng.uniform(-2, 2, (m, 192)) * 2.0 ** exponents.repeat(32)).astype(np.float32)
-    a = np.where(abs(a) < 2.0**-124, 0, a)
+    a = np.where(abs(a) < 2.0**-126, 0, a)
     b, _ = random_operand(rng, "mxfp4", (9, 192))
     b_scale = (127 - exponents + rng.integers(-2, 3, (9, 6))).astype(np.uint8)
     assert np.isfinite(backend.check("float32", (a, None), "mxfp4", (b, b_scale))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, md.bfloat16])
+def test_the_xla_path_keeps_subnormal_inputs(dtype):
+    a, b = np.full((1, 32), 2.0**-129, dtype), mx.quantize(np.full((1, 32), 2.0**120, "f"), "mxfp4")
+    assert mx.scaled_matmul(a, None, b, None, implementation="xla").item() == 1 / 16
 
 
 @pytest.mark.extremes

@@ -46,9 +46,12 @@ class _Rows:
         depths = self._depths - number * _BAND
         is_kept = is_whole | (depths >= 0) & (depths < _BAND)
         change = _PEAK - jnp.clip(depths, 0, _DEEPEST) - self._exponents
-        # In two halves, since the whole may be no float32.
-        first, second = (packing.power_of_two(x) for x in (change >> 1, change + 1 >> 1))
-        values = self._blocks(parts)[0] * first * jnp.where(is_kept, second, 0)
+        blocks = self._blocks(parts)[0]
+        if self._format.scale:
+            factor = packing.power_of_two(jnp.clip(change, -126, 127))
+            values = blocks * jnp.where(is_kept, factor, 0)
+        else:  # A value may be subnormal, or further from the peak than any float32 factor.
+            values = jnp.where(is_kept, packing.ldexp(blocks, change), 0)
         return packing.merge_last(values), self._peaks[..., 0] - _PEAK - number * _BAND
 
     def _blocks(self, parts: Arrays) -> tuple[jax.Array, jax.Array]:

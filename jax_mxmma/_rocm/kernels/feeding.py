@@ -189,7 +189,7 @@ def rank_feedings(problem: Matmul, chip: Chip, config: KernelConfig) -> list[Fee
     _check_integers(problem)
     wave_size = config.wave_size or chip.wave_sizes[0]
     if wave_size not in chip.wave_sizes:
-        raise UnsupportedError(f"wave_size is {wave_size}, which {chip.name} does not have")
+        raise UnsupportedError(f"wave_size is {wave_size}; {chip.name} has {chip.wave_sizes[0]}")
     rows = [row for row in INSTRUCTIONS[chip.family] if row.wave_size == wave_size]
     feedings = [feeding for row in rows if (feeding := _find_feeding(row, problem, chip))]
     product = f"{problem.a.name} by {'sparse ' * problem.sparse}{problem.b.name} on {chip.name}"

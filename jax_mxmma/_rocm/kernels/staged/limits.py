@@ -54,14 +54,16 @@ def obstacle(plan: Plan) -> str | None:
         size = "less than one" if 0 in plan.fragments else "no whole number of"
         return f"a wave's part of the tile is {part}, {size} {name}"
     if plan.threads > MAX_THREADS:
-        return f"a workgroup has {plan.threads} threads, over the limit of {MAX_THREADS}"
+        waves = f"waves_m={plan.waves_m}, waves_n={plan.waves_n} and waves_k={plan.waves_k}"
+        return f"{waves} make {plan.threads} threads, over the limit of {MAX_THREADS}"
     if plan.accumulator_registers > plan.lane_registers // 2:
         count = plan.accumulator_registers
         return f"accumulators take {count} registers, over half of a lane's {plan.lane_registers}"
     if chip.loads_to_lds and plan.stages < 2:
         return "loads straight to LDS need two stages or more"
     if plan.lds_bytes > chip.lds_bytes:
-        return f"tiles take {plan.lds_bytes} bytes of LDS, over the limit of {chip.lds_bytes}"
+        tiles = f"{plan.stages} stages of {plan.tile_m}x{plan.tile_n} with tile_k={plan.tile_k}"
+        return f"{tiles} take {plan.lds_bytes} bytes of LDS, over the limit of {chip.lds_bytes}"
     rows = {"a": min(plan.tile_m, problem.m), "b": min(plan.tile_n, problem.n)}
     spans = [rows[x.operand] * problem.inputs[x.input].row_bytes for x in plan.channels.values()]
     spans.append(min(instruction.shape[1], problem.m) * problem.n * plan.out.bits // 8)
