@@ -25,6 +25,7 @@ from jax_mxmma._core.formats import F32, FORMATS
 from jax_mxmma._core.grouped import RaggedContraction
 from jax_mxmma._core.problem import UnsupportedError
 from jax_mxmma._rocm.hardware.chips import find_chip
+from jax_mxmma._rocm.kernels import selecting
 from jax_mxmma._rocm.kernels.expanded import candidates, expander
 from jax_mxmma._rocm.kernels.expanded.plan import Expansion
 from jax_mxmma._rocm.simulator import simulate
@@ -176,8 +177,8 @@ LARGE = [
 
 @pytest.mark.parametrize(("chip", "a", "b", "operands"), LARGE)
 def test_many_rows_take_the_route_unless_configured_and_few_do_not(chip, a, b, operands):
-    problem = make_problem(a, b, 4096, 4096, 4096)
-    assert candidates.make_plan(problem, chip).expansion.operands == operands
+    problem = make_problem(a, b, 8192, 8192, 8192)
+    assert selecting.select(problem, chip).expansion.operands == operands
     assert candidates.make_plan(dataclasses.replace(problem, m=1), chip) is None
     for config in (mx.KernelConfig(stages=2), mx.KernelConfig(expand="neither")):
         assert candidates.make_plan(problem, chip, config) is None
