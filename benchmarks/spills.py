@@ -57,9 +57,10 @@ def sample(items, share, rng):
     return rng.sample(items := list(items), round(share * len(items)))
 
 
-def examine(choice):
-    """Its faults, the seconds that it took to compile, and how its two estimates compare."""
+def examine(problem, chip):
+    """The choice, its faults, the seconds to choose and compile it, and its estimates' ratio."""
     start = time.perf_counter()
+    choice = selecting.by_default(problem, chip)
     used = assembly.resources(compile_kernel(choice.kernel()).assembly)
     seconds, counted = time.perf_counter() - start, counting.count(choice)
     faults = {
@@ -68,7 +69,7 @@ def examine(choice):
         "stalls": counted.is_loop and assembly.least_overlap(counted.body) == 0,
     }
     ratio = choice.microseconds / counted.microseconds
-    return [name for name, is_found in faults.items() if is_found], seconds, ratio
+    return choice, [name for name, is_found in faults.items() if is_found], seconds, ratio
 
 
 def main():
@@ -89,8 +90,7 @@ def main():
         swept = itertools.product(sweep.PAIRS, sweep.TOKENS, sweep.LAYERS.values())
         layers = [layer_case(*case) for case in sample(swept, arguments.layers, rng)]
         for problem in [edge_case(*case) for case in largest + others] + layers:
-            choice = selecting.by_default(problem, chip)
-            faults, *figures = examine(choice)
+            choice, faults, *figures = examine(problem, chip)
             results.append(figures)
             if faults:
                 faulty += 1

@@ -34,7 +34,7 @@ class _Rows:
         largest = jnp.max(packing.magnitude_bits(blocks), -1, keepdims=True)
         # A block of zeros has no say, whatever its scale. Nor has one that is not finite.
         counts = (largest > 0) & (largest < packing.INFINITY_BITS)
-        self._exponents = _exponent(largest)
+        self._exponents = packing.exponent_of(largest)
         self._peaks = jnp.max(jnp.where(counts, self._exponents + powers, -512), -2, keepdims=True)
         self._depths = jnp.where(counts, self._peaks - self._exponents - powers, 0)
         self.depth = self._depths.max(initial=0)
@@ -95,10 +95,6 @@ def global_scales(buffers: Arrays) -> list[jax.Array]:
 def _unshifted(sums: jax.Array, shift: jax.Array, buffers: Arrays) -> jax.Array:
     """`sums * 2**shift` times the global scales, whose exponents join the shift first."""
     for scale in global_scales(buffers):
-        exponent = _exponent(packing.magnitude_bits(scale))
+        exponent = packing.exponent_of(packing.magnitude_bits(scale))
         sums, shift = sums * packing.ldexp(scale, -exponent), shift + exponent
     return packing.ldexp(sums, shift)
-
-
-def _exponent(magnitude_bits: jax.Array) -> jax.Array:
-    return (magnitude_bits >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS

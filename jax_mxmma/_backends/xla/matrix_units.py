@@ -168,7 +168,7 @@ def _sums(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
 
 def _split(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A global scale's share for its values, which stay exact in bfloat16, and the rest."""
-    exponent = (packing.magnitude_bits(scale) >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+    exponent = packing.exponent_of(packing.magnitude_bits(scale))
     exponent = jnp.clip(exponent, -products.LARGEST_SHARE, products.LARGEST_SHARE)
     return packing.power_of_two(exponent), scale * packing.power_of_two(-exponent)
 
@@ -190,7 +190,7 @@ def _has_extreme_scale(buffers: Arrays, name: str, format: Format) -> jax.Array:
         counts = (scales.bits != E8M0_NAN) & packing.split_last(data, size).any(-1)
     else:
         bits = packing.magnitude_bits(scales.floats)
-        exponent = (bits >> packing.MANTISSA_BITS) - packing.EXPONENT_BIAS
+        exponent = packing.exponent_of(bits)
         counts = (bits > 0) & (bits < packing.INFINITY_BITS)
     return jnp.any(counts & (abs(exponent) > _ORDINARY_EXPONENT))
 

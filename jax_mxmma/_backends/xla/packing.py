@@ -23,6 +23,11 @@ def magnitude_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
 
 
+def exponent_of(magnitude: jax.Array) -> jax.Array:
+    """From `magnitude_bits`. Zero and subnormal numbers give -127."""
+    return (magnitude >> MANTISSA_BITS) - EXPONENT_BIAS
+
+
 def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
@@ -78,7 +83,7 @@ def encode(x: jax.Array, element: Element, threshold: jax.Array | None = None) -
     """
     negative = lax.bitcast_convert_type(x, jnp.int32) < 0
     magnitude = jnp.abs(jnp.clip(x, element.smallest, element.largest))
-    exponent = (magnitude_bits(magnitude) >> MANTISSA_BITS) - EXPONENT_BIAS
+    exponent = exponent_of(magnitude_bits(magnitude))
     exponent = jnp.clip(exponent, element.min_exponent, element.max_exponent)
     steps = magnitude * power_of_two(element.mantissa_bits - exponent)
     if threshold is None:
@@ -109,7 +114,7 @@ def preceding(x: jax.Array, element: Element) -> jax.Array:
 
 def _step_exponent(magnitude: jax.Array, element: Element) -> jax.Array:
     """The exponent of the gap between the element's values, at the float32 with these bits."""
-    exponent = (magnitude >> MANTISSA_BITS) - EXPONENT_BIAS
+    exponent = exponent_of(magnitude)
     return jnp.clip(exponent, element.min_exponent, element.max_exponent) - element.mantissa_bits
 
 

@@ -40,9 +40,8 @@ class Carrier:
     def load_one(self, index: int, turn: Int) -> list[Value]:
         loader, load = self.loads[index]
         pieces = loader.load(load, self.span.at(turn))
-        if (
-            self.span.plan.lookahead > 1
-        ):  # In another order before the loop, it would wait for more.
+        # If LLVM reordered the loads before the loop, the loop would wait for more of them.
+        if self.span.plan.lookahead > 1:
             tile.keep_order()
         return pieces
 

@@ -107,8 +107,10 @@ class Wave:
         # Scales have to be in the first bank of registers, where LLVM may find no room for a pair.
         is_alone = self.plan.changes_banks and read.buffer.endswith("_scale")
         pieces = [tile.load_shared(at, channel.access.width, is_alone=is_alone) for at in places]
-        if pieces[1:] or channel.access.width >= 4:
-            return emit.concatenate(pieces) if pieces[1:] else pieces[0]
+        if pieces[1:]:
+            return emit.concatenate(pieces)
+        if channel.access.width >= 4:
+            return pieces[0]
         # Or LLVM carries a narrow scale to the next turn as it is, and waits for it to widen it.
         return emit.fenced(emit.convert("extui", pieces[0], "i32"))
 
